@@ -1,0 +1,36 @@
+"""Onward: a PyTorch training runner whose runs resume bit for bit."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from onward.errors import OnwardError
+
+if TYPE_CHECKING:
+    from onward.run import Run
+    from onward.seeds import generator, now, seed
+    from onward.training.task import Loss, Task
+    from onward.training.trainer import train
+
+__all__ = ["Loss", "OnwardError", "Run", "Task", "generator", "now", "seed", "train"]
+
+# Loaded on first use, so that `onward --help` and `onward status` do not wait for torch.
+_HOMES = {
+    "Loss": "onward.training.task",
+    "Run": "onward.run",
+    "Task": "onward.training.task",
+    "generator": "onward.seeds",
+    "now": "onward.seeds",
+    "seed": "onward.seeds",
+    "train": "onward.training.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onward' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

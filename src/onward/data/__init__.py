@@ -1,0 +1,1 @@
+"""Which examples a step gets, and loading them."""

@@ -1,0 +1,31 @@
+"""Onward's one family of errors."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class OnwardError(Exception):
+    """Bad input or a refusal. The message names the cause and the cure; the command exits 2."""
+
+
+class DamageError(OnwardError):
+    """A checkpoint is not what was written."""
+
+
+class StorageError(OnwardError):
+    """The run folder could not be read or written. The input was fine, so the command exits 1."""
+
+
+class OnwardWarning(UserWarning):
+    """The run goes on, but not as the user may expect."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a misspelt word, or else lists the choices."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if near := get_close_matches(word.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[near[0]]}?"
+    listed = list(by_lower_case.values())
+    if not listed:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(listed[:30])}{', ...' if len(listed) > 30 else '.'}"

@@ -1,0 +1,1 @@
+"""The parts of the step boundary that `Run` is made of."""

@@ -1,0 +1,1 @@
+"""Slices, and the sum of their gradients in one fixed order."""

@@ -1,0 +1,1 @@
+"""Built-in tasks, a folder each, beside what they share."""

@@ -1,0 +1,1 @@
+"""Tracked state to files and back."""
