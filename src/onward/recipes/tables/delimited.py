@@ -1,0 +1,80 @@
+"""CSV and TSV: lines become rows, the first rows give the layout, and the rest give the columns."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+
+from onward.errors import OnwardError
+from onward.recipes.tables.columns import Wanted
+from onward.recipes.tables.dialect import guess_quoted, guess_separator, parse_separator
+from onward.recipes.tables.files import MAX_LINE, place, read_lines
+from onward.recipes.tables.header import Headerless, Row, find_layout
+from onward.recipes.tables.table import Table
+
+_LAYOUT_ROWS = 200
+
+
+def read_delimited(
+    path: Path,
+    wanted: Wanted,
+    *,
+    header: bool | None,
+    separator: str | None,
+    quoted: bool | None,
+    encoding: str,
+    headerless: Headerless | None,
+) -> Table:
+    # The limit is the whole process's, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    lines = list(read_lines(path, encoding))
+    separator = guess_separator(path, lines, wanted) if separator is None else parse_separator(separator)
+    if quoted is None:
+        quoted = guess_quoted(path, lines, separator)
+
+    rows = _rows(path, lines, separator, quoted)
+    head = list(islice(rows, _LAYOUT_ROWS))
+    if not head:
+        return Table(path, [], [])
+    top, positions = find_layout(path, head, wanted, header, headerless)
+    model = head[top or 0]
+    width = max([_filled_width(model.cells), *(position + 1 for position in positions)])
+
+    columns: list[list[str]] = [[] for _ in positions]
+    starts = []
+    for line, cells in chain(head if top is None else head[top + 1 :], rows):
+        if top is not None and width > 1 and cells == model.cells:
+            continue  # the header again, where two files were joined
+        if len(cells) != len(model.cells) and not _filled_width(cells) <= width <= len(cells):
+            raise OnwardError(
+                f"{place(path, line)} has {len(cells)} cell{'s' * (len(cells) > 1)} where line {model.line} "
+                f"has {len(model.cells)}. Mend or remove that row; a text that holds {separator!r} or a "
+                f"line break needs quotes around it. The file was read with task.separator={separator!r} "
+                f"and task.quoted={str(quoted).lower()}."
+            )
+        starts.append(line)
+        for column, position in zip(columns, positions, strict=True):
+            column.append(cells[position])
+    return Table(path, columns, starts)
+
+
+def _rows(path: Path, lines: Sequence[str], separator: str, quoted: bool) -> Iterator[Row]:
+    """The rows that are not empty."""
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True)
+    start = 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield Row(start, cells)
+            start = reader.line_num + 1
+    except csv.Error:
+        raise OnwardError(
+            f'{place(path, start)} opens a quote that does not close at the end of its cell. Write a " '
+            'inside a quoted cell as "", or set task.quoted=false if quotes are just text in this file.'
+        ) from None
+
+
+def _filled_width(cells: Sequence[str]) -> int:
+    """A row's width without the empty cells that spreadsheets leave at its end."""
+    return max((i + 1 for i, cell in enumerate(cells) if cell.strip()), default=0)

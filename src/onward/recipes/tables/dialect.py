@@ -1,0 +1,99 @@
+"""Works out a text table's separator, and whether its quotes are syntax or text."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from onward.errors import OnwardError
+from onward.recipes.tables.columns import Wanted, count_named
+from onward.recipes.tables.files import format_of, place
+
+_SEPARATORS = "\t,;|"
+_SAMPLE_LINES = 200
+
+
+def parse_separator(setting: str) -> str:
+    """The character that task.separator stands for. A real tab is hard to type in a shell."""
+    separator = "\t" if setting.lower() in ("tab", r"\t") else setting
+    if len(separator) != 1 or separator in '"\r\n':
+        raise OnwardError(
+            f"task.separator is {setting!r}. Give the word tab, or one character other than a quote "
+            "or a line end."
+        )
+    return separator
+
+
+def guess_separator(path: Path, lines: Sequence[str], wanted: Wanted) -> str:
+    """The separator that reveals the wanted names or, failing that, cuts the most rows alike."""
+    sample = [line[:10_000] for line in lines if line.strip()][:_SAMPLE_LINES]
+    scores = {separator: _score(sample, separator, wanted) for separator in _SEPARATORS}
+    best = [separator for separator in _SEPARATORS if scores[separator] == max(scores.values())]
+    _, regular_rows = scores[best[0]]
+    if not regular_rows:  # a single column
+        return "," if format_of(path) == "csv" else "\t"
+    # Commas are common in texts and tabs are not, so a tab wins a tie.
+    if len(best) > 1 and best[0] != "\t":
+        raise OnwardError(
+            f"{path.name} could be separated by {best[0]!r} or by {best[1]!r}. Say which with task.separator."
+        )
+    return best[0]
+
+
+def _score(sample: Sequence[str], separator: str, wanted: Wanted) -> tuple[int, int]:
+    """The wanted names found in one row, and the number of rows that share a width above 1."""
+    # Line by line as well, since a quote that is only text would swallow the lines after it.
+    quoted = list(csv.reader(sample, delimiter=separator))
+    plain = [line.split(separator) for line in sample]
+    readings = [quoted, plain] if _open_quotes(sample, separator) else [quoted]
+    named = max((count_named(wanted, row) for rows in readings for row in rows), default=0)
+    regular = 0
+    for rows in readings:
+        for width, count in Counter(map(len, rows)).most_common(1):
+            regular = max(regular, count if width > 1 else 0)
+    return named, regular
+
+
+def _open_quotes(lines: Sequence[str], separator: str) -> bool:
+    return '"' in _quoted_cell(separator).sub("", "".join(lines))
+
+
+def _quoted_cell(separator: str) -> re.Pattern[str]:
+    """Matches a whole cell in quotes, the CSV way, and captures what is between them."""
+    inside_cell = f"[^{re.escape(separator)}\n]"
+    return re.compile(f'"(?<!{inside_cell}")((?:[^"]++|"")*+)"(?!{inside_cell})')
+
+
+def guess_quoted(path: Path, lines: Sequence[str], separator: str) -> bool:
+    """Whether quotes enclose cells, as in CSV, or are part of the text, as in GLUE's files.
+
+    The whole file is weighed, because the one row that tells may be the last.
+    """
+    text = "".join(lines)
+    cells = list(_quoted_cell(separator).finditer(text))
+    stray = text.count('"') > sum(cell[0].count('"') for cell in cells)
+    widths = Counter(line.count(separator) for line in lines if line.strip())
+    # Only a CSV writer doubles a quote, or puts quotes on every row.
+    doubled = any('""' in cell[1] and separator not in cell[1] for cell in cells)
+    everywhere = len(cells) >= widths.total() - 1
+
+    if stray or not cells:
+        if cells and (doubled or everywhere):
+            return True
+        [(usual, _)] = widths.most_common(1) or [(0, 0)]
+        return separator != "\t" and any('"' in line and line.count(separator) != usual for line in lines)
+
+    # Every quote is where a CSV writer could have put it, but that may be chance.
+    doubtful = None
+    if len(widths) == 1 and 0 not in widths:
+        doubtful = next((cell for cell in cells if "\n" in cell[1]), None)
+    if separator == "\t" and not everywhere and not any(re.search('["\t\n,]', cell[1]) for cell in cells):
+        doubtful = cells[0]
+    if doubtful and not doubled:
+        line = text.count("\n", 0, doubtful.start()) + 1
+        raise OnwardError(
+            f'{place(path, line)} has a " that may enclose a cell or be part of the text, and the rest of '
+            "the file fits both. Set task.quoted=true if quotes enclose cells, or task.quoted=false."
+        )
+    return True

@@ -1,0 +1,45 @@
+"""JSON Lines: one object on each line."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from onward.errors import OnwardError
+from onward.recipes.tables.columns import Wanted, locate
+from onward.recipes.tables.files import place, read_lines
+from onward.recipes.tables.table import Table
+
+_CURE = "Each line must hold one whole JSON object, as pandas writes with orient='records', lines=True."
+
+
+def read_jsonl(path: Path, wanted: Wanted, encoding: str) -> Table:
+    columns: list[list[Any]] = [[] for _ in wanted]
+    starts = []
+    keys: list[str] = []
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if not line.strip():
+            continue
+        record = _parse(path, number, line)
+        if not keys or any(key not in record for key in keys):
+            names = list(record)
+            keys = [names[i] for i in locate(wanted, names, place(path, number))]
+            # A number counts keys in the first object only: later ones may have another order.
+            wanted = dict(zip(wanted, keys, strict=True))
+        starts.append(number)
+        for column, key in zip(columns, keys, strict=True):
+            column.append(record[key])
+    return Table(path, columns, starts)
+
+
+def _parse(path: Path, number: int, line: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        fault = f"is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
+    except (RecursionError, ValueError):
+        fault = "is nested too deeply or has a number too long to read"
+    else:
+        if isinstance(record, dict):
+            return record
+        fault = "is not a JSON object"
+    raise OnwardError(f"{place(path, number)} {fault}. {_CURE}")
