@@ -1,0 +1,177 @@
+"""Everything that touches `transformers`: the tokenizer, the model and their exported files."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from onward.errors import OnwardError
+from onward.recipes.cache import Arrays, cached_arrays
+from onward.recipes.classify.first_token import skip_unread_tokens
+from onward.recipes.classify.labels import Classes
+
+_TEXTS_AT_ONCE = 4096
+# These number their positions from the padding id plus one.
+_OFFSET_POSITIONS = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta"}
+
+
+class Encoder:
+    """A pretrained model, named as on the Hugging Face Hub or by its folder."""
+
+    def __init__(self, name: str, max_length: int | None, pairs: bool) -> None:
+        self.name = name
+        transformers = _import_transformers()
+        self._config = self._load(transformers.AutoConfig)
+        self.tokenizer = self._load(transformers.AutoTokenizer)
+        # Without its files, transformers builds a tokenizer that reads every word as unknown.
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+            raise OnwardError(
+                f"task.model: {name} has no tokenizer files. Save the tokenizer beside the model."
+            )
+        if self.tokenizer.pad_token_id is None:
+            raise OnwardError(f"task.model: {name} has no padding token. Choose an encoder, such as BERT.")
+        self.tokenizer.model_max_length = self._checked_length(max_length, pairs)
+
+    def tokens(self, columns: list[list[str]]) -> Arrays:
+        """The model's inputs for one column of texts or two, end to end, and each example's `lengths`."""
+        tokenizer = self.tokenizer
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        key = {
+            "texts": columns,
+            "tokenizer": backend.to_str()
+            if backend
+            else [tokenizer.get_vocab(), repr(tokenizer.init_kwargs)],
+            "code": [type(tokenizer).__name__, _import_transformers().__version__],
+            "inputs": tokenizer.model_input_names,
+            "split_special_tokens": tokenizer.split_special_tokens,
+            "truncation": [tokenizer.model_max_length, tokenizer.truncation_side],
+        }
+        return cached_arrays("classify-1", key, lambda: self._tokenise(columns))
+
+    def classifier(self, classes: Classes, bias: Tensor) -> nn.Module:
+        """The encoder under a head for the classes. A new output layer starts with the given bias."""
+        model: nn.Module
+        model, report = self._load(
+            _import_transformers().AutoModelForSequenceClassification,
+            config=self._classifier_config(classes),
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,  # a head for other classes; the encoder is checked below
+            output_loading_info=True,
+        )
+        new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        prefix = f"{model.base_model_prefix}."
+        # A checkpoint from masked-language training has no pooler, which is really part of the head.
+        if lost := sorted(key for key in new if key.startswith(prefix) and ".pooler." not in key):
+            raise OnwardError(
+                f"task.model: {len(lost)} of the encoder's tensors, such as {lost[0]}, are missing from "
+                f"{self.name} or have the wrong shape, and would start at random. "
+                "Check that its weights and its config.json belong together."
+            )
+        name, output = [pair for pair in model.named_modules() if isinstance(pair[1], nn.Linear)][-1]
+        is_trained = f"{name}.weight" not in new and self._config.id2label == dict(enumerate(classes.names))
+        if not is_trained:
+            _restart(output, bias, std=getattr(self._config, "initializer_range", 0.02))
+        skip_unread_tokens(model)
+        return model.train()
+
+    def export(self, classes: Classes, folder: Path) -> None:
+        with _quiet():
+            self._classifier_config(classes).save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+
+    def _classifier_config(self, classes: Classes) -> Any:
+        classifiers = _import_transformers().MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        if type(self._config) not in classifiers:
+            raise OnwardError(f"task.model: transformers has no text classifier for {self.name}.")
+        config = copy.deepcopy(self._config)
+        config.id2label = dict(enumerate(classes.names))
+        config.label2id = {name: index for index, name in enumerate(classes.names)}
+        config.problem_type = f"{'multi' if classes.multi_label else 'single'}_label_classification"
+        config.architectures = [classifiers[type(config)].__name__]
+        config.dtype = torch.float32
+        return config
+
+    def _checked_length(self, max_length: int | None, pairs: bool) -> int:
+        positions = getattr(self._config, "max_position_embeddings", None) or 0
+        if self._config.model_type in _OFFSET_POSITIONS:
+            positions -= self._config.pad_token_id + 1
+        if max_length is None:
+            return int(min(self.tokenizer.model_max_length, positions if positions > 0 else 512))
+        if 0 < positions < max_length:
+            raise OnwardError(
+                f"task.max_length is {max_length}, but {self.name} reads at most {positions} tokens."
+            )
+        shortest = self.tokenizer.num_special_tokens_to_add(pair=pairs) + (2 if pairs else 1)
+        if max_length < shortest:
+            raise OnwardError(
+                f"task.max_length is {max_length}, which leaves no room for text beside the tokenizer's "
+                f"markers. It must be at least {shortest}."
+            )
+        return max_length
+
+    def _tokenise(self, columns: list[list[str]]) -> Arrays:
+        # A call leaves its truncation in the tokenizer, which would change cache keys and exported files.
+        tokenizer = copy.deepcopy(self.tokenizer)
+        parts: dict[str, list[Any]] = {}
+        for start in range(0, len(columns[0]), _TEXTS_AT_ONCE):
+            texts = [column[start : start + _TEXTS_AT_ONCE] for column in columns]
+            with _quiet():
+                inputs = tokenizer(*texts, truncation=True, return_attention_mask=False)
+            for name, rows in {**inputs, "lengths": [map(len, inputs["input_ids"])]}.items():
+                parts.setdefault(name, []).append(np.fromiter(chain.from_iterable(rows), np.int32))
+        return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+
+    def _load(self, auto_class: Any, **options: Any) -> Any:
+        source = Path(self.name).expanduser()
+        if not source.is_dir() and (self.name.startswith(("/", ".", "~")) or source.exists()):
+            raise OnwardError(
+                f"task.model: {self.name} is not a folder. Give a model's folder or its Hub name."
+            )
+        try:
+            with _quiet():
+                name = str(source) if source.is_dir() else self.name
+                return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+        except Exception as error:  # the Hub client, safetensors and tokenizers each raise their own
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise OnwardError(
+                f"task.model: cannot load {self.name}: {reason}\n"
+                "Give the name of a model on the Hugging Face Hub, or a folder written by save_pretrained."
+            ) from error
+
+
+@torch.no_grad()
+def _restart(output: Any, bias: Tensor, std: float) -> None:
+    output.weight.normal_(std=std)
+    if output.bias is not None:
+        output.bias.copy_(bias)
+
+
+def _import_transformers() -> Any:
+    """Imported on first use: it takes seconds, and a mistake in the data should be reported at once."""
+    try:
+        import transformers
+    except ImportError as error:
+        raise OnwardError(
+            'The classify recipe needs transformers. Run pip install ".[classify]" in the Onward checkout.'
+        ) from error
+    return transformers
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logging = _import_transformers().logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,32 @@
+# Text classification with a pretrained encoder. Start or resume with: onward train THIS_FILE
+task:
+  name: classify
+  train: train.csv          # CSV, TSV, JSONL or Parquet, gzipped or not
+  valid: valid.csv          # null for none
+  test: null
+  model: distilbert/distilbert-base-uncased   # a name on the Hugging Face Hub, or a folder
+  text: text                # a column's name or its number from 0; two for pairs: [premise, hypothesis]
+  label: label              # holds names or numbers; several are joined by commas or given as a list
+  labels: null              # a file of label names, one a line; null takes them from the training data
+  multi_label: null         # null: true if any training row has several labels
+  class_weights: none       # max or sum give rare classes more weight
+  threshold: 0.3            # multi-label: a label is predicted above this probability
+  max_length: null          # longer texts are cut to this many tokens; null is the model's limit
+  header: null              # these three are worked out from the file when null
+  separator: null
+  quoted: null
+  encoding: utf-8
+
+dir: runs/classify
+seed: 0
+epochs: 3
+batch_size: 32
+precision: fp32             # or bf16
+optimizer: {name: adamw, lr: 5.0e-5, weight_decay: 0.01, clip: 1.0}
+schedule: {name: linear, warmup: 0.1}         # warmup in steps, or below 1 a share of the run
+eval: {every: 1epoch, best: f1_macro}
+
+# These do not change the result, so they may differ when the run resumes.
+checkpoint: {every: 10min, keep: 3}
+log: {every: 10}
+workers: 0

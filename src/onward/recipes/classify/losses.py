@@ -1,0 +1,33 @@
+"""The loss of each example, and what the training set's class counts add to it."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Weighting = Literal["none", "max", "sum"]
+
+
+def class_weights(kind: Weighting, counts: Tensor) -> Tensor | None:
+    if kind == "none":
+        return None
+    if kind == "max":
+        return 1.5 - counts / counts.max()
+    # The formula is infinite for a class with no example.
+    return torch.where(counts > 0, counts.sum() / (len(counts) * counts), 1.0)
+
+
+def log_odds(counts: Tensor, examples: int) -> Tensor:
+    """Half an example on each side keeps a class finite that is never or always present."""
+    return torch.log((counts + 0.5) / (examples - counts + 0.5))
+
+
+def example_losses(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Targets are class ids (single-label) or a boolean table of examples by classes (multi-label)."""
+    if weights is not None:
+        weights = weights.to(logits)
+    if targets.ndim == 1:
+        return functional.cross_entropy(logits, targets, weights, reduction="none")
+    cells = functional.binary_cross_entropy_with_logits(logits, targets.to(logits), weights, reduction="none")
+    return cells.mean(dim=1)

@@ -1,0 +1,53 @@
+"""A table's texts and label cells."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onward.errors import OnwardError
+from onward.recipes.classify.labels import LabelColumn
+from onward.recipes.tables import Table, read_table
+
+Column = str | int
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Rows:
+    texts: list[list[str]]
+    """One column, or two for sentence pairs."""
+    labels: LabelColumn
+
+
+def read_rows(path: Path, text: Sequence[Column], label: Column, **layout: Any) -> Rows:
+    """`layout` holds the options of `read_table`."""
+    settings = ["task.text"] if len(text) == 1 else ["task.text[0]", "task.text[1]"]
+    columns = {**dict(zip(settings, text, strict=True)), "task.label": label}
+    are_defaults = list(columns.values()) == ["text", "label"]
+    table = read_table(path, columns, headerless=_text_then_label_numbers if are_defaults else None, **layout)
+    *text_cells, label_cells = table.columns
+    texts = [[_text(cell, table, row) for row, cell in enumerate(cells)] for cells in text_cells]
+    for row, parts in enumerate(zip(*texts, strict=True)):
+        # One half of a pair may be empty: not every text has a context.
+        if not any(part.strip() for part in parts):
+            raise OnwardError(f"{table.where(row)}: the text is empty. Fill it in or remove the row.")
+    return Rows(texts, LabelColumn(path, label_cells, table.where))
+
+
+def _text_then_label_numbers(first_row: list[str]) -> tuple[int, int] | None:
+    """The layout of GoEmotions, which has no header."""
+    has_labels = len(first_row) >= 2 and re.fullmatch(r" *\d+( *, *\d+)* *", first_row[1])
+    return (0, 1) if has_labels and not first_row[0].strip().isdigit() else None
+
+
+def _text(cell: Any, table: Table, row: int) -> str:
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if not isinstance(cell, str | int | float):
+        raise OnwardError(f"{table.where(row)}: task.text should be text, but is {type(cell).__name__}.")
+    # JSON can hold half an emoji, left by a cut in the wrong place, and tokenizers fail on it.
+    return _SURROGATE.sub("\ufffd", str(cell))
