@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onward.errors import OnwardError
 from onward.recipes.tables.columns import Wanted
-from onward.recipes.tables.dialect import guess_quoted, guess_separator, parse_separator
+from onward.recipes.tables.dialect import guess_quoted, guess_separator, is_spaced, parse_separator
 from onward.recipes.tables.files import MAX_LINE, place, read_lines
 from onward.recipes.tables.header import Headerless, Row, find_layout
 from onward.recipes.tables.table import Table
@@ -26,13 +26,14 @@ def read_delimited(
     headerless: Headerless | None,
 ) -> Table:
     # The limit is the whole process's, so it is only ever raised.
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE + 1))
     lines = list(read_lines(path, encoding))
     separator = guess_separator(path, lines, wanted) if separator is None else parse_separator(separator)
+    spaced = is_spaced(lines, separator)
     if quoted is None:
-        quoted = guess_quoted(path, lines, separator)
+        quoted = guess_quoted(path, lines, separator, spaced)
 
-    rows = _rows(path, lines, separator, quoted)
+    rows = _rows(path, lines, separator, quoted, spaced)
     head = list(islice(rows, _LAYOUT_ROWS))
     if not head:
         return Table(path, [], [])
@@ -58,10 +59,10 @@ def read_delimited(
     return Table(path, columns, starts)
 
 
-def _rows(path: Path, lines: Sequence[str], separator: str, quoted: bool) -> Iterator[Row]:
+def _rows(path: Path, lines: Sequence[str], separator: str, quoted: bool, spaced: bool) -> Iterator[Row]:
     """The rows that are not empty."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=True)
+    quote = '"' if quoted else None
+    reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=spaced, strict=True)
     start = 1
     try:
         for cells in reader:

@@ -2,13 +2,15 @@
 
 import csv
 import re
+from bisect import bisect
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate, islice
 from pathlib import Path
 
 from onward.errors import OnwardError
 from onward.recipes.tables.columns import Wanted, count_named
-from onward.recipes.tables.files import format_of, place
+from onward.recipes.tables.files import MAX_LINE, format_of, place
 
 _SEPARATORS = "\t,;|"
 _SAMPLE_LINES = 200
@@ -27,7 +29,7 @@ def parse_separator(setting: str) -> str:
 
 def guess_separator(path: Path, lines: Sequence[str], wanted: Wanted) -> str:
     """The separator that reveals the wanted names or, failing that, cuts the most rows alike."""
-    sample = [line[:10_000] for line in lines if line.strip()][:_SAMPLE_LINES]
+    sample = _sample(lines)
     scores = {separator: _score(sample, separator, wanted) for separator in _SEPARATORS}
     best = [separator for separator in _SEPARATORS if scores[separator] == max(scores.values())]
     _, regular_rows = scores[best[0]]
@@ -41,22 +43,32 @@ def guess_separator(path: Path, lines: Sequence[str], wanted: Wanted) -> str:
     return best[0]
 
 
+def _sample(lines: Sequence[str]) -> list[str]:
+    """The first lines that are not blank: fewer if they are long."""
+    sample = list(islice(filter(str.strip, lines), _SAMPLE_LINES))
+    sizes = list(accumulate(map(len, sample)))
+    return sample[: max(1, bisect(sizes, MAX_LINE))]
+
+
 def _score(sample: Sequence[str], separator: str, wanted: Wanted) -> tuple[int, int]:
-    """The wanted names found in one row, and the number of rows that share a width above 1."""
-    # Line by line as well, since a quote that is only text would swallow the lines after it.
-    quoted = list(csv.reader(sample, delimiter=separator))
-    plain = [line.split(separator) for line in sample]
-    readings = [quoted, plain] if _open_quotes(sample, separator) else [quoted]
-    named = max((count_named(wanted, row) for rows in readings for row in rows), default=0)
-    regular = 0
-    for rows in readings:
-        for width, count in Counter(map(len, rows)).most_common(1):
-            regular = max(regular, count if width > 1 else 0)
-    return named, regular
+    """The most wanted names in one row, and how many rows have the table's width if that is above 1."""
+    # A quote that is only text would swallow the lines after it.
+    if '"' in _quoted_cell(separator).sub("", "".join(sample)):
+        rows = [next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in sample]
+    else:
+        rows = list(csv.reader(sample, delimiter=separator))
+    header = max(rows, key=lambda row: count_named(wanted, row), default=[])
+    named = count_named(wanted, header)
+    widths = Counter(map(len, rows))
+    width = len(header) if named else max(widths, key=lambda width: (widths[width], width), default=0)
+    return named, widths[width] if width > 1 else 0
 
 
-def _open_quotes(lines: Sequence[str], separator: str) -> bool:
-    return '"' in _quoted_cell(separator).sub("", "".join(lines))
+def is_spaced(lines: Sequence[str], separator: str) -> bool:
+    """Whether a space follows every separator, as in a file typed by hand: "text, label"."""
+    unquoted = re.sub('"[^"]*"', '""', "".join(_sample(lines)))
+    tight = re.search(f"{re.escape(separator)}[^ \n]", unquoted)
+    return separator not in "\t " and separator in unquoted and not tight
 
 
 def _quoted_cell(separator: str) -> re.Pattern[str]:
@@ -65,12 +77,16 @@ def _quoted_cell(separator: str) -> re.Pattern[str]:
     return re.compile(f'"(?<!{inside_cell}")((?:[^"]++|"")*+)"(?!{inside_cell})')
 
 
-def guess_quoted(path: Path, lines: Sequence[str], separator: str) -> bool:
+def guess_quoted(path: Path, lines: Sequence[str], separator: str, spaced: bool) -> bool:
     """Whether quotes enclose cells, as in CSV, or are part of the text, as in GLUE's files.
 
     The whole file is weighed, because the one row that tells may be the last.
     """
     text = "".join(lines)
+    if '"' not in text:
+        return separator != "\t"
+    if spaced:
+        text = text.replace(separator + " ", separator)
     cells = list(_quoted_cell(separator).finditer(text))
     stray = text.count('"') > sum(cell[0].count('"') for cell in cells)
     widths = Counter(line.count(separator) for line in lines if line.strip())
@@ -78,10 +94,11 @@ def guess_quoted(path: Path, lines: Sequence[str], separator: str) -> bool:
     doubled = any('""' in cell[1] and separator not in cell[1] for cell in cells)
     everywhere = len(cells) >= widths.total() - 1
 
-    if stray or not cells:
+    if stray:
         if cells and (doubled or everywhere):
             return True
-        [(usual, _)] = widths.most_common(1) or [(0, 0)]
+        # A tab in a text is too rare to explain an uneven row; a comma is not.
+        usual = max(widths, key=widths.__getitem__)
         return separator != "\t" and any('"' in line and line.count(separator) != usual for line in lines)
 
     # Every quote is where a CSV writer could have put it, but that may be chance.

@@ -52,6 +52,8 @@ def find_layout(
     hint = ""
     if names and count_named(names, cells) == 0:
         hint = " If the file has no header, give column numbers, counted from 0."
+    if top > 0 and (header is False or hint):
+        hint += f" Without a header, a title (line {rows[0].line}) must be removed."
     if len(cells) == 1:
         hint += " If it has more than one column, set task.separator."
     return Layout(None if header is False else top, locate(wanted, cells, place(path, line), hint))

@@ -1,6 +1,7 @@
 """JSON Lines: one object on each line."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from onward.recipes.tables.columns import Wanted, locate
 from onward.recipes.tables.files import place, read_lines
 from onward.recipes.tables.table import Table
 
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON allows one alone, but no tokenizer does
 _CURE = "Each line must hold one whole JSON object, as pandas writes with orient='records', lines=True."
 
 
@@ -27,6 +29,11 @@ def read_jsonl(path: Path, wanted: Wanted, encoding: str) -> Table:
             wanted = dict(zip(wanted, keys, strict=True))
         starts.append(number)
         for column, key in zip(columns, keys, strict=True):
+            if isinstance(record[key], str) and _SURROGATE.search(record[key]):
+                raise OnwardError(
+                    f"{place(path, number)} has half of a character (a lone \\ud800 to \\udfff) in {key!r}, "
+                    "as when a text is cut inside an emoji. Remove it."
+                )
             column.append(record[key])
     return Table(path, columns, starts)
 
