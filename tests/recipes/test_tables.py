@@ -300,3 +300,7 @@ def test_a_long_line_is_read_in_linear_time(read, piece):
     started = time.process_time()
     assert read("data.tsv", f"{text}\t1\nb\t0\n", NUMBERED).columns[0] == [text, "b"]
     assert time.process_time() - started < 5  # quadratic time would be minutes
+
+
+def test_a_name_matches_however_its_accents_are_encoded(read):
+    assert read("data.csv", "e\u0301motion,id\njoy,1\n", {"task.label": "\xe9motion"}).columns == [["joy"]]

@@ -1,5 +1,6 @@
 """Matches the columns that the settings ask for with the names that a file has."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 from onward.errors import OnwardError, suggestion
@@ -9,8 +10,8 @@ Wanted = Mapping[str, str | int]
 
 
 def fold(name: str) -> str:
-    """A name without the letter case and padding that do not tell columns apart."""
-    return " ".join(name.split()).casefold()
+    """A name without the letter case, padding and Unicode form that do not tell columns apart."""
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def count_named(wanted: Wanted, cells: Sequence[str]) -> int:
