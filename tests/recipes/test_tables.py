@@ -93,6 +93,7 @@ SAVED = {
     "empty columns in one row": CLEAN.replace("joy", "joy,,"),
     "all quoted": '"text","label"\n"Well, café","joy"\n"NA","fear"\n',
     "spaces": 'text, label\n"Well, café", joy\nNA, "fear"\n',
+    "spaces except before quotes": 'text, label\n"Well, café", joy\nNA,"fear"\n',
     "index and other order": ',label,text\n0,joy,"Well, café"\n1,fear,NA\n',
     "two files joined": CLEAN.replace("NA", "\ufefftext,label\nNA"),
     "gzipped": gzip.compress(CLEAN.encode(), mtime=0),

@@ -65,10 +65,10 @@ def _score(sample: Sequence[str], separator: str, wanted: Wanted) -> tuple[int, 
 
 
 def is_spaced(lines: Sequence[str], separator: str) -> bool:
-    """Whether a space follows every separator, as in a file typed by hand: "text, label"."""
+    """Whether a space follows every separator before an unquoted cell, as people type: "text, label"."""
     unquoted = re.sub('"[^"]*"', '""', "".join(_sample(lines)))
-    tight = re.search(f"{re.escape(separator)}[^ \n]", unquoted)
-    return separator not in "\t " and separator in unquoted and not tight
+    tight = re.search(f'{re.escape(separator)}[^ "\n]', unquoted)
+    return separator not in "\t " and separator + " " in unquoted and not tight
 
 
 def _quoted_cell(separator: str) -> re.Pattern[str]:
