@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -56,7 +56,6 @@ class Encoder:
 
     def classifier(self, classes: Classes, bias: Tensor) -> nn.Module:
         """The encoder under a head for the classes. A new output layer starts with the given bias."""
-        model: nn.Module
         model, report = self._load(
             _import_transformers().AutoModelForSequenceClassification,
             config=self._classifier_config(classes),
@@ -73,12 +72,16 @@ class Encoder:
                 f"{self.name} or have the wrong shape, and would start at random. "
                 "Check that its weights and its config.json belong together."
             )
-        name, output = [pair for pair in model.named_modules() if isinstance(pair[1], nn.Linear)][-1]
+        name, output = [
+            (name, layer)
+            for name, layer in model.named_modules()
+            if isinstance(layer, nn.Linear) and not name.startswith(prefix)
+        ][-1]
         is_trained = f"{name}.weight" not in new and self._config.id2label == dict(enumerate(classes.names))
         if not is_trained:
             _restart(output, bias, std=getattr(self._config, "initializer_range", 0.02))
         skip_unread_tokens(model)
-        return model.train()
+        return cast(nn.Module, model.train())
 
     def export(self, classes: Classes, folder: Path) -> None:
         with _quiet():

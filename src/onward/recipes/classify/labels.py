@@ -57,7 +57,8 @@ class Classes:
 
     def targets(self, column: LabelColumn) -> Targets:
         """A class id per row, or for multi-label a boolean table of rows by classes."""
-        rows = _split_cells(column, self.names, at_commas=self.multi_label or self.file is not None)
+        at_commas = self.multi_label or not any("," in name for name in self.names)
+        rows = _split_cells(column, self.names, at_commas)
         ids = [{self._id(label, column, row) for label in labels} for row, labels in enumerate(rows)]
         if self.multi_label:
             table = np.zeros((len(ids), len(self.names)), dtype=np.bool_)

@@ -13,8 +13,6 @@ from onward.recipes.tables import Table, read_table
 
 Column = str | int
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
 
 @dataclass(frozen=True)
 class Rows:
@@ -49,5 +47,4 @@ def _text(cell: Any, table: Table, row: int) -> str:
         return ""
     if not isinstance(cell, str | int | float):
         raise OnwardError(f"{table.where(row)}: task.text should be text, but is {type(cell).__name__}.")
-    # JSON can hold half an emoji, left by a cut in the wrong place, and tokenizers fail on it.
-    return _SURROGATE.sub("\ufffd", str(cell))
+    return str(cell)

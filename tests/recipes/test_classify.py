@@ -1,0 +1,487 @@
+import csv
+import dataclasses
+import gzip
+import json
+import math
+import pickle
+import re
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+import transformers
+import yaml
+from safetensors.torch import load_file, save_file
+from sklearn.utils.class_weight import compute_class_weight
+from tiny_encoder import make_tiny_encoder
+from torch.nn import functional
+
+from onward.errors import OnwardError
+from onward.recipes.cache import cached_arrays
+from onward.recipes.classify import Classify
+from onward.recipes.classify.encoder import Encoder
+from onward.recipes.classify.losses import class_weights, example_losses
+
+DATA = Path(__file__).parents[3] / "shared" / "data"
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not in ../shared/data")
+
+TEXTS = ["good", "this film was very bad", "it is not a good film", "the film"]
+SINGLE = ["joy", "anger", "anger", "calm"]
+MULTI = ["joy", "anger,joy", "anger", "anger,calm"]
+both_kinds = pytest.mark.parametrize("cells", [SINGLE, MULTI], ids=["single", "multi"])
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return make_tiny_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture
+def encoder_copy(encoder, tmp_path):
+    return shutil.copytree(encoder, tmp_path / "copy")
+
+
+@pytest.fixture
+def classify(tmp_path, encoder):
+    """Makes a task from label cells, and from label names if any are given."""
+
+    def make(
+        cells=SINGLE, *, valid=None, names=None, texts=TEXTS, file="train.csv", model=encoder, **settings
+    ):
+        if valid:
+            settings["valid"] = write_table(tmp_path / "valid.csv", texts, valid)
+        if names:
+            settings["labels"] = tmp_path / "labels.txt"
+            settings["labels"].write_text("\n".join(names))
+        return Classify(train=write_table(tmp_path / file, texts, cells), model=str(model), **settings)
+
+    return make
+
+
+@pytest.fixture
+def tokenised(monkeypatch):
+    """Gains an entry whenever texts are really tokenised."""
+    calls, tokenise = [], Encoder._tokenise
+    monkeypatch.setattr(
+        Encoder, "_tokenise", lambda self, texts: calls.append(texts) or tokenise(self, texts)
+    )
+    return calls
+
+
+def write_table(path, texts, cells):
+    rows = [{"text": texts[index % len(texts)], "label": cell} for index, cell in enumerate(cells)]
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+        return path
+    with (gzip.open if path.suffix == ".gz" else open)(path, "wt", encoding="utf-8", newline="") as file:
+        if ".jsonl" in path.suffixes:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+        else:
+            writer = csv.DictWriter(
+                file, ["text", "label"], delimiter="\t" if ".tsv" in path.suffixes else ","
+            )
+            writer.writeheader()
+            writer.writerows(rows)
+    return path
+
+
+def whole_batch(task):
+    return task.collate(list(task.data("train")))
+
+
+def logits_of(task, model, batch):
+    return task.loss(model.eval(), batch).outputs["logits"]
+
+
+def labels_of(task, split="train"):
+    """Each row's label names: one for single-label, a list for multi-label."""
+    names, targets = task._classes.names, task.data(split).targets
+    return [names[row] if row.ndim == 0 else [names[index] for index in row.nonzero()[0]] for row in targets]
+
+
+def export(task, model, folder):
+    folder.mkdir()
+    task.export(folder)
+    save_file(model.state_dict(), folder / "model.safetensors")
+    return folder
+
+
+def refusal(message):
+    return pytest.raises(OnwardError, match=re.escape(message))
+
+
+# Settings
+
+
+def test_the_printed_config_shows_every_setting_and_its_default():
+    shown = yaml.safe_load((files("onward.recipes.classify") / "init.yaml").read_text())["task"]
+    defaults = {field.name: field.default for field in dataclasses.fields(Classify)}
+    assert shown == {**defaults, "name": "classify", "train": "train.csv", "valid": "valid.csv"}
+
+
+def test_making_the_task_reads_nothing():
+    task = Classify(train=Path("absent.csv"), model="./absent")
+    assert task.model == "./absent"
+    assert task.data("valid") is None
+
+
+def test_the_task_can_be_sent_to_a_loader_worker(classify):
+    task = classify()
+    expected = whole_batch(task)
+    torch.testing.assert_close(whole_batch(pickle.loads(pickle.dumps(task))), expected)
+
+
+# Labels
+
+
+@pytest.mark.parametrize(
+    ("cells", "settings", "names", "ids"),
+    [
+        (["b", " a ", "C"], {}, ["a", "b", "C"], [1, 0, 2]),
+        (["yes", "Yes", "yes", "no"], {}, ["no", "yes"], [1, 1, 1, 0]),
+        (["10", "2.0", "2", "-1"], {}, ["-1", "2", "10"], [2, 1, 1, 0]),
+        ([1.0, 0, 1], {"file": "train.jsonl"}, ["0", "1"], [1, 0, 1]),
+        ([True, False, "TRUE", True], {"file": "train.jsonl"}, ["False", "True"], [1, 0, 1, 1]),
+        (["007", "7"], {}, ["7", "007"], [1, 0]),
+        (["[none]", "some"], {}, ["[none]", "some"], [0, 1]),
+        (["Arts, Culture", "Sport"], {"multi_label": False}, ["Arts, Culture", "Sport"], [0, 1]),
+        (["Arts, Culture", "0"], {"names": ["Sport", "Arts, Culture"]}, ["Sport", "Arts, Culture"], [1, 0]),
+        (["1", "Z", "2.0"], {"names": ["z", "y", "x"]}, ["z", "y", "x"], [1, 0, 2]),
+        (["1", "3"], {"names": ["1", "2", "3"]}, ["1", "2", "3"], [0, 2]),
+        (["True", "False"], {"names": ["ham", "spam"]}, ["ham", "spam"], [1, 0]),
+        (["us", "US"], {"names": ["US", "us"]}, ["US", "us"], [1, 0]),
+    ],
+)
+def test_single_labels_are_read_as_meant(classify, cells, settings, names, ids):
+    task = classify(cells, **settings)
+    assert task.data("train").targets.tolist() == ids
+    assert task._classes.names == names
+
+
+@pytest.mark.parametrize(
+    ("file", "cells"),
+    [
+        ("train.csv", ["b, a", "a", ""]),
+        ("train.csv", ["['b', 'a']", '["a"]', "[]"]),
+        ("train.csv", ["['b' 'a']", "['a']", "[]"]),
+        ("train.csv", ["[1 0]", "[0]", "[]"]),
+        ("train.jsonl", [["b", "a"], "a", None]),
+        ("train.parquet", [[1, 0], [0], []]),
+    ],
+)
+def test_several_labels_are_read_as_meant(classify, file, cells):
+    assert labels_of(classify(cells, file=file, names=["a", "b"])) == [["a", "b"], ["a"], []]
+
+
+def test_validation_data_uses_the_training_datas_classes(classify):
+    assert labels_of(classify(MULTI, valid=["JOY", "calm"]), "valid") == [["joy"], ["calm"]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"valid": ["joy", "angr"]},
+            "line 3: the label 'angr' is not in the training data. Did you mean anger?",
+        ),
+        ({"names": ["joy", "anger", "calmm"]}, "labels.txt. Did you mean calmm?"),
+        ({"cells": ["1", "2"], "names": ["a", "b"]}, "numbered from 0 to 1"),
+        ({"cells": ["0", "1"], "names": ["1", "2"]}, "train.csv, line 2: the label '0' is not in"),
+        ({"cells": ["a", "", "b"]}, "train.csv, line 3: the label is empty"),
+        ({"cells": ["", ""]}, "has no labels"),
+        ({"cells": ["a", "a"]}, "only one label"),
+        ({"cells": []}, "train.csv has no rows"),
+        ({"valid": ["joy,calm"]}, "valid.csv, line 2: there are 2 labels"),
+        ({"cells": ["Arts, Culture", "Sport"]}, "could be several labels or one"),
+        ({"cells": ["[1, 0, 1]", "[0, 1, 0]"]}, "one flag per class"),
+        ({"cells": ["1", "0.25"]}, "line 3: the label 0.25 looks like a score"),
+        ({"cells": range(60)}, "Does task.label name the right column?"),
+        ({"cells": [{"a": 1}], "file": "train.jsonl"}, "is not a label"),
+        ({"names": ["joy", "", "calm"]}, "labels.txt, line 2 is empty"),
+        ({"names": ["joy", "calm", "joy"]}, "line 3: 'joy' is already on line 1"),
+        ({"labels": Path("absent.txt")}, "cannot read absent.txt"),
+        ({"texts": ["good", " "]}, "train.csv, line 3: the text is empty"),
+        ({"texts": [["good"]], "file": "train.jsonl"}, "should be text"),
+        ({"text": "txt"}, "Did you mean text?"),
+        ({"text": ["a", "b", "c"]}, "Name one column, or two"),
+        ({"text": "label"}, "both name the column"),
+        ({"test": Path("absent.csv")}, "absent.csv does not exist"),
+        ({"max_length": 129}, "at most 128 tokens"),
+        ({"max_length": 2}, "at least 3"),
+        ({"model": "./absent"}, "./absent is not a folder"),
+    ],
+)
+def test_bad_input_is_refused_with_its_place_and_cause(classify, settings, message):
+    with refusal(message):
+        task = classify(**settings)
+        for split in ("train", "valid", "test"):
+            task.data(split)
+
+
+# Tokens, fingerprints and the cache
+
+
+def test_a_batch_is_what_the_tokenizer_makes_of_the_pairs(tmp_path, encoder):
+    path = tmp_path / "pairs.csv"
+    path.write_text("a,b,label\ngood,bad film,x\nit is not a very good film,this was the film,y\n")
+    task = Classify(train=path, model=str(encoder), text=["a", "b"], max_length=9)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
+    pairs = ["good", "it is not a very good film"], ["bad film", "this was the film"]
+    expected = tokenizer(*pairs, padding=True, truncation=True, max_length=9, return_tensors="pt")
+    torch.testing.assert_close(whole_batch(task), {**expected, "labels": torch.tensor([0, 1])})
+    assert task.lengths(task.data("train")) == [6, 9]
+
+
+def test_a_long_text_is_cut_and_a_number_is_text(classify):
+    task = classify(texts=["good " * 500, 42], file="train.jsonl")
+    assert logits_of(task, task.model(), whole_batch(task)).isfinite().all()
+    assert max(task.lengths(task.data("train"))) == 128
+
+
+def test_the_fingerprint_follows_the_content_and_not_the_file(classify):
+    def fingerprint(*cells, **settings):
+        return classify(*cells, **settings).data("train").fingerprint
+
+    same = {fingerprint(file=file) for file in ("a.csv", "b.tsv.gz", "c.jsonl", "d.parquet")}
+    changed = {fingerprint(SINGLE[::-1]), fingerprint(texts=TEXTS[::-1]), fingerprint(max_length=4)}
+    assert len(same) == 1
+    assert len(same | changed) == 4
+
+
+def test_a_restart_does_not_tokenise_again(classify, tokenised):
+    first, second = (classify(valid=["joy"]) for _ in range(2))
+    fingerprints = [first.data(split).fingerprint for split in ("train", "valid")]
+    assert len(tokenised) == 2
+
+    assert [second.data(split).fingerprint for split in ("valid", "train")] == fingerprints[::-1]
+    assert len(tokenised) == 2
+
+
+def test_a_tokenizer_changed_in_place_is_not_served_old_tokens(classify, encoder_copy):
+    before = classify(model=encoder_copy).data("train")
+    path = encoder_copy / "tokenizer.json"
+    path.write_text(path.read_text().replace('"good"', '"fine"'))
+    assert classify(model=encoder_copy).data("train").fingerprint != before.fingerprint
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda entry: entry[:-4], lambda entry: entry[:-1] + b"\x7f"],
+    ids=["empty", "cut", "byte"],
+)
+def test_a_damaged_cache_entry_is_replaced(classify, cache, tokenised, damage):
+    expected = classify().data("train").fingerprint
+    (entry,) = cache.glob("*/*")
+    entry.write_bytes(damage(entry.read_bytes()))
+
+    assert [classify().data("train").fingerprint for _ in range(2)] == [expected] * 2
+    assert len(tokenised) == 2
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(classify, cache):
+    cache.write_text("a file where the folder should be")
+    assert len(classify().data("train")) == 4
+
+
+def test_writers_that_race_leave_one_whole_entry(cache):
+    values = np.arange(200_000)
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda _: cached_arrays("race", 1, lambda: {"values": values}), range(16)))
+    results.append(cached_arrays("race", 1, lambda: pytest.fail("the entry was lost")))
+
+    assert all(np.array_equal(result["values"], values) for result in results)
+    assert len(list(cache.glob("*/*"))) == 1
+
+
+# Loss and metrics
+
+
+def test_zero_logits_give_the_loss_of_a_blind_guess():
+    logits = torch.zeros(2, 5)
+    assert example_losses(logits, torch.tensor([0, 3])).tolist() == pytest.approx([math.log(5)] * 2)
+    assert example_losses(logits, torch.eye(2, 5).bool()).tolist() == pytest.approx([math.log(2)] * 2)
+
+
+def test_sum_weights_are_scikit_learns_balanced_weights():
+    ids = np.array([0, 0, 0, 0, 1, 2, 2])
+    balanced = compute_class_weight("balanced", classes=np.arange(3), y=ids)
+    assert class_weights("sum", torch.tensor([4.0, 1, 2])).tolist() == pytest.approx(balanced)
+
+
+def test_a_class_with_no_example_keeps_the_loss_finite(classify):
+    task = classify(MULTI, names=["anger", "calm", "joy", "unseen"], class_weights="sum")
+    assert task.loss(task.model(), whole_batch(task)).terms["loss"].isfinite()
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["training", "validation"])
+@both_kinds
+def test_class_weights_count_in_training_only(classify, cells, training):
+    task = classify(cells, class_weights="max")
+    loss = task.loss(task.model().train(training), whole_batch(task))
+
+    logits, targets = loss.outputs["logits"], loss.outputs["labels"]
+    if cells is MULTI:
+        weights = 1.5 - torch.tensor([3, 1, 2]) / 3 if training else None
+        expected = functional.binary_cross_entropy_with_logits(logits, targets.float(), weight=weights)
+    else:
+        weights = torch.tensor([0.5, 1, 1])[targets] if training else 1
+        expected = (weights * functional.cross_entropy(logits, targets, reduction="none")).mean()
+    torch.testing.assert_close(loss.terms["loss"] / 4, expected)
+
+
+def test_the_threshold_decides_multi_label_predictions(classify):
+    outputs = {
+        "logits": torch.tensor([[0.4, 0.2, 0.9]]).logit(),
+        "labels": torch.tensor([[True, False, True]]),
+    }
+    assert classify(MULTI).metrics(outputs)["f1_micro"] == 1
+    assert classify(MULTI, threshold=0.5).metrics(outputs)["f1_micro"] == pytest.approx(2 / 3)
+
+
+def test_the_largest_logit_decides_single_label_predictions(classify):
+    outputs = {"logits": torch.tensor([[-3.0, -1, -2], [3, 1, 2]]), "labels": torch.tensor([1, 2])}
+    assert classify().metrics(outputs)["accuracy"] == 0.5
+
+
+# The model
+
+
+@both_kinds
+def test_one_step_moves_every_tensor(classify, cells):
+    task = classify(cells)
+    model = task.model()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    task.loss(model, whole_batch(task)).terms["loss"].backward()
+    torch.optim.AdamW(model.parameters(), weight_decay=0).step()
+
+    still = [name for name, tensor in model.state_dict().items() if torch.equal(tensor, before[name])]
+    assert [name for name in still if not name.endswith("key.bias")] == []  # softmax cancels a key's bias
+
+
+def test_logits_do_not_depend_on_padding_or_neighbours(classify):
+    task = classify()
+    model = task.model()
+    alone = torch.cat([logits_of(task, model, task.collate([example])) for example in task.data("train")])
+    torch.testing.assert_close(logits_of(task, model, whole_batch(task)), alone)
+    assert alone.std(dim=0).min() > 1e-4
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta", "xlm-roberta", "electra"])
+def test_the_export_opens_in_transformers_with_the_same_logits_and_gradients(
+    classify, encoder_copy, tmp_path, kind
+):
+    widths = {"hidden_dim": 32} if kind == "distilbert" else {"intermediate_size": 32}
+    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, **widths}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=128, pad_token_id=0, initializer_range=0.2, **shape
+    )
+    transformers.AutoModel.from_config(config).to(torch.bfloat16).save_pretrained(encoder_copy)
+    task = classify(MULTI, model=encoder_copy, max_length=6)
+    model = task.model().eval()
+    folder = export(task, model, tmp_path / "export")
+
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer(TEXTS, padding=True, truncation=True, return_tensors="pt")
+    expected = plain(**inputs, labels=whole_batch(task)["labels"].float())
+    loss = task.loss(model, whole_batch(task))
+    (expected.loss + loss.terms["loss"] / 4).backward()
+
+    torch.testing.assert_close(loss.outputs["logits"], expected.logits)
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+    assert model.dtype == torch.float32
+    assert plain.config.id2label == {0: "anger", 1: "calm", 2: "joy"}
+    assert plain.config.architectures == [type(model).__name__]
+    assert model.base_model(**inputs).last_hidden_state.shape[1] == (6 if kind == "electra" else 1)
+
+
+def test_a_new_multi_label_head_starts_at_the_training_rates(classify):
+    rates = classify(MULTI).model().classifier.bias.sigmoid()
+    torch.testing.assert_close(rates, (torch.tensor([3, 1, 2]) + 0.5) / 5)
+
+
+@pytest.mark.parametrize(("cells", "kept"), [(MULTI, True), (["x", "y", "z"], False), (["x", "y"], False)])
+def test_a_trained_head_is_kept_only_for_the_same_labels(classify, tmp_path, cells, kept):
+    first = classify(MULTI)
+    trained = first.model()
+    model = classify(cells, model=export(first, trained, tmp_path / "export")).model()
+
+    torch.testing.assert_close(model.bert.state_dict(), trained.bert.state_dict(), rtol=0, atol=0)
+    assert torch.equal(model.classifier.weight, trained.classifier.weight) == kept
+
+
+def test_loading_prints_nothing(classify, capfd, caplog, monkeypatch):
+    monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
+    classify().model()
+    assert capfd.readouterr() == ("", "")
+    assert caplog.text == ""
+
+
+def test_encoder_weights_that_do_not_load_are_refused(classify, encoder_copy):
+    path = encoder_copy / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items() if ".1." not in name}, path)
+    with refusal("such as bert.encoder.layer.1."):
+        classify(model=encoder_copy).model()
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [("model.*", "cannot load"), ("config.json", "cannot load"), ("tokenizer*", "has no tokenizer files")],
+)
+def test_an_incomplete_model_folder_is_refused(classify, encoder_copy, lost, message):
+    for path in encoder_copy.glob(lost):
+        path.unlink()
+    with refusal(message):
+        classify(model=encoder_copy).model()
+
+
+def test_a_missing_extra_names_the_install_command(classify, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with refusal('pip install ".[classify]"'):
+        classify().data("train")
+
+
+# Public data sets
+
+
+@needs_data
+def test_goemotions_needs_no_column_settings_and_has_its_published_counts(encoder):
+    folder = DATA / "goemotions"
+    paths = {"train": "train.tsv.gz", "valid": "dev.tsv", "test": "test.tsv", "labels": "labels.txt"}
+    task = Classify(**{key: folder / name for key, name in paths.items()}, model=str(encoder), max_length=8)
+
+    assert [len(task.data(split)) for split in ("train", "valid", "test")] == [43_410, 5_426, 5_427]
+    per_row = task.data("train").targets.sum(axis=1)
+    assert (per_row.sum(), (per_row > 1).sum()) == (51_103, 7_102)
+    neutral_and_grief = [task._classes.names.index(name) for name in ("neutral", "grief")]
+    for kind, expected in {"max": [0.5, 1.4946], "sum": [0.1284, 23.703]}.items():
+        assert class_weights(kind, task._counts)[neutral_and_grief].tolist() == pytest.approx(
+            expected, abs=5e-4
+        )
+
+
+@needs_data
+@pytest.mark.parametrize(
+    ("file", "text", "columns"),
+    [("rte/train.tsv", ["sentence1", "sentence2"], [1, 2]), ("sst2/dev.tsv", "sentence", [0])],
+)
+def test_glue_files_are_read_row_for_row(encoder, tokenised, file, text, columns):
+    task = Classify(train=DATA / file, model=str(encoder), text=text)
+    rows = [line.split("\t") for line in (DATA / file).read_text("utf-8").rstrip("\n").split("\n")[1:]]
+
+    assert labels_of(task) == [row[-1] for row in rows]
+    assert tokenised == [[[row[column] for row in rows] for column in columns]]

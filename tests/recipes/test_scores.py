@@ -1,0 +1,42 @@
+import pytest
+import torch
+from sklearn.metrics import accuracy_score, f1_score
+
+from onward.recipes.scores import multi_label_scores, single_label_scores
+
+
+def scikit_learn_f1s(predicted, true, classes):
+    return {
+        f"f1_{average}": f1_score(true, predicted, labels=range(classes), average=average, zero_division=0)
+        for average in ("micro", "macro", "weighted")
+    }
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_multi_label_scores_equal_scikit_learns(seed):
+    generator = torch.Generator().manual_seed(seed)
+    predicted, true = torch.rand(2, 200, 7, generator=generator) < torch.linspace(0.1, 0.7, 7)
+    predicted[:, [0, 2]] = False
+    true[:, [1, 2]] = False
+
+    assert multi_label_scores(predicted, true) == pytest.approx(
+        scikit_learn_f1s(predicted, true, 7), abs=1e-12
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_single_label_scores_equal_scikit_learns(seed):
+    generator = torch.Generator().manual_seed(seed)
+    true = torch.randint(0, 4, (200,), generator=generator)  # 4 and 5 are never present
+    predicted = torch.randint(1, 5, (200,), generator=generator)  # 0 and 5 are never predicted
+
+    scores = single_label_scores(predicted, true, classes=6)
+
+    expected = {"accuracy": accuracy_score(true, predicted), **scikit_learn_f1s(predicted, true, 6)}
+    assert scores == pytest.approx(expected, abs=1e-12)
+    assert scores["f1_micro"] == scores["accuracy"] > 0
+
+
+def test_an_undefined_f1_is_zero():
+    nothing = torch.zeros(5, 3, dtype=torch.bool)
+    assert multi_label_scores(nothing, nothing) == {"f1_micro": 0, "f1_macro": 0, "f1_weighted": 0}
