@@ -5,15 +5,19 @@ from difflib import get_close_matches
 
 
 class OnwardError(Exception):
-    """Bad input or a refusal. The message names the cause and the cure; the command exits 2."""
+    """Bad input or a refusal. The message names the cause and the cure."""
+
+    exit_status = 2
 
 
 class DamageError(OnwardError):
     """A checkpoint is not what was written."""
 
 
-class StorageError(OnwardError):
-    """The run folder could not be read or written. The input was fine, so the command exits 1."""
+class RunFailure(OnwardError):
+    """The run cannot go on, though its input was accepted: a full disk, a loss that is not finite."""
+
+    exit_status = 1
 
 
 class OnwardWarning(UserWarning):

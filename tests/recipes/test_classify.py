@@ -66,7 +66,7 @@ def classify(tmp_path, encoder):
         if names:
             settings["labels"] = tmp_path / "labels.txt"
             settings["labels"].write_text("\n".join(names))
-        return Classify(train=write_table(tmp_path / file, texts, cells), model=str(model), **settings)
+        return Classify(train=write_table(tmp_path / file, texts, cells), pretrained=str(model), **settings)
 
     return make
 
@@ -133,8 +133,8 @@ def test_the_printed_config_shows_every_setting_and_its_default():
 
 
 def test_making_the_task_reads_nothing():
-    task = Classify(train=Path("absent.csv"), model="./absent")
-    assert task.model == "./absent"
+    task = Classify(train=Path("absent.csv"), pretrained="./absent")
+    assert task.pretrained == "./absent"
     assert task.data("valid") is None
 
 
@@ -237,7 +237,7 @@ def test_bad_input_is_refused_with_its_place_and_cause(classify, settings, messa
 def test_a_batch_is_what_the_tokenizer_makes_of_the_pairs(tmp_path, encoder):
     path = tmp_path / "pairs.csv"
     path.write_text("a,b,label\ngood,bad film,x\nit is not a very good film,this was the film,y\n")
-    task = Classify(train=path, model=str(encoder), text=["a", "b"], max_length=9)
+    task = Classify(train=path, pretrained=str(encoder), text=["a", "b"], max_length=9)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
     pairs = ["good", "it is not a very good film"], ["bad film", "this was the film"]
@@ -462,7 +462,7 @@ def test_a_missing_extra_names_the_install_command(classify, monkeypatch):
 def test_goemotions_needs_no_column_settings_and_has_its_published_counts(encoder):
     folder = DATA / "goemotions"
     paths = {"train": "train.tsv.gz", "valid": "dev.tsv", "test": "test.tsv", "labels": "labels.txt"}
-    task = Classify(**{key: folder / name for key, name in paths.items()}, model=str(encoder), max_length=8)
+    task = Classify(**{key: folder / name for key, name in paths.items()}, pretrained=str(encoder), max_length=8)
 
     assert [len(task.data(split)) for split in ("train", "valid", "test")] == [43_410, 5_426, 5_427]
     per_row = task.data("train").targets.sum(axis=1)
@@ -480,7 +480,7 @@ def test_goemotions_needs_no_column_settings_and_has_its_published_counts(encode
     [("rte/train.tsv", ["sentence1", "sentence2"], [1, 2]), ("sst2/dev.tsv", "sentence", [0])],
 )
 def test_glue_files_are_read_row_for_row(encoder, tokenised, file, text, columns):
-    task = Classify(train=DATA / file, model=str(encoder), text=text)
+    task = Classify(train=DATA / file, pretrained=str(encoder), text=text)
     rows = [line.split("\t") for line in (DATA / file).read_text("utf-8").rstrip("\n").split("\n")[1:]]
 
     assert labels_of(task) == [row[-1] for row in rows]

@@ -29,6 +29,8 @@ class Task(ABC):
 
     A field of type `Path` is stored resolved and may change on resume, since data is known by its
     content. Any other field is part of the run's identity, unless its metadata has `operational: True`.
+    A setting that shares its name with a method, such as `task.model`, is a field of another name with
+    `setting: "model"` in its metadata.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {}

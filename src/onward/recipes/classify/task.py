@@ -1,6 +1,6 @@
 """The `classify` recipe's settings, and the task that the trainer runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +30,7 @@ class Classify(Task):
     train: Path
     valid: Path | None = None
     test: Path | None = None
-    model: str = "distilbert/distilbert-base-uncased"  # type: ignore[assignment]
+    pretrained: str = field(default="distilbert/distilbert-base-uncased", metadata={"setting": "model"})
     text: Column | list[Column] = field(default="text", metadata=_READING)
     label: Column = field(default="label", metadata=_READING)
     labels: Path | None = None
@@ -57,8 +57,8 @@ class Classify(Task):
             raise OnwardError(f"task.text is {self.text}. Name one column, or two for pairs of texts.")
         if self.label in self._text_columns:
             raise OnwardError(f"task.text and task.label both name the column {self.label!r}. Change one.")
-        self.model = _ModelName(self.model)
-        self.model.build = self._build_model
+        if Path(self.pretrained).is_dir():
+            self.pretrained = str(Path(self.pretrained).absolute())
 
     def data(self, split: str) -> Examples | None:
         if split == "train":
@@ -91,7 +91,7 @@ class Classify(Task):
     def export(self, folder: Path) -> None:
         self._encoder.export(self._classes, folder)
 
-    def _build_model(self) -> nn.Module:
+    def model(self) -> nn.Module:
         bias = torch.zeros_like(self._counts)
         if self._classes.multi_label:
             # From zero, the first steps would go into learning that nearly every answer is no, and that
@@ -109,7 +109,7 @@ class Classify(Task):
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(str(self.model), self.max_length, pairs=len(self._text_columns) == 2)
+        return Encoder(self.pretrained, self.max_length, pairs=len(self._text_columns) == 2)
 
     @cached_property
     def _training(self) -> tuple[Classes, Examples]:
@@ -124,12 +124,3 @@ class Classify(Task):
     @cached_property
     def _counts(self) -> Tensor:
         return torch.tensor(self._classes.counts(self._training[1].targets), dtype=torch.float32)
-
-
-class _ModelName(str):
-    """`task.model` is both a setting and the `Task` method: a name that, when called, builds the model."""
-
-    build: Callable[[], nn.Module]
-
-    def __call__(self) -> nn.Module:
-        return self.build()

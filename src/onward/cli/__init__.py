@@ -1,0 +1,38 @@
+"""The `onward` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from onward.cli import inspection, training
+from onward.errors import OnwardError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (*training.COMMANDS, *inspection.COMMANDS):
+    app.command()(command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"onward {version('onward')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _onward(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train PyTorch models. Kill a run, give the same command again, and get the same bytes."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="onward")
+    except OnwardError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)

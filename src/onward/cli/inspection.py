@@ -1,0 +1,54 @@
+"""Commands that read run folders and never change them."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+RunFolder = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
+
+
+def status(
+    run: Annotated[str, Argument(metavar="RUN", help="A run folder, or a folder of them.")],
+    as_json: Annotated[bool, Option("--json", help="Print JSON alone.")] = False,
+) -> None:
+    """Show where a run stands."""
+    from onward.tools.status import format_status, read_status
+
+    found = read_status(run)
+    print(json.dumps(found, indent=2) if as_json else format_status(found))
+
+
+def check(run: RunFolder) -> None:
+    """Verify every byte of every checkpoint. Exits 1 if one is damaged."""
+    from onward.tools.check import check_run
+
+    if not check_run(run, print):
+        raise Exit(1)
+
+
+def diff(a: RunFolder, b: RunFolder) -> None:
+    """Compare two runs' settings, metrics and state. Exits 0 if they are the same, else 1."""
+    from onward.tools.diff import compare_runs
+
+    comparison = compare_runs(a, b)
+    print(comparison)
+    if not comparison.is_same:
+        raise Exit(1)
+
+
+def export(
+    run: RunFolder,
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write.")],
+    checkpoint: Annotated[
+        str | None, Option(metavar="last|best|N", help="By default the best if there is one, else the last.")
+    ] = None,
+) -> None:
+    """Write a checkpoint's weights as model.safetensors, with what is needed to load them."""
+    from onward.tools.export import export_run
+
+    print(export_run(run, out, checkpoint))
+
+
+COMMANDS = (status, check, diff, export)

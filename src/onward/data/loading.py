@@ -1,0 +1,68 @@
+"""Turns example numbers into batches, with the same bytes in a worker as in the main process."""
+
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from onward import seeds
+from onward.data.workers import map_in_workers
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Request(NamedTuple):
+    """The batches to load for one step. Each is seeded by (purpose, number, its slice)."""
+
+    purpose: str
+    number: int
+    moment: seeds.Moment
+    slices: dict[int, list[int]]
+
+
+@dataclass
+class Loader:
+    dataset: Any
+    collate: Collate | None
+    seed: int
+    workers: int
+
+    def load(self, requests: Iterable[Request]) -> Generator[dict[int, Any], None, None]:
+        """Each request's batches, by slice. Workers start at the first, and run ahead to the last."""
+        if self.workers:
+            with map_in_workers(self._fulfil, requests, self.workers) as loaded:
+                yield from loaded
+        else:
+            yield from map(self._on_one_thread, requests)
+
+    def _on_one_thread(self, request: Request) -> dict[int, Any]:
+        # Workers have one thread, and CPU kernels split their sums by the thread count.
+        threads = torch.get_num_threads()
+        if threads == 1:
+            return self._fulfil(request)
+        torch.set_num_threads(1)
+        try:
+            return self._fulfil(request)
+        finally:
+            torch.set_num_threads(threads)
+
+    def _fulfil(self, request: Request) -> dict[int, Any]:
+        seeds.set_now(request.moment)
+        batches = {}
+        for index, examples in request.slices.items():
+            seeds.seed_globals(self.seed, request.purpose, request.number, index)
+            batches[index] = self._fetch(self.dataset, examples)
+        return batches
+
+    def _fetch(self, dataset: Any, examples: list[int]) -> Any:
+        if type(dataset) is Subset:
+            return self._fetch(dataset.dataset, [dataset.indices[i] for i in examples])
+        if type(dataset) is TensorDataset and self.collate is None:
+            # The same batch as fetching and stacking row by row, many times faster.
+            rows = torch.tensor(examples)
+            return [tensor[rows].contiguous() for tensor in dataset.tensors]
+        fetch_many = getattr(dataset, "__getitems__", None)
+        rows = fetch_many(examples) if fetch_many else [dataset[i] for i in examples]
+        return (self.collate or default_collate)(rows)

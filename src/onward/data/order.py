@@ -1,0 +1,71 @@
+"""The order of an epoch's examples, as a function of (seed, epoch, position).
+
+Only integer hashing is used, because NumPy does not promise that its samplers stay the same between
+versions. The order is part of the run folder's format: tests pin it.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onward.seeds import entropy
+
+Indices = NDArray[np.int64]
+Words = NDArray[np.uint64]
+
+# A Feistel network mixes a few bits poorly, so up to this size the shuffle is a sort by hashes.
+_SORTED_UP_TO = 4096
+_ROUNDS = 8
+
+
+class Order:
+    """In file order, shuffled, or drawn with replacement in proportion to `weights`."""
+
+    def __init__(self, size: int, seed: int, shuffle: bool, weights: NDArray[np.float64] | None) -> None:
+        self.size = size
+        self.seed = seed
+        self.shuffle = shuffle
+        self._cumulative = None if weights is None else np.cumsum(weights)
+
+    def take(self, epoch: int, start: int, stop: int) -> Indices:
+        """The examples at positions `start` up to `stop` of an epoch."""
+        positions = np.arange(start, stop, dtype=np.uint64)
+        if self._cumulative is not None:
+            (key,) = _keys(1, self.seed, "draw", epoch)
+            uniform = (_hashed(positions, key) >> np.uint64(11)) * 2.0**-53
+            return np.searchsorted(self._cumulative, uniform * self._cumulative[-1], side="right")
+        if not self.shuffle:
+            return positions.astype(np.int64)
+        if self.size <= _SORTED_UP_TO:
+            return permutation(self.size, self.seed, "shuffle", epoch)[start:stop]
+        return _feistel(positions, self.size, _keys(_ROUNDS, self.seed, "shuffle", epoch))
+
+
+def permutation(size: int, seed: int, purpose: str, epoch: int) -> Indices:
+    (key,) = _keys(1, seed, purpose, epoch)
+    return np.argsort(_hashed(np.arange(size, dtype=np.uint64), key), kind="stable")
+
+
+def _feistel(positions: Words, size: int, keys: Words) -> Indices:
+    """Permute the next power of four, and again for whatever lands outside the data, until it is inside."""
+    half = np.uint64(((size - 1).bit_length() + 1) // 2)
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    outside = np.arange(len(positions))
+    while len(outside):
+        left, right = positions[outside] >> half, positions[outside] & mask
+        for key in keys:
+            left, right = right, left ^ (_hashed(right, key) & mask)
+        positions[outside] = (left << half) | right
+        outside = outside[positions[outside] >= size]
+    return positions.astype(np.int64)
+
+
+def _keys(count: int, seed: int, purpose: str, epoch: int) -> Words:
+    return np.frombuffer(entropy((seed, "order", purpose, epoch), 8 * count), "<u8")
+
+
+def _hashed(values: Words, key: np.uint64) -> Words:
+    """SplitMix64's output number `values` from the state `key`."""
+    words = values * np.uint64(0x9E3779B97F4A7C15) + key
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))

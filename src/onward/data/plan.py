@@ -1,0 +1,227 @@
+"""Cuts each epoch's order into batches, starting from any position without touching the data."""
+
+import operator
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from onward.data.order import Indices, Order, permutation
+from onward.errors import OnwardError
+
+# Examples are sorted by length within pools of about this many batches: little padding is left, yet
+# each epoch gives an example other neighbours.
+_POOL_BATCHES = 64
+# Positions are turned into examples in blocks, since one NumPy call per batch would show in small steps.
+_BLOCK = 8192
+
+
+class Limits(NamedTuple):
+    batch_size: int | None
+    max_tokens: int | None
+
+
+class Batching(NamedTuple):
+    """The user's choices, not yet checked."""
+
+    batch_size: int | None = None
+    max_tokens: int | None = None
+    shuffle: bool = True
+    drop_last: bool = False
+    weights: Any = None
+    lengths: Any = None
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a run stands. With the seed, this is all that is needed to find the next batch."""
+
+    step: int = 0
+    epoch: int = 0
+    offset: int = 0  # examples of this epoch that are done
+    batch_index: int = 0
+    examples: int = 0  # examples of all epochs that are done
+    grouped_by: Limits | None = None  # the limits that this epoch's examples were grouped by length for
+
+    def after(self, examples: int) -> "Position":
+        done = self.offset + examples
+        return Position(
+            self.step + 1, self.epoch, done, self.batch_index + 1, self.examples + examples, self.grouped_by
+        )
+
+    def next_epoch(self) -> "Position":
+        return Position(self.step, self.epoch + 1, examples=self.examples)
+
+
+class Planned(NamedTuple):
+    """One step's examples, and the run's position before it."""
+
+    position: Position
+    examples: list[int]
+    ends_epoch: bool = False
+
+
+class Plan:
+    def __init__(self, dataset: Any, batching: Batching, seed: int) -> None:
+        size = size_of(dataset, "The data set")
+        batch_size, max_tokens, shuffle, drop_last, weights, lengths = batching
+        batch_size, max_tokens = at_least(1, "batch_size", batch_size), at_least(1, "max_tokens", max_tokens)
+        self.limits = Limits(batch_size, max_tokens)
+        if batch_size is None and max_tokens is None:
+            raise OnwardError("The size of a batch is missing. Give batch_size, or max_tokens with lengths.")
+        if max_tokens is not None and (lengths is None or drop_last):
+            raise OnwardError("max_tokens needs each example's length (lengths), and excludes drop_last.")
+
+        self._lengths = _per_example("lengths", lengths, size, np.int64)
+        weights = _per_example("weights", weights, size, np.float64)
+        if weights is not None and not weights.any():
+            raise OnwardError("All weights are 0, so no example can be drawn. Make one at least positive.")
+        if max_tokens is not None and self._lengths.max() > max_tokens:
+            raise OnwardError(
+                f"Example {self._lengths.argmax()} has length {self._lengths.max()}, which no batch of "
+                f"max_tokens={max_tokens} can hold. Raise max_tokens, or shorten the example."
+            )
+        self.epoch_size = size - size % batch_size if drop_last and batch_size else size
+        if not self.epoch_size:
+            raise OnwardError(
+                f"drop_last leaves nothing of {size} examples at batch_size={batch_size}. Lower batch_size."
+            )
+        self._order = Order(size, seed, shuffle, weights)
+        self._grouped = self._lengths is not None and (shuffle or weights is not None)
+        self._drop_last = drop_last
+        self.identity = {
+            "data": fingerprint(dataset),
+            **self.limits._asdict(),
+            "shuffle": shuffle,
+            "drop_last": drop_last,
+            "weights": None if weights is None else xxhash.xxh3_64_hexdigest(weights.data),
+            "lengths": None if lengths is None else xxhash.xxh3_64_hexdigest(self._lengths.data),
+        }
+
+    def steps(self, start: Position, until_epoch: int | None) -> Iterator[Planned]:
+        """Every step from `start` on, up to the start of an epoch or for ever."""
+        position = start
+        while until_epoch is None or position.epoch < until_epoch:
+            if self._grouped and not position.offset:
+                position = replace(position, grouped_by=self.limits)
+            for examples in self._batches(position):
+                after = position.after(len(examples))
+                yield Planned(position, examples, self._is_spent(after.offset))
+                position = after
+            position = position.next_epoch()
+
+    def last_step(self, start: Position, epochs: int | None, steps: int | None) -> int:
+        """The step at which a run ends that now stands at `start`."""
+        batch_size, max_tokens = self.limits
+        room = sys.maxsize if steps is None else max(0, steps - start.step)
+        if epochs is None:
+            return start.step + room
+        if batch_size and not max_tokens and not (self._grouped and start.offset) and start.epoch < epochs:
+            rest = max(0, self._order.size - start.offset)
+            this_epoch = rest // batch_size if self._drop_last else -(-rest // batch_size)
+            return start.step + min(
+                room, this_epoch + (epochs - start.epoch - 1) * -(-self.epoch_size // batch_size)
+            )
+        return start.step + sum(1 for _ in islice(self.steps(start, epochs), room))
+
+    def _is_spent(self, offset: int) -> bool:
+        smallest = self.limits.batch_size if self._drop_last and self.limits.batch_size else 1
+        return offset + smallest > self._order.size
+
+    def _batches(self, position: Position) -> Iterator[list[int]]:
+        epoch, offset = position.epoch, position.offset
+        if self._lengths is None:
+            yield from self._even_batches(epoch, offset)
+            return
+        if not self._grouped:
+            batches = self._cut(self._order.take(epoch, offset, self._order.size), self.limits)
+        else:
+            batches = self._grouped_batches(epoch, offset, position.grouped_by or self.limits)
+        yield from (b.tolist() for b in batches if not self._drop_last or len(b) == self.limits.batch_size)
+
+    def _even_batches(self, epoch: int, offset: int) -> Iterator[list[int]]:
+        batch_size = self.limits.batch_size
+        assert batch_size is not None
+        while not self._is_spent(offset):
+            stop = min(offset + batch_size * max(1, _BLOCK // batch_size), self._order.size)
+            block = self._order.take(epoch, offset, stop).tolist()
+            for start in range(0, len(block), batch_size):
+                if not self._is_spent(offset + start):
+                    yield block[start : start + batch_size]
+            offset = stop
+
+    def _grouped_batches(self, epoch: int, offset: int, grouped_by: Limits) -> list[Indices]:
+        examples = self._order.take(epoch, 0, self._order.size)
+        per_batch = grouped_by.batch_size or len(examples)
+        if grouped_by.max_tokens:
+            typical_length = max(1, int(self._lengths.sum()) // len(examples))
+            per_batch = min(per_batch, max(1, grouped_by.max_tokens // typical_length))
+        # What drop_last drops is set apart first. Otherwise it would always be a pool's longest.
+        whole = len(examples) - len(examples) % per_batch if self._drop_last else len(examples)
+        batches = []
+        for start in range(0, whole, per_batch * _POOL_BATCHES):
+            pool = examples[start : min(start + per_batch * _POOL_BATCHES, whole)]
+            batches += self._cut(pool[np.argsort(self._lengths[pool], kind="stable")], grouped_by)
+        batches = [batches[i] for i in permutation(len(batches), self._order.seed, "batches", epoch)]
+
+        starts = np.cumsum([0, *map(len, batches)])
+        if grouped_by == self.limits and offset in starts:
+            return batches[int(np.searchsorted(starts, offset)) :]
+        # The limits changed in mid-epoch. Keeping the order means that no example is lost or repeated.
+        return self._cut(np.concatenate([*batches, examples[whole:]])[offset:], self.limits)
+
+    def _cut(self, examples: Indices, limits: Limits) -> list[Indices]:
+        """Fill each batch while its examples times its longest length stay within the limits."""
+        lengths = np.maximum(self._lengths[examples], 1)
+        batches, start = [], 0
+        while start < len(examples):
+            size = limits.batch_size or len(examples)
+            if limits.max_tokens:
+                window = lengths[start : start + min(size, limits.max_tokens // int(lengths[start]))]
+                padded = np.maximum.accumulate(window) * np.arange(1, len(window) + 1)
+                size = max(1, int(np.searchsorted(padded, limits.max_tokens, side="right")))
+            batches.append(examples[start : start + size])
+            start += size
+        return batches
+
+
+def fingerprint(dataset: Any) -> str:
+    known_by = getattr(dataset, "fingerprint", None)
+    if callable(known_by):
+        known_by = known_by()
+    return f"{len(dataset)} examples" if known_by is None else str(known_by)
+
+
+def at_least(least: int, name: str, value: int | None) -> int | None:
+    """An optional count from the user, checked."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise OnwardError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return operator.index(value)
+
+
+def size_of(dataset: Any, what: str) -> int:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        cure = "Pass its .dataset instead." if hasattr(dataset, "dataset") else "Wrap it in a Dataset."
+        raise OnwardError(f"{what} must have a length and an index, unlike {type(dataset).__name__}. {cure}")
+    if not len(dataset):
+        raise OnwardError(f"{what} is empty. Give it one example at least.")
+    return len(dataset)
+
+
+def _per_example(name: str, values: Any, size: int, dtype: type) -> Any:
+    if values is None:
+        return None
+    array: Any = np.asarray(values).astype(dtype, order="C")
+    if array.shape != (size,):
+        raise OnwardError(
+            f"{name} has shape {array.shape}, but needs one number for each of {size} examples."
+        )
+    if len(bad := np.flatnonzero(~np.isfinite(array) | (array < 0))):
+        raise OnwardError(f"{name}[{bad[0]}] is {array[bad[0]]}. Each must be finite and 0 or more.")
+    return array

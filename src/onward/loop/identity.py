@@ -1,0 +1,39 @@
+"""The values that decide a run's result. A resume with other values is refused unless they are accepted."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from onward.errors import OnwardError
+
+Changes = dict[str, tuple[Any, Any]]
+
+
+def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
+    stored: dict[str, Any] = json.loads(json.dumps(values))
+    return stored
+
+
+def changes_between(was: Mapping[str, Any], now: Mapping[str, Any]) -> Changes:
+    """A key that one side lacks is no change, so that a setting added by a later version refuses no run."""
+    pairs = {key: (was[key], value) for key, value in now.items() if key in was}
+    return {key: (a, b) for key, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}  # repr, for NaN
+
+
+def refusal(folder: object, step: int, changes: Changes) -> OnwardError:
+    return OnwardError(
+        f"{folder} cannot resume from step {step}: what decides the result has changed.\n\n"
+        f"{table(changes)}\n\n"
+        "Nothing was written. Put the old values back, train in another folder, or add --accept-changes\n"
+        f"(accept_changes=True in Python) to use the new ones from step {step} on."
+    )
+
+
+def table(changes: Changes, headings: tuple[str, str, str] = ("setting", "was", "now")) -> str:
+    rows = [headings, *((key, _shown(was), _shown(now)) for key, (was, now) in changes.items())]
+    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+    return "\n".join(f"  {key:{first}}   {was:{second}}   {now}" for key, was, now in rows)
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,56 @@
+"""How often something is due, and for how long: `100` steps, `"1epoch"`, `"10min"`, `"3h50m"`."""
+
+import re
+from typing import NamedTuple
+
+from onward.errors import OnwardError
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_AMOUNT = r"([0-9]+(?:\.[0-9]+)?) *(d|days?|h|hrs?|hours?|m|mins?|minutes?|s|secs?|seconds?) *"
+
+
+class Interval(NamedTuple):
+    """One of the three is set."""
+
+    steps: int = 0
+    epochs: int = 0
+    seconds: float = 0.0
+
+    def is_due(self, step: int, epoch: int, batch_index: int, elapsed: float = 0.0) -> bool:
+        if self.steps:
+            return step % self.steps == 0
+        if self.epochs:
+            return batch_index == 0 and epoch % self.epochs == 0
+        return elapsed >= self.seconds
+
+
+def parse_interval(name: str, value: int | float | str, *, may_be_time: bool = False) -> Interval:
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip().lower()
+    if (match := re.fullmatch(r"([0-9]{1,18}) *(steps?|epochs?|)", text)) and int(match[1]):
+        return Interval(epochs=int(match[1])) if match[2].startswith("epoch") else Interval(int(match[1]))
+    if seconds := _seconds(text):
+        if may_be_time:
+            return Interval(seconds=seconds)
+        raise OnwardError(
+            f"{name} cannot be a time, or the result would depend on the clock. Give steps or epochs."
+        )
+    forms = (
+        "steps (100), epochs (1epoch) or a time (10min)" if may_be_time else "steps (100) or epochs (1epoch)"
+    )
+    raise OnwardError(f"{name} is {value!r}. Give {forms}.")
+
+
+def parse_duration(name: str, value: str) -> float:
+    if seconds := _seconds(str(value).strip().lower()):
+        return seconds
+    raise OnwardError(f"{name} is {value!r}. Give a time with its units, such as 3h50m, 45min or 90s.")
+
+
+def _seconds(text: str) -> float:
+    if clock := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9])", text):  # as SLURM writes it
+        return sum(
+            float(part or 0) * unit for part, unit in zip(clock.groups(), _SECONDS.values(), strict=True)
+        )
+    if not re.fullmatch(f"(?:{_AMOUNT})+", text):
+        return 0.0
+    return sum(float(amount) * _SECONDS[unit[0]] for amount, unit in re.findall(_AMOUNT, text))

@@ -1,0 +1,98 @@
+"""Finds the newest whole checkpoint, restores it, and holds the run to its identity. Writes nothing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from onward.errors import DamageError, OnwardError
+from onward.loop.hyperparameters import Hyperparameters
+from onward.loop.identity import Changes, as_stored, changes_between, refusal
+from onward.record.jsonl import EVENTS, read_rows
+from onward.store.checkpoint import Checkpoint, saved_steps
+from onward.store.folder import Folder
+from onward.store.manifest import Manifest
+from onward.store.optimizers import OptimizerState
+from onward.store.tracked import Tracked
+
+
+class Resume:
+    def __init__(self, folder: Folder, tracked: Tracked, identity: Mapping[str, Any], accept: bool) -> None:
+        self._folder = folder
+        self._tracked = tracked
+        self._accept = accept
+        self._checkpoint: Checkpoint | None = None
+        self._restored: list[str] = []
+        self.hyperparameters = Hyperparameters(tracked.objects)
+        self.identity = as_stored(identity) | self._groupings()
+        self.changes: Changes = {}
+        self.damaged: dict[int, str] = {}
+        self._restore_newest()
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """None for a new run."""
+        return self._checkpoint.manifest if self._checkpoint else None
+
+    def earlier(self, key: str, default: int) -> int:
+        """For a setting that is fixed at the first start: the value that the run has had."""
+        return int(self.identity.get(key) or (self.manifest and self.manifest.identity.get(key)) or default)
+
+    def require(self, identity: Mapping[str, Any], compare: bool = True) -> None:
+        """Add to the identity what is known only later, such as the data."""
+        self.identity |= as_stored(identity)
+        if self._checkpoint and compare:
+            self._decide(self._checkpoint, changes_between(self._checkpoint.manifest.identity, self.identity))
+
+    def restore_again(self) -> None:
+        """Undo whatever has been done to the tracked objects since the restore."""
+        if self._checkpoint:
+            stored = self._checkpoint.manifest.objects
+            moved = [name for name in self._restored if self._tracked.digest(name) != stored[name].digest]
+            self._tracked.restore(self._checkpoint, moved)
+            self.hyperparameters.apply_edits()
+
+    def _restore_newest(self) -> None:
+        for step in reversed(saved_steps(self._folder)):
+            try:
+                self._restore(Checkpoint(self._folder, step))
+                return
+            except DamageError as error:
+                self.changes.clear()
+                self.damaged[step] = str(error)
+        if self.damaged or any(row.get("event") == "save" for row in read_rows(self._folder.local / EVENTS)):
+            faults = "".join(f"  {fault}\n" for fault in self.damaged.values()) or "  all have been removed\n"
+            raise OnwardError(
+                f"{self._folder} has trained before, but none of its checkpoints is whole:\n\n{faults}\n"
+                "Nothing was changed. Copy a checkpoint back from a backup, or start again in another folder."
+            )
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        manifest = checkpoint.manifest
+        was = {name: stored.kind for name, stored in manifest.objects.items()}
+        now = {name: self._tracked.kind(name) for name in self._tracked.parts}
+        swapped = {
+            name: (was.get(name), now.get(name)) for name in was | now if was.get(name) != now.get(name)
+        }
+        changes = changes_between(manifest.identity, self.identity)
+        self._decide(checkpoint, changes | {f"tracked {name}": kinds for name, kinds in swapped.items()})
+
+        for name, part in self._tracked.parts.items():
+            if isinstance(part, OptimizerState):
+                part.keeps_its_groups = f"{name} groups" in changes
+        self._restored = [name for name in now if name not in swapped]
+        with checkpoint:
+            checkpoint.verify_headers()
+            self._tracked.restore(checkpoint, self._restored)
+        self._decide(checkpoint, self.hyperparameters.edits_since(manifest.hyperparameters))
+        self.hyperparameters.apply_edits()
+        self._checkpoint = checkpoint
+
+    def _decide(self, checkpoint: Checkpoint, changes: Changes) -> None:
+        if changes and not self._accept:
+            raise refusal(self._folder, checkpoint.step, changes)
+        self.changes |= changes
+
+    def _groupings(self) -> dict[str, list[int]]:
+        return {
+            f"{name} groups": [len(group["params"]) for group in optimizer.param_groups]
+            for name, optimizer in self._tracked.optimizers.items()
+        }

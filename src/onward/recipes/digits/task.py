@@ -1,0 +1,49 @@
+"""A small net with all that makes a resume hard: dropout, batch norm, augmentation and validation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from onward.recipes.digits.images import SIDE, Images
+from onward.training.task import Loss, Task
+
+
+@dataclass
+class Digits(Task):
+    width: Annotated[int, Field(gt=0)] = 16
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    noise: Annotated[float, Field(ge=0)] = 0.05
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "epochs": 20,
+        "batch_size": 64,
+        "optimizer": {"lr": 3e-3, "clip": 1.0},
+        "schedule": {"warmup": 20},
+        "eval": {"every": 50, "best": "accuracy"},
+    }
+
+    def model(self) -> nn.Module:
+        return nn.Sequential(
+            nn.Conv2d(1, self.width, 3, padding=1),
+            nn.BatchNorm2d(self.width),
+            nn.ReLU(),
+            nn.Conv2d(self.width, 2 * self.width, 3, stride=2, padding=1),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Dropout(self.dropout),
+            nn.Linear(2 * self.width * (SIDE // 2) ** 2, 10),
+        )
+
+    def data(self, split: str) -> Images | None:
+        return None if split == "test" else Images(split, self.noise)
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> Loss:
+        images, labels = batch
+        logits = model(images).float()
+        accuracy = (logits.argmax(dim=1) == labels).float().mean()
+        return Loss(
+            {"loss": nn.functional.cross_entropy(logits, labels, reduction="sum")}, {"accuracy": accuracy}
+        )

@@ -1,0 +1,45 @@
+"""Lines of JSON, as the logs hold them."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
+
+_encode = json.JSONEncoder(allow_nan=False).encode
+
+
+def to_line(row: dict[str, Any]) -> bytes:
+    try:
+        return _encode(row).encode() + b"\n"
+    except ValueError:
+        return _encode(_spelt_out(row)).encode() + b"\n"
+
+
+def read_rows(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
+    """The whole rows of a log, or of its end. A kill may have torn a line."""
+    if not path.is_file():
+        return
+    with open(path, "rb") as file:
+        if last_bytes is not None:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - last_bytes))
+        for line in file:
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(row, dict):
+                yield row
+
+
+def _spelt_out(value: Any) -> Any:
+    """JSON has no NaN or infinity. As text, both Python's float() and JavaScript's Number() read them."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, dict):
+        return {key: _spelt_out(item) for key, item in value.items()}
+    return [_spelt_out(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,61 @@
+"""What the user sees: a bar on a terminal, plain lines anywhere else. All of it goes to standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, Self
+
+_BAR_SECONDS = 0.1
+_LINE_SECONDS = 10.0
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def format_values(values: Mapping[str, Any]) -> str:
+    return "  ".join(
+        f"{name} {v:.4g}" if isinstance(v, float) else f"{name} {v}" for name, v in values.items()
+    )
+
+
+class Progress:
+    def __init__(self, first: int, total: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._first = first
+        self._total = total
+        self._clock = clock
+        self._began = self._shown = clock()
+        self._bar: Any = None
+        if sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import BarColumn, TextColumn
+            from rich.progress import Progress as Bar
+
+            # With no refresh thread, which could hold a lock at the moment a loader worker is forked.
+            text = TextColumn("{task.description}", markup=False)
+            self._bar = Bar(
+                BarColumn(20), text, console=Console(stderr=True), auto_refresh=False, transient=True
+            )
+            self._task = self._bar.add_task("", total=total, completed=first)
+            self._bar.start()
+
+    def show(self, step: int, values: Mapping[str, Any]) -> None:
+        now = self._clock()
+        if step < self._total and now - self._shown < (_BAR_SECONDS if self._bar else _LINE_SECONDS):
+            return
+        self._shown = now
+        pace = (now - self._began) / max(1, step - self._first)
+        left = timedelta(seconds=round(pace * max(0, self._total - step)))
+        line = f"step {step}/{self._total}  {left} left  {format_values(values)}".rstrip()
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=line, refresh=True)
+        else:
+            say(line)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()

@@ -1,0 +1,62 @@
+"""Logged values on their way to a row: a weighted mean within each step, then a plain mean of steps."""
+
+from itertools import groupby
+from typing import Any, NamedTuple
+
+
+class Latest(NamedTuple):
+    """A number that is reported as it last was instead of being averaged, such as the learning rate."""
+
+    value: float
+
+
+class Entry(NamedTuple):
+    step: int
+    place: tuple[int, int]  # (pass, slice), which fixes the order of every sum
+    weight: float
+    name: str
+    value: Any
+
+
+class Window:
+    def __init__(self, totals: dict[str, list[Any]] | None = None) -> None:
+        self.entries: list[Entry] = []
+        self._totals = {name: list(total) for name, total in (totals or {}).items()}
+
+    def totals(self) -> dict[str, list[Any]]:
+        """For each name, [sum, steps], or [latest value, 0]. Values on a GPU are fetched only here."""
+        self.entries.sort(key=lambda entry: entry[:2])
+        for _, entries in groupby(self.entries, key=lambda entry: entry.step):
+            by_name: dict[str, list[Entry]] = {}
+            for entry in entries:
+                by_name.setdefault(entry.name, []).append(entry)
+            for name, logged in by_name.items():
+                self._add(name, logged)
+        self.entries.clear()
+        return {name: list(total) for name, total in self._totals.items()}
+
+    def take_means(self) -> dict[str, Any]:
+        means = {
+            name: total / steps if steps > 1 else total for name, (total, steps) in self.totals().items()
+        }
+        self._totals.clear()
+        return means
+
+    def _add(self, name: str, logged: list[Entry]) -> None:
+        values = [entry.value.item() if hasattr(entry.value, "item") else entry.value for entry in logged]
+        if not all(isinstance(value, int | float) for value in values):
+            latest = values[-1]
+            if all(type(value) is list for value in values):  # each slice's example ids, say
+                latest = [item for value in values for item in value]
+            self._totals[name] = [latest.value if isinstance(latest, Latest) else latest, 0]
+            return
+        mean = values[0]
+        if len(values) > 1:
+            # Not sum(), whose rounding changed in Python 3.12.
+            weighted = weights = 0.0
+            for entry, value in zip(logged, values, strict=True):
+                weighted += entry.weight * value
+                weights += entry.weight
+            mean = weighted / weights
+        total, steps = self._totals.get(name, (0, 0))
+        self._totals[name] = [total + mean if steps else mean, steps + 1]

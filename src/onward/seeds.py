@@ -1,0 +1,97 @@
+"""Randomness is derived from a key, never carried from one piece of work to the next.
+
+How a key becomes a generator's state is part of the run folder's format: tests pin it.
+"""
+
+import hashlib
+import operator
+import random
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from onward.errors import OnwardError
+
+# torch's CPU generator keeps only 32 bits of a seed, so a million steps would hold about a hundred
+# pairs with the same noise. Its Mersenne Twister is therefore filled whole. The state's layout, in
+# 64-bit words: the seed, two words of counters, the twister's 624 words, then cached normals.
+_TWISTER_WORDS = 624
+_BLANK_STATE = torch.Generator().manual_seed(0).get_state().numpy().view(np.uint64)
+
+
+class Moment(NamedTuple):
+    """The step and epoch that code is working for, both counted from 0."""
+
+    step: int
+    epoch: int
+
+
+_seed = 0
+_moment = Moment(0, 0)
+
+
+def seed(value: int) -> None:
+    """Seed torch, NumPy and `random`, and make `value` the default seed of a `Run`."""
+    seed_globals(checked_seed(value), "set-up")
+    set_now(Moment(0, 0))
+
+
+def now() -> Moment:
+    """The step and epoch being worked for. While a batch is loaded ahead of time, that batch's own."""
+    return _moment
+
+
+def generator(*key: int | str) -> torch.Generator:
+    """A CPU generator that depends on the run's seed and on `key` alone."""
+    parts = tuple(str(part) if isinstance(part, str) else operator.index(part) for part in key)
+    keyed = torch.Generator()
+    keyed.set_state(_twister_state((_seed, "user", *parts)))
+    return keyed
+
+
+def checked_seed(value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise OnwardError(f"The seed must be a whole number, not {value!r}.") from None
+
+
+def current_seed() -> int:
+    return _seed
+
+
+def set_now(moment: Moment) -> None:
+    global _moment
+    _moment = moment
+
+
+def entropy(key: tuple[int | str, ...], size: int) -> bytes:
+    return hashlib.shake_128(ascii(key).encode()).digest(size)
+
+
+def seed_globals(run_seed: int, purpose: str, *numbers: int) -> None:
+    """Give every global generator a stream of its own for this piece of work."""
+    global _seed
+    _seed = run_seed
+    key = (purpose, *numbers)
+    torch.default_generator.set_state(_twister_state((run_seed, "torch", *key)))
+    np.random.seed(np.frombuffer(entropy((run_seed, "numpy", *key), 16), "<u4"))
+    random.seed(int.from_bytes(entropy((run_seed, "random", *key), 16), "little"))
+    if _ACCELERATOR is not None and torch.utils.data.get_worker_info() is None:
+        _ACCELERATOR.manual_seed(int.from_bytes(entropy((run_seed, "device", *key), 8), "little"))
+
+
+def _twister_state(key: tuple[int | str, ...]) -> torch.Tensor:
+    words = np.frombuffer(entropy(key, 4 * (_TWISTER_WORDS + 1)), "<u4")
+    state = _BLANK_STATE.copy()
+    state[0] = words[0]
+    state[3 : 3 + _TWISTER_WORDS] = words[1:]
+    return torch.from_numpy(state.view(np.uint8))
+
+
+# Asking what torch was built for starts no driver, so the process can still fork loader workers.
+_built_for = torch.accelerator.current_accelerator()
+_ACCELERATOR = torch.get_device_module(_built_for) if _built_for else None
+if _ACCELERATOR is not None and not _ACCELERATOR.device_count():
+    _ACCELERATOR = None

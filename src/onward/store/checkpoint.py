@@ -1,0 +1,131 @@
+"""Finding and reading checkpoints. Nothing here needs torch, so `onward status` starts quickly."""
+
+import io
+import re
+from collections.abc import Iterator
+from typing import Self
+
+import xxhash
+
+from onward.errors import DamageError, OnwardError
+from onward.store.folder import PARTIAL, Folder
+from onward.store.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, TensorEntry
+
+CHECKPOINTS = "checkpoints"
+# Stands in a checkpoint's directory while it is written or deleted. It tells a kill at such a time,
+# which is routine, from a lost manifest, which is damage.
+UNFINISHED = "unfinished"
+_CHUNK = 2**20  # small enough to be hashed while still in the processor's cache
+
+
+def directory_of(step: int) -> str:
+    return f"{CHECKPOINTS}/step-{step:08d}"
+
+
+def survey(folder: Folder) -> dict[int, bool]:
+    """Every step that has a directory, in order, and whether a save there was ever completed."""
+    found = {}
+    for name in folder.names(CHECKPOINTS):
+        if (match := re.fullmatch(r"step-([0-9]{8}|[1-9][0-9]{8,})", name)) is not None:
+            files = [file for file in folder.names(f"{CHECKPOINTS}/{name}") if not file.endswith(PARTIAL)]
+            found[int(match[1])] = MANIFEST in files or (bool(files) and UNFINISHED not in files)
+    return dict(sorted(found.items()))
+
+
+def saved_steps(folder: Folder) -> list[int]:
+    return [step for step, completed in survey(folder).items() if completed]
+
+
+class Checkpoint:
+    """A checkpoint whose manifest is whole and whose files have the right sizes."""
+
+    def __init__(self, folder: Folder, step: int) -> None:
+        self.folder = folder
+        self.step = step
+        self._open_files: dict[str, io.BufferedIOBase] = {}
+        size = folder.size(self._name(MANIFEST))
+        if size is None or size > MAX_MANIFEST_BYTES:
+            raise DamageError(f"{self}/{MANIFEST} is {'missing' if size is None else 'too large'}")
+        self.manifest = Manifest.from_bytes(folder.read(self._name(MANIFEST)), f"{self}/{MANIFEST}")
+        if self.manifest.step != step:
+            raise DamageError(f"{self}/{MANIFEST} belongs to step {self.manifest.step}")
+        for file, entry in self.manifest.files.items():
+            size = folder.size(self._name(file))
+            if size != entry.size:
+                fault = "is missing" if size is None else f"has {size} bytes instead of {entry.size}"
+                raise DamageError(f"{self}/{file} {fault}")
+
+    def __str__(self) -> str:
+        return self.folder.where(directory_of(self.step))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._open_files:
+            self._open_files.popitem()[1].close()
+
+    def read_into(self, name: str, entry: TensorEntry, target: memoryview) -> None:
+        assert entry.file is not None
+        chunks = (target[start : start + _CHUNK] for start in range(0, entry.size, _CHUNK))
+        self._read(entry.file, entry.offset, chunks, entry.checksum, f"the tensor {name}")
+
+    def verify(self) -> None:
+        """Read every byte."""
+        with self:
+            self.verify_headers()
+            for stored in self.manifest.objects.values():
+                for name, entry in stored.tensors.items():
+                    if entry.file is not None:
+                        what = f"the tensor {name}"
+                        self._read(entry.file, entry.offset, _scratch(entry.size), entry.checksum, what)
+
+    def verify_headers(self) -> None:
+        for file, entry in self.manifest.files.items():
+            self._read(file, 0, _scratch(entry.header_size), entry.header_checksum, "the header")
+
+    def _read(self, file: str, offset: int, chunks: Iterator[memoryview], expected: str, what: str) -> None:
+        if file not in self._open_files:
+            self._open_files[file] = self.folder.open(self._name(file))
+        source = self._open_files[file]
+        source.seek(offset)
+        running = xxhash.xxh3_128()
+        for chunk in chunks:
+            running.update(chunk[: source.readinto(chunk)])
+        if running.hexdigest() != expected:
+            raise DamageError(f"{self}/{file}: {what} does not match its checksum")
+
+    def _name(self, file: str) -> str:
+        return f"{directory_of(self.step)}/{file}"
+
+
+def readable(folder: Folder) -> Iterator[Checkpoint]:
+    """The checkpoints that open, newest first."""
+    for step in reversed(saved_steps(folder)):
+        try:
+            yield Checkpoint(folder, step)
+        except (DamageError, FileNotFoundError):  # a live run may delete one at any time
+            continue
+
+
+def pick(folder: Folder, which: str | None) -> Checkpoint:
+    """The checkpoint for "last", a kept name or a step. None means the best if there is one, else the last."""
+    newest = next(readable(folder), None)
+    if newest is None:
+        raise OnwardError(f"{folder} holds no whole checkpoint. `onward check` says what is wrong with any.")
+    kept = newest.manifest.kept
+    which = which or ("best" if "best" in kept else "last")
+    if which == "last":
+        return newest
+    number = re.fullmatch(r"(?:step-)?([0-9]{1,18})", which)
+    step = kept.get(which, int(number[1]) if number else None)
+    steps = saved_steps(folder)
+    if step is None or step not in steps:
+        choices = ["last", *(name for name in kept if kept[name] in steps), *map(str, steps[-20:])]
+        raise OnwardError(f"{folder} has no checkpoint {which!r}. Choose from: {', '.join(choices)}.")
+    return Checkpoint(folder, step)
+
+
+def _scratch(size: int) -> Iterator[memoryview]:
+    buffer = memoryview(bytearray(min(size, _CHUNK)))
+    return (buffer[: size - start] for start in range(0, size, _CHUNK))

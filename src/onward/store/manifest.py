@@ -1,0 +1,178 @@
+"""A checkpoint's table of contents. It is written last, and its last field is its own checksum."""
+
+import json
+import math
+from typing import Annotated, Any, Self
+
+import xxhash
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from onward.errors import DamageError, OnwardError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 256 * 2**20
+MAX_NESTING = 150
+
+# torch's name for each type that safetensors has, with that format's name and the size in bytes.
+DTYPES = {
+    "bool": ("BOOL", 1),
+    "uint8": ("U8", 1),
+    "int8": ("I8", 1),
+    "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e5m2": ("F8_E5M2", 1),
+    "uint16": ("U16", 2),
+    "int16": ("I16", 2),
+    "float16": ("F16", 2),
+    "bfloat16": ("BF16", 2),
+    "uint32": ("U32", 4),
+    "int32": ("I32", 4),
+    "float32": ("F32", 4),
+    "uint64": ("U64", 8),
+    "int64": ("I64", 8),
+    "float64": ("F64", 8),
+    "complex64": ("C64", 8),
+}
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,200}\.safetensors$")]
+_TRAILER = b',"checksum":"%s"}\n'
+_TRAILER_SIZE = len(_TRAILER % (b"0" * 32))
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+
+class FileEntry(_Part):
+    size: Count
+    header_size: Count
+    header_checksum: str
+
+
+class TensorEntry(_Part):
+    dtype: str
+    shape: Annotated[list[Count], Field(max_length=64)]
+    checksum: str
+    file: FileName | None = None  # None: left out, because the user's code builds it again
+    offset: Count = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype][1]
+
+
+class ObjectEntry(_Part):
+    kind: str
+    digest: str
+    state: Any
+    tensors: dict[str, TensorEntry]
+
+
+class Progress(_Part):
+    """Where the loop stood."""
+
+    step: Count
+    epoch: Count
+    offset: Count
+    batch_index: Count
+    examples: Count
+    grouped_by: Annotated[list[Count | None], Field(min_length=2, max_length=2)] | None
+    epoch_begun: bool  # the code at the top of the epoch has run
+    ended: bool  # the loop ran to its end
+    ended_for_good: bool  # by run.finish()
+
+
+class LogMark(_Part):
+    """How much of metrics.jsonl belongs to the checkpoint, and what was logged but is not in it yet."""
+
+    length: Count = 0
+    checksum: str = ""
+    window: dict[str, Annotated[list[Any], Field(min_length=2, max_length=2)]] = {}
+
+
+class Manifest(_Part):
+    format: int = FORMAT
+    progress: Progress
+    kept: dict[str, Count]
+    identity: dict[str, Any]
+    hyperparameters: dict[str, Any]
+    environment: dict[str, Any]
+    inexact: list[str]
+    log: LogMark
+    last_finite_step: Count | None = None  # set once the weights hold NaN or infinity
+    files: dict[FileName, FileEntry] = {}
+    objects: dict[str, ObjectEntry] = {}
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+    @property
+    def digest(self) -> str:
+        """One value for all tracked state."""
+        return checksum(json.dumps({name: o.digest for name, o in sorted(self.objects.items())}).encode())
+
+    @model_validator(mode="after")
+    def _tensors_fill_their_files(self) -> Self:
+        """No reader can then be led past a file's end, and no byte escapes a checksum."""
+        ends = {name: entry.header_size for name, entry in self.files.items()}
+        tensors = [tensor for entry in self.objects.values() for tensor in entry.tensors.values()]
+        if any(tensor.dtype not in DTYPES for tensor in tensors):
+            raise ValueError("a tensor has an unknown type")
+        for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size)):
+            if tensor.file is not None:
+                if ends.get(tensor.file) != tensor.offset:
+                    raise ValueError(f"the tensors of {tensor.file} do not follow each other")
+                ends[tensor.file] += tensor.size
+        if ends != {name: entry.size for name, entry in self.files.items()}:
+            raise ValueError("the tensors do not fill their files")
+        return self
+
+    def to_bytes(self) -> bytes:
+        body = json.dumps(self.model_dump(), separators=(",", ":")).encode()[:-1]
+        if len(body) + _TRAILER_SIZE > MAX_MANIFEST_BYTES:
+            raise OnwardError(
+                f"The tracked state holds over {MAX_MANIFEST_BYTES >> 20} MB of plain Python values. "
+                "Keep long lists of numbers as tensors or NumPy arrays."
+            )
+        return body + _TRAILER % checksum(body).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, where: str) -> Self:
+        try:
+            fields = json.loads(data)
+        except (ValueError, RecursionError):
+            raise DamageError(f"{where} is not valid JSON") from None
+        require_known_format(fields, where)
+        if data[-_TRAILER_SIZE:] != _TRAILER % checksum(data[:-_TRAILER_SIZE]).encode():
+            raise DamageError(f"{where} does not match its checksum")
+        if _is_nested_too_deeply(fields):
+            raise DamageError(f"{where} is nested more than {MAX_NESTING} levels deep")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"]))[:200]
+            raise DamageError(f"{where} is malformed ({place or 'files'}: {fault['msg']})") from None
+
+
+def checksum(data: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def require_known_format(fields: Any, where: str) -> None:
+    version = fields.get("format") if isinstance(fields, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise OnwardError(
+            f"{where} has format {version}, and this version of Onward reads up to format {FORMAT}. "
+            "Nothing was changed. Upgrade Onward to open it."
+        )
+
+
+def _is_nested_too_deeply(tree: Any) -> bool:
+    level = [tree]
+    for _ in range(MAX_NESTING):
+        children = (c for node in level for c in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return bool(level)

@@ -1,0 +1,107 @@
+"""A module's state: weights and buffers under its own key names, modes, and what is frozen."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from onward.errors import OnwardError
+from onward.store.values import Decoder, Encoder, dtype_name
+
+_SHOWN_MISFITS = 12
+
+
+class ModuleState:
+    def __init__(self, name: str, module: nn.Module) -> None:
+        self.name = name
+        self.module = module
+        self._built_buffers = self._buffer_shapes()
+
+    def encode(self, encoder: Encoder) -> Any:
+        plain = PlainNames(self.module)
+        weights = {plain(key): None if is_lazy(v) else v for key, v in self.module.state_dict().items()}
+        modes = {plain(name): module.training for name, module in self.module.named_modules()}
+        return {
+            "weights": encoder.encode(weights),
+            "in_eval_mode": [name for name, training in modes.items() if not training],
+            "frozen": [plain(name) for name, p in self.module.named_parameters() if not p.requires_grad],
+            "reshaped": [
+                name for name, s in self._buffer_shapes().items() if s != self._built_buffers.get(name)
+            ],
+        }
+
+    def restore(self, state: Any, decoder: Decoder) -> None:
+        self.restore_weights(state, decoder)
+        plain = PlainNames(self.module)
+        in_eval_mode, frozen = set(state["in_eval_mode"]), set(state["frozen"])
+        for name, module in self.module.named_modules():
+            module.training = plain(name) not in in_eval_mode
+        for name, parameter in self.module.named_parameters():
+            parameter.requires_grad = plain(name) not in frozen
+
+    def restore_weights(self, state: Any, decoder: Decoder) -> None:
+        plain = PlainNames(self.module)
+        stored = state["weights"]
+        # A buffer that the run itself created or resized (a growing queue) is no change of the model.
+        owners = {plain(name): module for name, module in self.module.named_modules()}
+        for key in set(state["reshaped"]) & stored.keys():
+            owner, _, attribute = key.rpartition(".")
+            if owner in owners:
+                owners[owner].register_buffer(attribute, decoder.decode(stored[key]))
+
+        live = self.module.state_dict()
+        self._require_fit(stored, {plain(key): value for key, value in live.items()}, decoder)
+        loaded: Any = OrderedDict()
+        loaded._metadata = getattr(live, "_metadata", None)
+        for key, value in live.items():
+            node = stored[plain(key)]
+            loaded[key] = value if node is None else decoder.decode(node, value)
+        # The tensors are filled already. This is for load hooks, extra state and lazy modules.
+        self.module.load_state_dict(loaded)
+
+    def _require_fit(self, stored: dict[str, Any], live: dict[str, Any], decoder: Decoder) -> None:
+        was, now = dict.fromkeys(stored, "present"), dict.fromkeys(live, "present")
+        for key, node in stored.items():
+            value = live.get(key)
+            if isinstance(node, dict) and "$tensor" in node and not is_lazy(value):
+                entry = decoder.entries[node["$tensor"]["name"]]
+                was[key] = f"{entry.dtype}{entry.shape}"
+                if isinstance(value, Tensor):
+                    now[key] = f"{dtype_name(value)}{list(value.shape)}"
+        misfits = [key for key in was | now if was.get(key) != now.get(key)]
+        if misfits:
+            rows = [f"  {key}: was {was.get(key, 'absent')}, now {now.get(key, 'absent')}" for key in misfits]
+            if len(rows) > _SHOWN_MISFITS:
+                rows[_SHOWN_MISFITS:] = [f"  and {len(rows) - _SHOWN_MISFITS} more"]
+            raise OnwardError(
+                f"The checkpoint does not fit `{self.name}` as it is built now.\n\n"
+                + "\n".join(rows)
+                + "\n\n"
+                "Nothing was written. Build the model as before, or train the new one in another folder."
+            )
+
+    def _buffer_shapes(self) -> dict[str, Any]:
+        plain = PlainNames(self.module)
+        return {plain(name): b.shape for name, b in self.module.named_buffers() if not is_lazy(b)}
+
+
+class PlainNames:
+    """Takes the parts that `torch.compile` and the data-parallel wrappers add out of a key."""
+
+    def __init__(self, module: nn.Module) -> None:
+        wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+        # By type, because a model may have a submodule of its own called "module".
+        self._wrapped = {
+            f"{name}.module".lstrip(".") for name, sub in module.named_modules() if isinstance(sub, wrappers)
+        }
+
+    def __call__(self, key: str) -> str:
+        if not self._wrapped and "_orig_mod" not in key:
+            return key
+        parts = key.split(".")
+        return ".".join(
+            part
+            for index, part in enumerate(parts)
+            if part != "_orig_mod" and ".".join(parts[: index + 1]) not in self._wrapped
+        )

@@ -1,0 +1,66 @@
+"""The state of everything that is neither a module nor an optimizer."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from onward.errors import OnwardError
+from onward.store.values import Decoder, Encoder
+
+
+@dataclass
+class ObjectState:
+    """State that an object hands out and takes back itself."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+
+    def encode(self, encoder: Encoder) -> Any:
+        return encoder.encode(self.get())
+
+    def restore(self, stored: Any, decoder: Decoder) -> None:
+        self.set(decoder.decode(stored))
+
+
+@dataclass
+class ValueState:
+    """A dict or a tensor, refilled in place."""
+
+    name: str
+    value: Any
+
+    def encode(self, encoder: Encoder) -> Any:
+        return encoder.encode(self.value)
+
+    def restore(self, stored: Any, decoder: Decoder) -> None:
+        restored = decoder.decode(stored, self.value)
+        if restored is not self.value:
+            self.value.data = restored.data
+
+
+def generator_state(generator: Any) -> ObjectState | None:
+    if isinstance(generator, torch.Generator):
+        return ObjectState(generator.get_state, generator.set_state)
+    if isinstance(generator, random.Random):
+        return ObjectState(generator.getstate, generator.setstate)
+    if isinstance(generator, np.random.RandomState):
+        return ObjectState(lambda: generator.get_state(legacy=False), generator.set_state)
+    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        bits: Any = getattr(generator, "bit_generator", generator)
+        return ObjectState(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    return None
+
+
+def object_state(name: str, tracked: Any) -> ObjectState | ValueState:
+    if isinstance(tracked, torch.Tensor):
+        return ValueState(name, tracked)
+    if hasattr(tracked, "state_dict") and hasattr(tracked, "load_state_dict"):
+        return ObjectState(tracked.state_dict, tracked.load_state_dict)
+    raise OnwardError(
+        f"`{name}` is not an argument of Run, and its {type(tracked).__name__} cannot be tracked: that takes "
+        "state_dict() and load_state_dict(), a tensor or a random generator. Keep plain values in run.state."
+    )

@@ -1,0 +1,80 @@
+"""Tensors to the bytes of a safetensors file, and a stored tensor back into a live one.
+
+The safetensors library reads these files but does not write them: it cannot stream to a remote file,
+sync, or say where each tensor lies, which the checksums and the restore in place need.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onward.errors import OnwardError
+from onward.store.checkpoint import Checkpoint
+from onward.store.manifest import DTYPES, FileEntry, TensorEntry, checksum
+from onward.store.values import dtype_name
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """The tensor's values in row-major order: its own memory where that is laid out so, else a copy."""
+    if not tensor.numel():
+        return memoryview(bytearray())
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def describe(tensor: Tensor) -> TensorEntry:
+    return TensorEntry(
+        dtype=dtype_name(tensor), shape=list(tensor.shape), checksum=checksum(raw_bytes(tensor))
+    )
+
+
+def lay_out(
+    file: str, tensors: Mapping[str, Tensor]
+) -> tuple[list[bytes | memoryview], FileEntry, dict[str, TensorEntry]]:
+    """A file's contents in pieces, and its entries for the manifest."""
+    # Wider types come first, so that every tensor is aligned.
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
+    entries = {name: describe(tensor) for name, tensor in tensors.items()}
+    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, entry in entries.items():
+        entry.file, entry.offset, end = file, end, end + entry.size
+        table[name] = {
+            "dtype": DTYPES[entry.dtype][0],
+            "shape": entry.shape,
+            "data_offsets": [entry.offset, end],
+        }
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    for entry in entries.values():
+        entry.offset += len(header)
+    summary = FileEntry(size=len(header) + end, header_size=len(header), header_checksum=checksum(header))
+    return [header, *map(raw_bytes, tensors.values())], summary, entries
+
+
+def read_into(checkpoint: Checkpoint, owner: str, name: str, target: Tensor) -> None:
+    entry = checkpoint.manifest.objects[owner].tensors[name]
+    if entry.file is None:
+        if describe(target).checksum != entry.checksum:
+            raise OnwardError(
+                f"{checkpoint} leaves out the frozen tensor {owner}.{name}, and the one built now differs "
+                "from the one trained with. Build the model from the same pretrained weights as before."
+            )
+    elif target.is_cpu and target.is_contiguous() and not (target.is_conj() or target.is_neg()):
+        checkpoint.read_into(name, entry, raw_bytes(target))
+        torch.autograd.graph.increment_version(target)
+    else:
+        staged = torch.empty(target.shape, dtype=target.dtype, device="cpu")
+        checkpoint.read_into(name, entry, raw_bytes(staged))
+        target.detach().copy_(staged)
+
+
+def read_tensor(checkpoint: Checkpoint, owner: str, name: str) -> Tensor:
+    entry = checkpoint.manifest.objects[owner].tensors[name]
+    tensor = torch.empty(entry.shape, dtype=getattr(torch, entry.dtype), device="cpu")
+    read_into(checkpoint, owner, name, tensor)
+    return tensor

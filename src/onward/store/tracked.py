@@ -1,0 +1,163 @@
+"""All that a run tracks, as one thing to capture, compare and restore."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Collection, Mapping
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from onward.errors import DamageError, OnwardError
+from onward.store.checkpoint import Checkpoint
+from onward.store.gradients import GradientState
+from onward.store.manifest import TensorEntry, checksum
+from onward.store.modules import ModuleState, PlainNames
+from onward.store.objects import ValueState, generator_state, object_state
+from onward.store.optimizers import OptimizerState
+from onward.store.tensor_files import describe, read_into
+from onward.store.values import Decoder, Encoder
+
+STATE = "run.state"
+GRADIENTS = "run.gradients"
+
+
+class Part(Protocol):
+    def encode(self, encoder: Encoder) -> Any: ...
+
+    def restore(self, stored: Any, decoder: Decoder, /) -> None: ...
+
+
+class Captured(NamedTuple):
+    kind: str
+    state: Any
+    tensors: dict[str, Tensor]
+
+
+class Tracked:
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self.objects = {name: value for name, value in objects.items() if value is not None}
+        if bad := [name for name in self.objects if not re.fullmatch(r"\w{1,100}", name, re.ASCII)]:
+            raise OnwardError(f"{bad[0]!r} will name a file, so use only letters, digits and underscores.")
+        self.state: dict[Any, Any] = {}
+        self.modules = {name: value for name, value in self.objects.items() if isinstance(value, nn.Module)}
+        self.optimizers = {
+            name: value for name, value in self.objects.items() if isinstance(value, Optimizer)
+        }
+        self._generators = {name: s for name, value in self.objects.items() if (s := generator_state(value))}
+
+        # In the order of restoring. Optimizers follow schedulers, since loading one may set the rate.
+        self.parts: dict[str, Part] = {name: ModuleState(name, m) for name, m in self.modules.items()}
+        for name, value in sorted(self.objects.items(), key=lambda item: item[0] in self.optimizers):
+            if name in self.optimizers and _has_plain_state(value):
+                self.parts[name] = OptimizerState(name, value, self._owned_parameters)
+            elif name not in self.modules:
+                self.parts[name] = self._generators.get(name) or object_state(name, value)
+        self._gradients = GradientState(self._named_parameters, self.optimizers.values())
+        self.parts |= {GRADIENTS: self._gradients, STATE: ValueState(STATE, self.state)}
+
+    def kind(self, name: str) -> str:
+        """What a checkpoint's object must have been, for its state to suit the one tracked now."""
+        value = self.objects.get(name)
+        return "module" if name in self.modules else "value" if value is None else type(value).__name__
+
+    def capture(self, name: str) -> Captured:
+        encoder = Encoder(name)
+        return Captured(self.kind(name), self.parts[name].encode(encoder), encoder.tensors)
+
+    def digest(self, name: str) -> str:
+        captured = self.capture(name)
+        return state_digest(captured.state, {key: describe(t) for key, t in captured.tensors.items()})
+
+    def restore(self, checkpoint: Checkpoint, names: Collection[str]) -> None:
+        with checkpoint:
+            for name, part in self.parts.items():
+                if name in names:
+                    # An entry of run.state may be a view of a weight now, and have been a copy then.
+                    weights = [p.data_ptr() for p in self._plain_tensors()] if name == STATE else []
+                    restore_part(checkpoint, name, part.restore, weights)
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for parameter in self._named_parameters() if parameter.requires_grad]
+
+    def marks(self) -> dict[str, Any]:
+        marks = {
+            f"The generator `{name}`": _mark(part.get(), True) for name, part in self._generators.items()
+        }
+        return marks | {STATE: _mark(self.state, False), "An optimizer": self._gradients.optimizer_steps}
+
+    def close(self) -> None:
+        self._gradients.close()
+
+    def _plain_tensors(self) -> list[Tensor]:
+        tensors = [t for module in self.modules.values() for t in (*module.parameters(), *module.buffers())]
+        return [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse]
+
+    def _owned_parameters(self) -> dict[Tensor, str]:
+        names: dict[Tensor, str] = {}
+        for owner, module in sorted(self.modules.items()):
+            plain = PlainNames(module)
+            for name, parameter in module.named_parameters():
+                names.setdefault(parameter, f"{owner}.{plain(name)}")
+        for name, value in self.objects.items():
+            if isinstance(value, Tensor) and value.is_leaf:
+                names.setdefault(value, name)
+        return names
+
+    def _named_parameters(self) -> dict[Tensor, str]:
+        names = self._owned_parameters()
+        for owner, optimizer in sorted(self.optimizers.items()):
+            for number, group in enumerate(optimizer.param_groups):
+                for index, parameter in enumerate(group["params"]):
+                    names.setdefault(parameter, f"{owner}.{number}.{index}")
+        return names
+
+
+def restore_part(checkpoint: Checkpoint, name: str, restore: Any, off_limits: Collection[int] = ()) -> None:
+    stored = checkpoint.manifest.objects[name]
+    decoder = Decoder(stored.tensors, partial(read_into, checkpoint, name), off_limits)
+    try:
+        restore(stored.state, decoder)
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
+        if state_digest(stored.state, stored.tensors) != stored.digest:
+            raise DamageError(f"{checkpoint}: the state of `{name}` does not match its digest") from None
+        raise OnwardError(
+            f"`{name}` does not take its state from {checkpoint} ({type(error).__name__}: {error}). "
+            "Nothing was written. Build it as it was built when the run began."
+        ) from error
+
+
+def state_digest(state: Any, tensors: Mapping[str, TensorEntry]) -> str:
+    """Depends on values alone: not on devices, layouts, ties, or the order of a dict."""
+
+    def by_value(node: Any) -> Any:
+        if isinstance(node, list):
+            return [by_value(child) for child in node]
+        if not isinstance(node, dict):
+            return node
+        if isinstance(node.get("$tensor"), dict) and (entry := tensors.get(str(node["$tensor"].get("name")))):
+            return [entry.dtype, entry.shape, entry.checksum]
+        return {key: by_value(child) for key, child in node.items()}
+
+    return checksum(json.dumps(by_value(state), sort_keys=True).encode())
+
+
+def _has_plain_state(optimizer: Optimizer) -> bool:
+    kind = type(optimizer)
+    return kind.state_dict is Optimizer.state_dict and kind.load_state_dict is Optimizer.load_state_dict
+
+
+def _mark(value: Any, whole: bool) -> Any:
+    """Cheap to take at every step. Unless `whole`, a long history counts by its length and its end."""
+    if isinstance(value, Tensor):
+        return describe(value).checksum if whole else (id(value), value._version)
+    if isinstance(value, np.ndarray):
+        return checksum(value.tobytes())
+    if isinstance(value, dict | list | tuple | deque):
+        items = reversed(value.items() if isinstance(value, dict) else value)
+        return len(value), [_mark(item, whole) for item in islice(items, None if whole else 256)]
+    return len(value) if isinstance(value, set) else repr(value)

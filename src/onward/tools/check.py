@@ -1,0 +1,34 @@
+"""Verifies every checkpoint of a run."""
+
+from collections.abc import Callable
+
+from onward.errors import DamageError
+from onward.store.checkpoint import Checkpoint, readable, saved_steps
+from onward.store.folder import open_folder
+from onward.store.layout import DAMAGED, require_run
+
+
+def check_run(location: str, report: Callable[[str], None]) -> bool:
+    """Whether there is a checkpoint, and all are whole."""
+    folder = open_folder(location)
+    require_run(folder)
+    faults = 0
+    steps = saved_steps(folder)
+    for step in steps:
+        try:
+            Checkpoint(folder, step).verify()
+            report(f"step {step}: whole")
+        except (DamageError, OSError) as error:
+            if step in saved_steps(folder):  # else a live run has just cleared it
+                report(f"step {step}: DAMAGED: {error}")
+                faults += 1
+    newest = next(readable(folder), None)
+    for name, step in newest.manifest.kept.items() if newest else ():
+        if step not in saved_steps(folder):
+            report(f"step {step}: MISSING, though it is kept as {name}")
+            faults += 1
+    if aside := folder.names(DAMAGED):
+        report(f"Set aside earlier, in {folder.where(DAMAGED)}: {', '.join(aside)}")
+    if not steps:
+        report(f"{folder} holds no checkpoint.")
+    return bool(steps) and not faults

@@ -1,0 +1,84 @@
+"""Where a run stands. Reads manifests and the ends of logs, and does not load torch."""
+
+from typing import Any
+
+from onward.record.jsonl import EVENTS, METRICS, read_rows
+from onward.record.progress import format_values
+from onward.store.checkpoint import readable, saved_steps
+from onward.store.folder import Folder, open_folder
+from onward.store.layout import is_run, require_run
+
+Status = dict[str, Any]
+_TAIL_BYTES = 2**18
+
+
+def read_status(location: str) -> Status | list[Status]:
+    """One run's status, or a list of them for a folder of runs."""
+    folder = open_folder(location)
+    if not is_run(folder):
+        children = (open_folder(folder.where(name)) for name in folder.names())
+        if runs := [_status_of(child) for child in children if is_run(child)]:
+            return runs
+        require_run(folder)
+    return _status_of(folder)
+
+
+def format_status(status: Status | list[Status]) -> str:
+    if isinstance(status, list):
+        rows = [("run", "step", "state", "digest")]
+        rows += [(run["dir"], str(run["step"]), run["state"], str(run["digest"])[:12]) for run in status]
+    else:
+        names = {
+            step: [name for name, at in status["kept"].items() if at == step]
+            for step in status["checkpoints"]
+        }
+        listed = [f"{step} ({', '.join(held)})" if held else str(step) for step, held in names.items()]
+        facts = {
+            "run": status["dir"],
+            "state": status["state"],
+            "step": status["step"],
+            "epoch": status["epoch"],
+            "checkpoints": ", ".join(listed) or "none",
+            "damaged": ", ".join(map(str, status["damaged"])) or None,
+            **{split: format_values(row) for split, row in status["metrics"].items()},
+            "not exact": "; ".join(status["inexact"]) or None,
+            "digest": status["digest"],
+        }
+        rows = [(name, str(value), "", "") for name, value in facts.items() if value is not None]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _status_of(folder: Folder) -> Status:
+    folder.fetch_logs()
+    saved = saved_steps(folder)
+    manifests = [checkpoint.manifest for checkpoint in readable(folder)]
+    whole = sorted(manifest.step for manifest in manifests)
+    newest = manifests[0] if manifests else None
+    finished = bool(newest and newest.progress.ended)
+    rows = read_rows(folder.local / METRICS, _TAIL_BYTES)
+    return {
+        "dir": str(folder),
+        "step": newest and newest.step,
+        "epoch": newest and newest.progress.epoch,
+        "finished": finished,
+        "state": _state(folder, finished),
+        "checkpoints": whole,
+        "damaged": sorted(set(saved) & set(saved_steps(folder)) - set(whole)),
+        "kept": newest.kept if newest else {},
+        "digest": newest and newest.digest,
+        "inexact": newest.inexact if newest else [],
+        "metrics": {str(row.pop("split", "")): row for row in rows},
+    }
+
+
+def _state(folder: Folder, finished: bool) -> str:
+    turns = ("start", "stop", "fail", "finish")
+    events = [row for row in read_rows(folder.local / EVENTS, _TAIL_BYTES) if row.get("event") in turns]
+    last = events[-1] if events else {}
+    match last.get("event"):
+        case "stop":
+            return f"stopped for {last.get('reason')}"
+        case "fail":
+            return f"failed: {last.get('reason')}"
+    return "finished" if finished else "running, or killed"

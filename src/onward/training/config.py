@@ -1,0 +1,139 @@
+"""YAML files and `key=value` to one tree of values, which the settings' types then check.
+
+YAML 1.1 would read `010` as 8, `3:50:00` as 13800, `1.10` as 1.1 and `no` as false. Here a word stays
+text unless nothing is lost by converting it, and the setting's own type decides the rest.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from onward.errors import OnwardError
+
+MAX_BYTES = 2**18
+MAX_VALUES = 20_000
+MAX_DEPTH = 20
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise OnwardError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
+    except OSError as error:
+        raise OnwardError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(text) > MAX_BYTES:
+        raise OnwardError(f"{path} is over {MAX_BYTES >> 10} KB, too large for a config. Is it a data file?")
+    return parse_config(text, str(path))
+
+
+def parse_config(text: str, source: str) -> dict[str, Any]:
+    tree = _parse_yaml(text, source)
+    if not isinstance(tree, dict):
+        raise OnwardError(f"{source} holds no `key: value` lines. `onward init RECIPE` prints a config.")
+    return nested(tree)
+
+
+def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (equals and key and text):
+            example = f"{key.lstrip('-') or 'key'}=VALUE"
+            raise OnwardError(
+                f"{override!r} is not a setting. Write {example}, with no spaces; null clears one."
+            )
+        is_yaml = text[0] in "[{'\""
+        tree = merged(tree, nested({key: _parse_yaml(text, override) if is_yaml else _scalar(text)}))
+    return tree
+
+
+def nested(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Open up dotted keys."""
+    opened: dict[str, Any] = {}
+    for key, value in tree.items():
+        for part in reversed(key.split(".", MAX_DEPTH)):
+            value = {part: value}
+        opened = merged(opened, value)
+    return opened
+
+
+def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in over.items():
+        both_are_trees = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_are_trees else value
+    return result
+
+
+def interpolated(tree: dict[str, Any]) -> dict[str, Any]:
+    """Fill in `${other.key}` and `${oc.env:NAME,default}`."""
+    try:
+        filled: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+    except (OmegaConfBaseException, RecursionError) as error:
+        key, reason = getattr(error, "full_key", None) or "A setting", str(error).partition("\n")[0]
+        raise OnwardError(f"{key}: {reason}. For a plain ${{, write \\${{.") from None
+    return dict(filled)
+
+
+def to_yaml(tree: Mapping[str, Any]) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = None if isinstance(_scalar(data), str) else "'"
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def _parse_yaml(text: str, source: str) -> Any:
+    try:
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        place = f"{source}, line {mark.line + 1}" if mark else source
+        reason = problem or str(error).partition("\n")[0]
+        raise OnwardError(
+            f"{place}: not valid YAML ({reason}). Indent with spaces, and quote text that holds any of :*[]{{}}#."
+        ) from None
+    except RecursionError:
+        raise OnwardError(f"{source} is nested over {MAX_DEPTH} levels deep. Flatten it.") from None
+    budget = iter(range(MAX_VALUES))  # aliases can make a small file stand for a huge tree
+
+    def value_of(node: yaml.Node, depth: int) -> Any:
+        if depth > MAX_DEPTH or next(budget, None) is None:
+            raise OnwardError(f"{source} has over {MAX_VALUES} values or {MAX_DEPTH} levels. Shorten it.")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else _scalar(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return [value_of(item, depth + 1) for item in node.value]
+        mapping = {}
+        for key, item in node.value:
+            if not isinstance(key.value, str) or key.value in mapping:
+                fault = f"{key.value} is given twice" if isinstance(key.value, str) else "a key is not a word"
+                raise OnwardError(f"{source}, line {key.start_mark.line + 1}: {fault}. Remove it.")
+            mapping[key.value] = value_of(item, depth + 1)
+        return mapping
+
+    return root and value_of(root, 0)
+
+
+def _scalar(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if re.fullmatch(r"0|-?[1-9][0-9]{0,99}", text):
+        return int(text)
+    if re.fullmatch(r"-?(0|[1-9][0-9]*)(\.0|\.[0-9]*[1-9]|(\.[0-9]*)?[eE][-+]?[0-9]{1,2})", text):
+        return float(text)
+    return text

@@ -1,0 +1,99 @@
+"""Defaults, then the file, then the command line: the one place where settings meet and are checked."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onward import seeds
+from onward.errors import OnwardError
+from onward.store.folder import open_folder
+from onward.store.layout import CONFIG, require_run
+from onward.training.config import interpolated, merged, nested, parse_config, parse_overrides, read_config
+from onward.training.lookup import find_task, name_of
+from onward.training.settings import Settings, keys_of, validated
+from onward.training.task import Task
+from onward.training.task_fields import build_task, settings_model, task_identity, task_values
+
+_DEFAULTS = {"batch_size": 32}
+# The user's value for either of a pair also clears a default for the other.
+_ALTERNATIVES = ({"epochs", "steps"}, {"batch_size", "max_tokens"})
+
+
+@dataclass
+class Job:
+    task: Task
+    settings: Settings
+
+    def config(self) -> dict[str, Any]:
+        task = {"name": name_of(type(self.task)), **task_values(self.task)}
+        return {"task": task, **self.settings.model_dump(mode="json")}
+
+    def identity(self) -> dict[str, Any]:
+        return {"task": type(self.task).__name__, **task_identity(self.task), **self.settings.identity()}
+
+
+def job_from_command(what: str, overrides: Iterable[str]) -> Job:
+    return job_from_name(what, parse_overrides(overrides), interpolate=True)
+
+
+def job_from_name(what: str, overrides: Mapping[str, Any], interpolate: bool = False) -> Job:
+    """`what` is a YAML file, a recipe, `file.py:Class`, `module:Class` or a run folder."""
+    path = Path(what).expanduser()
+    if what.lower().endswith((".yaml", ".yml", ".json")) or (path.is_file() and path.suffix != ".py"):
+        tree = read_config(path)
+        return _job(
+            interpolated(merged(tree, overrides)) if interpolate else merged(interpolated(tree), overrides)
+        )
+    if "://" in what or (path.is_dir() and (path / CONFIG).is_file()) or ("/" in what and ":" not in what):
+        return _job(merged(_stored_config(what), overrides))
+    tree = merged({"task": {"name": what}}, overrides)
+    return _job(interpolated(tree) if interpolate else tree)
+
+
+def job_from_task(task: Task, values: Mapping[str, Any]) -> Job:
+    return Job(task, _settings(type(task), nested(values), []))
+
+
+def _stored_config(location: str) -> dict[str, Any]:
+    if location.endswith(".py"):
+        find_task(location)  # which asks for the class
+    folder = open_folder(location)
+    require_run(folder)
+    if folder.size(CONFIG) is None:
+        raise OnwardError(f"{folder} has no {CONFIG}: a loop of your own made it. Run that script again.")
+    text = folder.read(CONFIG).decode(errors="replace")
+    return parse_config(text, folder.where(CONFIG)) | {"dir": location}
+
+
+def _job(tree: dict[str, Any]) -> Job:
+    values = tree.pop("task", None)
+    values = {"name": values} if isinstance(values, str) else values
+    if not isinstance(values, Mapping) or not isinstance(values.get("name"), str):
+        raise OnwardError("The setting task.name is missing. Give a recipe, file.py:Class or module:Class.")
+    task_class = find_task(values["name"])
+    model = settings_model(task_class)
+    task_keys = keys_of(model, "task.")
+    settings = _settings(task_class, tree, task_keys)
+    given = {key: value for key, value in values.items() if key != "name"}
+    fields = validated(model, given, "task.", task_keys + keys_of(Settings))
+    seeds.seed(settings.seed)
+    return Job(build_task(task_class, fields), settings)
+
+
+def _settings(task: type[Task], given: Mapping[str, Any], task_keys: list[str]) -> Settings:
+    defaults = merged({"dir": f"runs/{task.__name__.lower()}", **_DEFAULTS}, task.defaults)
+    for pair in _ALTERNATIVES:
+        if any(given.get(key) is not None for key in pair):
+            defaults = {key: value for key, value in defaults.items() if key not in pair}
+    # A section with nothing under it is empty, not null.
+    sections = {key.partition(".")[0] for key in keys_of(Settings) if "." in key}
+    given = {key: value for key, value in given.items() if value is not None or key not in sections}
+    values = merged(defaults, given)
+    if isinstance(values["dir"], os.PathLike):
+        values["dir"] = os.fspath(values["dir"])
+    settings = validated(Settings, values, "", keys_of(Settings) + task_keys)
+    if settings.epochs is None and settings.steps is None:
+        raise OnwardError("The run has no length. Set epochs or steps.")
+    return settings

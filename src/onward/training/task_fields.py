@@ -1,0 +1,93 @@
+"""A task's dataclass fields as the `task.*` settings."""
+
+import dataclasses
+import os
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic_core import to_jsonable_python
+
+from onward.training.task import Task
+
+_RULES = ConfigDict(
+    extra="forbid", coerce_numbers_to_str=True, arbitrary_types_allowed=True, protected_namespaces=()
+)
+
+
+def settings_model(task: type[Task]) -> type[BaseModel]:
+    """Its attributes are numbered, since a field may have any name, even one that pydantic uses."""
+    hints = _hints(task)
+    definitions: dict[str, Any] = {
+        f"field{number}": (hints[field.name], Field(... if _is_required(field) else None, alias=_key(field)))
+        for number, field in enumerate(_fields(task))
+    }
+    return create_model("TaskSettings", __config__=_RULES, **definitions)
+
+
+def build_task(task: type[Task], settings: BaseModel) -> Task:
+    given = {
+        field.name: _resolved(getattr(settings, f"field{number}"))
+        for number, field in enumerate(_fields(task))
+        if f"field{number}" in settings.model_fields_set
+    }
+    return task(**given)
+
+
+def task_values(task: Task) -> dict[str, Any]:
+    return {_key(field): _plain(getattr(task, field.name)) for field in _fields(type(task))}
+
+
+def task_identity(task: Task) -> dict[str, Any]:
+    hints = _hints(type(task))
+    return {
+        f"task.{_key(field)}": _plain(getattr(task, field.name))
+        for field in _fields(type(task))
+        if not field.metadata.get("operational") and not _holds_paths(hints[field.name])
+    }
+
+
+def _fields(task: Any) -> list[dataclasses.Field[Any]]:
+    return (
+        [field for field in dataclasses.fields(task) if field.init] if dataclasses.is_dataclass(task) else []
+    )
+
+
+def _hints(task: type[Task]) -> Mapping[str, Any]:
+    try:
+        return typing.get_type_hints(task, include_extras=True)
+    except NameError:  # a type imported for the type checker alone
+        return {field.name: Any for field in _fields(task)}
+
+
+def _key(field: dataclasses.Field[Any]) -> str:
+    return str(field.metadata.get("setting", field.name))
+
+
+def _is_required(field: dataclasses.Field[Any]) -> bool:
+    return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+
+
+def _holds_paths(hint: Any) -> bool:
+    return hint is Path or any(map(_holds_paths, typing.get_args(hint)))
+
+
+def _resolved(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_resolved, value))
+    return Path(os.path.abspath(value.expanduser())) if isinstance(value, Path) else value
+
+
+def _plain(value: Any) -> Any:
+    """As JSON holds it. An object is known by its name, since its repr may hold an address."""
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)
+    return to_jsonable_python(
+        _resolved(value),
+        inf_nan_mode="strings",
+        fallback=lambda v: (
+            v.tolist() if hasattr(v, "tolist") else getattr(v, "__qualname__", type(v).__name__)
+        ),
+    )
