@@ -9,6 +9,7 @@ import random
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CONFIG = Path(__file__).parents[1] / "examples" / "classify.yaml"
@@ -18,7 +19,7 @@ LATER_KILLS = (1000, 2000)
 
 
 def start(folder: Path) -> subprocess.Popen[bytes]:
-    settings = [f"dir={folder}", "checkpoint.every=50", "checkpoint.keep=3"]
+    settings = [f"dir={folder}", "checkpoint.every=50", "checkpoint.keep=3", "threads=1"]
     return subprocess.Popen([sys.executable, "-m", "onward", "train", str(CONFIG), *settings])
 
 
@@ -52,11 +53,12 @@ def compare(killed: Path, twin: Path) -> bool:
 
 def main(root: Path) -> None:
     killed, twin = root / "killed", root / "twin"
-    kill_after(start(twin), twin, TWIN_STEPS)
-
     began = time.monotonic()
-    for step in KILLS_BESIDE_TWIN:
-        kill_after(start(killed), killed, step)
+    with ThreadPoolExecutor() as pool:
+        twin_done = pool.submit(kill_after, start(twin), twin, TWIN_STEPS)
+        for step in KILLS_BESIDE_TWIN:
+            kill_after(start(killed), killed, step)
+        twin_done.result()
     process = start(killed)
     wait_for(process, killed, TWIN_STEPS)
     is_equal = compare(killed, twin)

@@ -74,7 +74,7 @@ def seed_globals(run_seed: int, purpose: str, *numbers: int) -> None:
     """Give every global generator a stream of its own for this piece of work."""
     global _seed
     _seed = run_seed
-    key = (purpose, *numbers)
+    key: tuple[int | str, ...] = (purpose, *numbers)
     torch.default_generator.set_state(_twister_state((run_seed, "torch", *key)))
     np.random.seed(np.frombuffer(entropy((run_seed, "numpy", *key), 16), "<u4"))
     random.seed(int.from_bytes(entropy((run_seed, "random", *key), 16), "little"))

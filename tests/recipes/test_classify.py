@@ -20,7 +20,6 @@ import transformers
 import yaml
 from safetensors.torch import load_file, save_file
 from sklearn.utils.class_weight import compute_class_weight
-from tiny_encoder import make_tiny_encoder
 from torch.nn import functional
 
 from onward.errors import OnwardError
@@ -28,6 +27,7 @@ from onward.recipes.cache import cached_arrays
 from onward.recipes.classify import Classify
 from onward.recipes.classify.encoder import Encoder
 from onward.recipes.classify.losses import class_weights, example_losses
+from tiny_encoder import make_tiny_encoder
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not in ../shared/data")
@@ -462,7 +462,9 @@ def test_a_missing_extra_names_the_install_command(classify, monkeypatch):
 def test_goemotions_needs_no_column_settings_and_has_its_published_counts(encoder):
     folder = DATA / "goemotions"
     paths = {"train": "train.tsv.gz", "valid": "dev.tsv", "test": "test.tsv", "labels": "labels.txt"}
-    task = Classify(**{key: folder / name for key, name in paths.items()}, pretrained=str(encoder), max_length=8)
+    task = Classify(
+        **{key: folder / name for key, name in paths.items()}, pretrained=str(encoder), max_length=8
+    )
 
     assert [len(task.data(split)) for split in ("train", "valid", "test")] == [43_410, 5_426, 5_427]
     per_row = task.data("train").targets.sum(axis=1)

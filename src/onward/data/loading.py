@@ -61,8 +61,8 @@ class Loader:
             return self._fetch(dataset.dataset, [dataset.indices[i] for i in examples])
         if type(dataset) is TensorDataset and self.collate is None:
             # The same batch as fetching and stacking row by row, many times faster.
-            rows = torch.tensor(examples)
-            return [tensor[rows].contiguous() for tensor in dataset.tensors]
+            places = torch.tensor(examples)
+            return [tensor[places].contiguous() for tensor in dataset.tensors]
         fetch_many = getattr(dataset, "__getitems__", None)
         rows = fetch_many(examples) if fetch_many else [dataset[i] for i in examples]
         return (self.collate or default_collate)(rows)

@@ -32,7 +32,8 @@ class Order:
         if self._cumulative is not None:
             (key,) = _keys(1, self.seed, "draw", epoch)
             uniform = (_hashed(positions, key) >> np.uint64(11)) * 2.0**-53
-            return np.searchsorted(self._cumulative, uniform * self._cumulative[-1], side="right")
+            drawn: Indices = np.searchsorted(self._cumulative, uniform * self._cumulative[-1], side="right")
+            return drawn
         if not self.shuffle:
             return positions.astype(np.int64)
         if self.size <= _SORTED_UP_TO:
@@ -65,7 +66,7 @@ def _keys(count: int, seed: int, purpose: str, epoch: int) -> Words:
 
 def _hashed(values: Words, key: np.uint64) -> Words:
     """SplitMix64's output number `values` from the state `key`."""
-    words = values * np.uint64(0x9E3779B97F4A7C15) + key
+    words: Words = values * np.uint64(0x9E3779B97F4A7C15) + key
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return words ^ (words >> np.uint64(31))

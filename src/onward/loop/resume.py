@@ -22,7 +22,7 @@ class Resume:
         self._checkpoint: Checkpoint | None = None
         self._restored: list[str] = []
         self.hyperparameters = Hyperparameters(tracked.objects)
-        self.identity = as_stored(identity) | self._groupings()
+        self.identity: dict[str, Any] = as_stored(identity) | self._groupings()
         self.changes: Changes = {}
         self.damaged: dict[int, str] = {}
         self._restore_newest()

@@ -93,9 +93,7 @@ class Saver:
         manifest.kept |= held
         manifest.last_finite_step = last.step if last.last_finite_step is None else last.last_finite_step
         if last.last_finite_step is None:
-            say(
-                f"The weights of step {manifest.step} are not finite. Checkpoints up to {last.step} will stay."
-            )
+            say(f"The weights of step {manifest.step} are not finite. Checkpoints up to {last.step} stay.")
 
     def _before_manifest(self) -> None:
         # The log must be on disk first, or a power cut could leave a checkpoint that points past its end.

@@ -90,5 +90,5 @@ def loggable(name: str, value: Any) -> Any:
         return json.loads(json.dumps(value))
     except (TypeError, ValueError):
         raise OnwardError(
-            f"The logged value `{name}` is of type {type(value).__name__}. Log numbers, text or lists of them."
+            f"The logged value `{name}` has type {type(value).__name__}. Log numbers, text or lists of them."
         ) from None

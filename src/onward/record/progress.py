@@ -25,7 +25,8 @@ class Progress:
         self._first = first
         self._total = total
         self._clock = clock
-        self._began = self._shown = clock()
+        self._began: float | None = None
+        self._shown = clock()
         self._bar: Any = None
         if sys.stderr.isatty():
             from rich.console import Console
@@ -42,12 +43,15 @@ class Progress:
 
     def show(self, step: int, values: Mapping[str, Any]) -> None:
         now = self._clock()
+        if self._began is None:  # the first step also waits for set-up and the first validation
+            self._began, self._first = now, step
         if step < self._total and now - self._shown < (_BAR_SECONDS if self._bar else _LINE_SECONDS):
             return
         self._shown = now
         pace = (now - self._began) / max(1, step - self._first)
         left = timedelta(seconds=round(pace * max(0, self._total - step)))
-        line = f"step {step}/{self._total}  {left} left  {format_values(values)}".rstrip()
+        estimate = f"  {left} left" if step > self._first else ""
+        line = f"step {step}/{self._total}{estimate}  {format_values(values)}".rstrip()
         if self._bar:
             self._bar.update(self._task, completed=step, description=line, refresh=True)
         else:

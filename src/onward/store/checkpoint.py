@@ -109,7 +109,7 @@ def readable(folder: Folder) -> Iterator[Checkpoint]:
 
 
 def pick(folder: Folder, which: str | None) -> Checkpoint:
-    """The checkpoint for "last", a kept name or a step. None means the best if there is one, else the last."""
+    """The checkpoint for "last", a kept name or a step. None means the best, or else the last."""
     newest = next(readable(folder), None)
     if newest is None:
         raise OnwardError(f"{folder} holds no whole checkpoint. `onward check` says what is wrong with any.")

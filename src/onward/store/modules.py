@@ -63,7 +63,7 @@ class ModuleState:
     def _require_fit(self, stored: dict[str, Any], live: dict[str, Any], decoder: Decoder) -> None:
         was, now = dict.fromkeys(stored, "present"), dict.fromkeys(live, "present")
         for key, node in stored.items():
-            value = live.get(key)
+            value: Any = live.get(key)
             if isinstance(node, dict) and "$tensor" in node and not is_lazy(value):
                 entry = decoder.entries[node["$tensor"]["name"]]
                 was[key] = f"{entry.dtype}{entry.shape}"

@@ -21,7 +21,7 @@ _MAX_DEPTH = 32
 _SEQUENCES = {"$tuple": tuple, "$set": set, "$frozenset": frozenset, "$size": torch.Size}
 _MAPPINGS = {"$dict": dict, "$ordered": OrderedDict, "$counter": Counter}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
-_TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_TAGS: dict[type, str] = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -117,7 +117,7 @@ class Encoder:
             self.tensors[name] = tensor
         node: dict[str, Any] = {"name": self._names[key]}
         if not tensor.is_contiguous():  # kernels add in another order for another layout
-            node["order"] = sorted(range(tensor.ndim), key=lambda dimension: -tensor.stride(dimension))
+            node["order"] = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
         if not tensor.is_cpu:
             node["device"] = tensor.device.type
         return {"$tensor": node}

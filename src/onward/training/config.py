@@ -105,7 +105,8 @@ def _parse_yaml(text: str, source: str) -> Any:
         place = f"{source}, line {mark.line + 1}" if mark else source
         reason = problem or str(error).partition("\n")[0]
         raise OnwardError(
-            f"{place}: not valid YAML ({reason}). Indent with spaces, and quote text that holds any of :*[]{{}}#."
+            f"{place}: not valid YAML ({reason}). "
+            "Indent with spaces, and quote text that holds any of :*[]{}#."
         ) from None
     except RecursionError:
         raise OnwardError(f"{source} is nested over {MAX_DEPTH} levels deep. Flatten it.") from None

@@ -30,7 +30,7 @@ def find_task(name: str) -> type[Task]:
             f"{name} is not a config, a run folder, a recipe, file.py:Class or module:Class. {cure}"
         )
     module = _load_file(Path(source)) if source.endswith(".py") else _load_module(source)
-    tasks = {key: value for key, value in vars(module).items() if _is_task(value)}
+    tasks: dict[str, type[Task]] = {key: value for key, value in vars(module).items() if _is_task(value)}
     if class_name not in tasks:
         raise OnwardError(f"{source} has no onward.Task called {class_name}. {suggestion(class_name, tasks)}")
     if missing := sorted(tasks[class_name].__abstractmethods__):

@@ -1,4 +1,4 @@
-"""The trainer: one loop over `Run.steps`. Whatever can be refused is refused before the run folder is made."""
+"""The trainer: one loop over `Run.steps`. Bad input is refused before the run folder is made."""
 
 import os
 import tempfile
@@ -44,7 +44,7 @@ class Result:
 
 
 def train(what: Task | str | os.PathLike[str], /, *, accept_changes: bool = False, **settings: Any) -> Result:
-    """Start or resume a run of a task, or of anything that `onward train` takes. Settings are as in a config."""
+    """Start or resume a task, or anything that `onward train` takes. Settings are as in a config."""
     began = time.monotonic()
     if isinstance(what, Task):
         job = job_from_task(what, settings)

@@ -76,7 +76,7 @@ class Update:
             total += (value := values["loss"].item())
             if math.isfinite(value):
                 # The log weighs each slice by its share again.
-                run.log(**(extras | {name: term.item() / share for name, term in values.items()}))
+                run.log("train", **(extras | {name: term.item() / share for name, term in values.items()}))
         return total
 
 
@@ -86,7 +86,7 @@ def _not_finite(what: str, finished: int, step: Step) -> RunFailure:
     if len(examples) > _SHOWN_EXAMPLES:
         listed += f" and {len(examples) - _SHOWN_EXAMPLES} more"
     return RunFailure(
-        f"The {what} of step {finished + 1} is not finite. It has not reached the weights or any checkpoint.\n"
+        f"The {what} of step {finished + 1} is not finite. It has not reached the weights or a checkpoint.\n"
         f"The step's examples, counted from 0: {listed}.\n"
         "Mend the data, lower optimizer.lr, or add nonfinite=skip to pass over such steps."
     )
