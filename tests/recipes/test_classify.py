@@ -27,10 +27,8 @@ from onward.recipes.cache import cached_arrays
 from onward.recipes.classify import Classify
 from onward.recipes.classify.encoder import Encoder
 from onward.recipes.classify.losses import class_weights, example_losses
+from runs import DATA, needs_data
 from tiny_encoder import make_tiny_encoder
-
-DATA = Path(__file__).parents[3] / "shared" / "data"
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not in ../shared/data")
 
 TEXTS = ["good", "this film was very bad", "it is not a good film", "the film"]
 SINGLE = ["joy", "anger", "anger", "calm"]

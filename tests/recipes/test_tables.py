@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 import tracemalloc
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -14,9 +13,7 @@ from hypothesis import strategies as st
 from onward.errors import OnwardError
 from onward.recipes.tables import read_table
 from onward.recipes.tables.files import MAX_LINE
-
-DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
-needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not in ../shared/data")
+from runs import DATA, needs_data
 
 NAMED = {"task.text": "text", "task.label": "label"}
 NUMBERED = {"task.text": 0, "task.label": 1}
