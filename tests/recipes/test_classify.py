@@ -126,7 +126,7 @@ def refusal(message):
 
 def test_the_printed_config_shows_every_setting_and_its_default():
     shown = yaml.safe_load((files("onward.recipes.classify") / "init.yaml").read_text())["task"]
-    defaults = {field.name: field.default for field in dataclasses.fields(Classify)}
+    defaults = {f.metadata.get("setting", f.name): f.default for f in dataclasses.fields(Classify)}
     assert shown == {**defaults, "name": "classify", "train": "train.csv", "valid": "valid.csv"}
 
 
