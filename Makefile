@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 .PHONY: demo test lint
 
 demo: .venv/demo-ready
-	$(BIN)/onward drill digits steps=300 --kills 2
+	$(BIN)/onward drill digits steps=300 threads=1 --kills 2
 
 test: .venv/dev-ready
 	$(BIN)/pytest -q -n 2 --dist worksteal

@@ -20,7 +20,6 @@ from onward.loop.boundary import Boundary, Options
 from onward.loop.feed import Feed
 from onward.loop.intervals import parse_duration, parse_interval
 from onward.parallel.slices import Step
-from onward.store.folder import open_folder
 
 Loop = Generator[Any, None, None]
 HandOut = Callable[[Planned, dict[int, Any]], Any]
@@ -34,6 +33,7 @@ class TrainerLink:
     seconds_spent: float = 0.0
     between_steps: Callable[[], None] = lambda: None
     """Runs at each boundary, after any restore and before any save."""
+    task: object = None
 
 
 class Run:
@@ -71,7 +71,7 @@ class Run:
             leave_out_frozen=leave_out_frozen,
             identity={"seed": self._seed, **self._link.identity},
         )
-        self._boundary = Boundary(open_folder(dir), tracked, options)
+        self._boundary = Boundary(dir, tracked, options)
         self._loops: list[weakref.ref[Loop]] = []  # the outermost first
         self._epoch_awaits_batches = False
         self._step: Step | None = None
@@ -202,6 +202,8 @@ class Run:
     def _start(self, feed: Feed, epochs: int | None, steps: int | None, hand_out: HandOut) -> Iterator[Any]:
         epochs, steps = at_least(0, "epochs", epochs), at_least(0, "steps", steps)
         boundary = self._boundary
+        if boundary.probe:
+            boundary.probe.watched = [feed.dataset, self._link.task]
         if not feed.has_data and (steps is None or epochs is not None or self._epoch_awaits_batches):
             raise OnwardError("A loop with no data set has no epochs. Use `run.batches(steps=N)` on its own.")
         if self._epoch_awaits_batches:
@@ -259,7 +261,10 @@ class Run:
                 boundary.position = planned.position
                 boundary.before_step(self._link.between_steps)
                 # Loaded only now, since the data set may read or change tracked state.
-                handed_out = hand_out(planned, next(loaded))
+                batches = next(loaded)
+                if boundary.probe:
+                    boundary.probe.note_batch(batches.get(0))
+                handed_out = hand_out(planned, batches)
                 self._in_step = True
                 try:
                     yield handed_out

@@ -1,9 +1,11 @@
 """Commands that start runs."""
 
+import signal
+import sys
 import time
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 What = Annotated[str, Argument(help="A YAML file, a recipe, file.py:Class, module:Class or a run folder.")]
 Overrides = Annotated[
@@ -33,4 +35,24 @@ def init(recipe: Annotated[str, Argument(help="A recipe, such as digits or class
     print(starter_config(recipe), end="")
 
 
-COMMANDS = (train, init)
+def drill(
+    words: Annotated[
+        list[str],
+        Argument(
+            metavar="WHAT [KEY=VALUE]... | -- COMMAND...",
+            help="What `onward train` takes, or after -- any command that uses onward.Run.",
+        ),
+    ],
+    kills: Annotated[int, Option(min=1, help="How many times to kill the run.")] = 3,
+    seed: Annotated[int, Option(help="Chooses the moments of the kills.")] = 0,
+) -> None:
+    """Kill a run at random moments, in scratch folders, and prove that it equals an undisturbed one."""
+    from onward.tools import drill as tool
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the drilled command is ended too
+    command = words if "--" in sys.argv else [sys.executable, "-m", "onward", "train", *words]
+    if not tool.drill(command, kills, seed, lambda line: print(line, flush=True)):
+        raise Exit(1)
+
+
+COMMANDS = (train, init, drill)

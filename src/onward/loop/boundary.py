@@ -15,11 +15,13 @@ from onward.data.plan import Limits, Position
 from onward.errors import OnwardError
 from onward.loop.intervals import Interval
 from onward.loop.journal import Journal, explained
+from onward.loop.orders import Location, drill_directory, run_name, where_to_run
+from onward.loop.probe import Probe
 from onward.loop.resume import Resume
 from onward.loop.saver import Saver
 from onward.loop.stops import Stopped, Stops
 from onward.record.progress import say
-from onward.store.folder import Folder
+from onward.store.folder import open_folder
 from onward.store.layout import require_run_or_empty
 from onward.store.lock import Lock
 from onward.store.manifest import Manifest, Progress
@@ -41,9 +43,11 @@ class Options:
 
 
 class Boundary:
-    def __init__(self, folder: Folder, objects: Mapping[str, Any], options: Options) -> None:
-        self.folder = folder
-        self.stops = Stops(options.seconds_left)
+    def __init__(self, location: Location, objects: Mapping[str, Any], options: Options) -> None:
+        self.folder = folder = open_folder(where_to_run(location))
+        drill = drill_directory()
+        self.probe = Probe(drill, run_name(location)) if drill else None
+        self.stops = Stops(None if drill else options.seconds_left)
         self._save_every = options.save_every
         self._pid = os.getpid()
         if earlier := _open_by_folder.get(folder.key):  # a notebook cell that is run again
@@ -106,7 +110,7 @@ class Boundary:
 
     def before_step(self, between_steps: Callable[[], None]) -> None:
         self.saver.check()
-        self._arrive(between_steps)
+        self._arrive(between_steps, ended=False)
         position = self.position
         elapsed = time.monotonic() - self._saved_at
         is_due = self._save_every.is_due(position.step, position.epoch, position.batch_index, elapsed)
@@ -116,10 +120,12 @@ class Boundary:
         if (is_due and is_new) or self._has_news():
             self._save(ended=False)
         self._is_first = False
+        if self.probe:
+            self.probe.obey(position.step, lambda: self._save(ended=False), self.saver.wait)
 
     def at_end(self, between_steps: Callable[[], None]) -> None:
         self.journal.end_step(self.position.step, ends_window=True)
-        self._arrive(between_steps)
+        self._arrive(between_steps, ended=True)
         if self.stops.signal:
             self._stop()
         if self._saved != self._progress(ended=True) or self._has_news():
@@ -137,6 +143,8 @@ class Boundary:
     def close(self) -> None:
         if self.is_closed or os.getpid() != self._pid:
             return
+        if self.probe and not (self._has_ended or self._is_first):  # the loop was left by `break`
+            self.probe.trace(self.position.step, self.tracked, ended=True)
         self.is_closed = True
         del _open_by_folder[self.folder.key]
         atexit.unregister(self.close)
@@ -147,7 +155,7 @@ class Boundary:
                 self._held.callback(self.journal.close)
                 self.saver.wait()
 
-    def _arrive(self, between_steps: Callable[[], None]) -> None:
+    def _arrive(self, between_steps: Callable[[], None], ended: bool) -> None:
         self.stops.longest_save = self.saver.longest_seconds
         if self.is_replaying:
             self.resume.restore_again()
@@ -157,6 +165,8 @@ class Boundary:
         elif self._is_first and self.resume.manifest:
             self.journal.open()
         between_steps()
+        if self.probe:
+            self.probe.trace(self.position.step, self.tracked, ended)
 
     def _has_news(self) -> bool:
         is_unrecorded = self._saved is None or bool(self.resume.changes)

@@ -15,6 +15,7 @@ class Feed:
     def __init__(
         self, dataset: Any, batching: Batching, seed: int, slices: int, collate: Collate | None, workers: int
     ) -> None:
+        self.dataset = dataset
         self.has_data = dataset is not None
         self._slices = slices
         self._plan = Plan(dataset, batching, seed) if self.has_data else None

@@ -1,0 +1,69 @@
+"""One start of the drilled command, and the trace that it leaves."""
+
+import os
+import shlex
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onward.errors import OnwardError
+from onward.loop.orders import DRILL_VARIABLE, TRACE, Order
+from onward.record.jsonl import read_rows
+
+Row = dict[str, Any]
+_OUTPUT = "output.txt"
+_SHOWN_LINES = 25
+
+
+@dataclass
+class Start:
+    directory: Path
+    status: int
+    seconds: float
+
+    def boundaries(self) -> Iterator[Row]:
+        return (row for row in read_rows(self.directory / TRACE) if "parts" in row)
+
+    def rows_of(self, run: str) -> Iterator[Row]:
+        return (row for row in self.boundaries() if row["run"] == run)
+
+    @property
+    def was_killed(self) -> bool:
+        return any("killed" in row for row in read_rows(self.directory / TRACE))
+
+    @property
+    def last_words(self) -> str:
+        lines = (self.directory / _OUTPUT).read_text(errors="replace").splitlines()
+        return "\n".join(f"  {line}".rstrip() for line in lines[-_SHOWN_LINES:])
+
+
+def start(command: Sequence[str], directory: Path, order: Order) -> Start:
+    directory.mkdir(parents=True)
+    order.write(directory)
+    began = time.monotonic()
+    with open(directory / _OUTPUT, "wb") as output:
+        try:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=os.environ | {DRILL_VARIABLE: str(directory)},
+                start_new_session=True,  # so that the kill takes the whole command and nothing else
+            )
+        except OSError as error:
+            raise OnwardError(
+                f"Cannot run {shlex.join(command)}: {error.strerror}. Give the whole command, as in "
+                "`onward drill -- python train.py`."
+            ) from None
+    try:
+        return Start(directory, process.wait(), time.monotonic() - began)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

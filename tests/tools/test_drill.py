@@ -1,0 +1,149 @@
+"""Each start is a new interpreter here, so the drills are few and short."""
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from processes import Process, command, onward
+from runs import contents
+
+SCRIPT = """
+import os, time
+import numpy as np, torch, onward
+
+began, pid = time.time(), os.getpid()  # differ at each start, and do no harm
+onward.seed(0)
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+rng = np.random.default_rng(0)
+tracked = dict(model=model, optimizer=optimizer, scheduler=scheduler, rng=rng)
+run = onward.Run("runs/mine", threads=1, **tracked)
+seen, loss = 0, None
+for inputs in run.batches(torch.randn(40, 2), batch_size=4, epochs=3):
+    seen += 1
+    loss = (model(inputs) - rng.normal()).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    scheduler.step()
+    run.log(loss=loss)
+"""
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
+    return tmp_path / "scratch"
+
+
+def drill(mistakes=None, kills=1):
+    script = SCRIPT
+    for right, wrong in (mistakes or {}).items():
+        assert script.count(right) == 1
+        script = script.replace(right, wrong)
+    Path("train.py").write_text(script)
+    return onward("drill", "--kills", kills, "--", sys.executable, "train.py")
+
+
+def resumed_at(outcome):
+    return [int(step) for step in re.findall(r"went on from step (\d+)", outcome.out)]
+
+
+def test_a_sound_script_passes_and_nothing_is_left(scratch):
+    outcome = drill(kills=2).ok()
+
+    assert "Exact. After 2 kills" in outcome.out
+    assert re.search(r"SIGKILL in step \d+\.\n.*\nKill 2: SIGKILL as step \d+ was saved", outcome.out)
+    assert min(resumed_at(outcome)) > 0  # though the script's own interval never saves
+    assert not Path("runs").exists()
+    assert not list(scratch.glob("onward-drill-*"))
+
+
+def test_a_config_is_drilled_without_touching_its_run():
+    onward("train", "digits", "dir=mine", "steps=3", "threads=1").ok()
+    before = contents("mine")
+
+    outcome = onward("drill", "mine", "steps=12", "--kills", 1).ok()
+
+    assert "each of the 12 steps" in outcome.out
+    assert contents("mine") == before
+
+
+def test_an_untracked_scheduler_is_named():
+    outcome = drill({"scheduler=scheduler, ": ""})
+
+    assert outcome.status == 1
+    assert f"first difference is at step {resumed_at(outcome)[0] + 1}:" in outcome.out
+    assert re.search(r"killed\n  optimizer\.lr ", outcome.out)
+    assert "is deterministic, but" in outcome.out
+    assert (
+        "`scheduler` (LambdaLR) starts afresh at the restart. Track it: Run(..., scheduler=scheduler)"
+        in outcome.out
+    )
+
+
+def test_an_untracked_counter_is_named(scratch):
+    outcome = drill({"    loss.backward()": "    (loss / seen).backward()"})
+
+    (step,) = resumed_at(outcome)
+    assert outcome.status == 1
+    assert f"first difference is at step {step + 1}:" in outcome.out
+    assert re.findall(r"^`.*", outcome.out, re.MULTILINE) == [
+        f"`seen` goes from {step} to 0 at the restart. Keep it in run.state."
+    ]
+    assert str(next(scratch.glob("onward-drill-*"))) in outcome.out
+
+
+def test_a_difference_in_the_log_alone_is_found():
+    outcome = drill({"run.log(loss=loss)": "run.log(loss=loss, seen=seen)"})
+
+    assert outcome.status == 1
+    assert re.search(rf"the logged `seen` +{resumed_at(outcome)[0] + 1} +1\n", outcome.out)
+
+
+def test_an_unseeded_generator_is_told_from_untracked_state():
+    outcome = drill({"default_rng(0)": "default_rng()", ", rng=rng": ""})
+
+    assert outcome.status == 1
+    assert "first difference is at step 1:" in outcome.out
+    assert "not deterministic: two undisturbed runs differ" in outcome.out
+    assert "`rng` (Generator) is not seeded" in outcome.out
+    assert "untracked" not in outcome.out
+
+
+def test_a_folder_that_is_new_at_each_start_is_no_pass():
+    outcome = drill({'"runs/mine"': 'f"runs/{pid}"'})
+
+    assert outcome.status == 1
+    assert "never resumes" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--", "no-such-program"], "Cannot run no-such-program"),
+        (["--", sys.executable, "-c", "pass"], "took no step"),
+        (["--", sys.executable, "-c", "exit('out of memory')"], "out of memory"),
+    ],
+)
+def test_a_command_that_does_not_train_is_refused(words, message):
+    assert message in onward("drill", *words).refused()
+
+
+def test_a_drill_that_is_stopped_ends_its_command(scratch):
+    sleeper = "import os, time; open('pid', 'w').write(str(os.getpid())); time.sleep(600)"
+    process = Process(command, "drill", "--", sys.executable, "-c", sleeper)
+    process.wait_until(lambda: Path("pid").exists() and Path("pid").read_text())
+
+    os.kill(process.pid, signal.SIGTERM)
+
+    assert process.wait().status != 0
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(Path("pid").read_text()), 0)
+    assert not list(scratch.glob("onward-drill-*"))
