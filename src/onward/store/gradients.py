@@ -1,8 +1,9 @@
 """The gradients that still await an optimizer step.
 
 A gradient that an optimizer has used and nothing has touched since is spent. It comes back as zeros,
-which any kind of `zero_grad` then treats as it would the real one. A loop that reuses the same
-gradient tensor for the next step may be adding to it, so there it is never taken for spent.
+which any kind of `zero_grad` then treats as it would the real one. A loop that has ever taken two
+steps with the same gradient tensor may be adding to it, so there none is taken for spent. Nor are
+those of the first step, when nothing is known of the loop yet.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,7 +18,7 @@ from onward.store.values import Decoder, Encoder
 
 class _Use(NamedTuple):
     version: int
-    reused: bool
+    spent: bool
 
 
 _USE = "_onward_use"
@@ -28,13 +29,18 @@ class GradientState:
         self._parameters = parameters
         self._hooks = [optimizer.register_step_post_hook(self._note_step) for optimizer in optimizers]
         self.optimizer_steps = 0
+        self._first_steps = len(self._hooks)  # that are still to come
+        self._reuses = False
 
     def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
         self.optimizer_steps += 1
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if (gradient := parameter.grad) is not None:
-                    setattr(gradient, _USE, _Use(gradient._version, hasattr(gradient, _USE)))
+        gradients = [
+            p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
+        ]
+        self._reuses = self._reuses or any(hasattr(gradient, _USE) for gradient in gradients)
+        for gradient in gradients:
+            setattr(gradient, _USE, _Use(gradient._version, not (self._reuses or self._first_steps)))
+        self._first_steps = max(0, self._first_steps - 1)
 
     def encode(self, encoder: Encoder) -> Any:
         waiting, spent, used = {}, [], []
@@ -42,24 +48,27 @@ class GradientState:
             if (gradient := parameter.grad) is None:
                 continue
             use = getattr(gradient, _USE, None)
-            if use == _Use(gradient._version, reused=False) and not gradient.is_sparse:
+            if use == _Use(gradient._version, spent=True) and not gradient.is_sparse:
                 spent.append(name)
             else:
                 waiting[name] = gradient
                 used += [name] if use else []
-        return {"waiting": encoder.encode(waiting), "spent": spent, "used": used}
+        doubts = {"first_steps": self._first_steps, "reuses": self._reuses}
+        state = {"waiting": encoder.encode(waiting), "spent": spent, "used": used}
+        return state | {name: doubt for name, doubt in doubts.items() if doubt}
 
     def restore(self, stored: Any, decoder: Decoder) -> None:
         spent, used = set(stored["spent"]), set(stored["used"])
+        self._first_steps, self._reuses = stored.get("first_steps", 0), stored.get("reuses", False)
         for parameter, name in self._parameters().items():
             parameter.grad = None
             if name in spent:
-                parameter.grad = torch.zeros_like(parameter)
-                setattr(parameter.grad, _USE, _Use(parameter.grad._version, reused=False))
+                parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+                setattr(parameter.grad, _USE, _Use(parameter.grad._version, spent=True))
             elif name in stored["waiting"]:
                 parameter.grad = decoder.decode(stored["waiting"][name]).to(parameter.device)
                 if name in used:
-                    setattr(parameter.grad, _USE, _Use(parameter.grad._version, reused=True))
+                    setattr(parameter.grad, _USE, _Use(parameter.grad._version, spent=False))
 
     def close(self) -> None:
         for hook in self._hooks:

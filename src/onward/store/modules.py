@@ -3,13 +3,15 @@
 from collections import OrderedDict
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from onward.errors import OnwardError
-from onward.store.values import Decoder, Encoder, dtype_name
+from onward.store.values import Decoder, Encoder, dtype_name, memory_key
 
 _SHOWN_MISFITS = 12
+_EXTRA_STATE = "_extra_state"  # how torch ends the key of what get_extra_state() gives
 
 
 class ModuleState:
@@ -43,7 +45,7 @@ class ModuleState:
     def restore_weights(self, state: Any, decoder: Decoder) -> None:
         plain = PlainNames(self.module)
         stored = state["weights"]
-        # A buffer that the run itself created or resized (a growing queue) is no change of the model.
+        # A buffer that the run itself made, resized or retyped (a growing queue) is no change of the model.
         owners = {plain(name): module for name, module in self.module.named_modules()}
         for key in set(state["reshaped"]) & stored.keys():
             owner, _, attribute = key.rpartition(".")
@@ -56,19 +58,31 @@ class ModuleState:
         loaded._metadata = getattr(live, "_metadata", None)
         for key, value in live.items():
             node = stored[plain(key)]
-            loaded[key] = value if node is None else decoder.decode(node, value)
+            if key.endswith(_EXTRA_STATE):
+                loaded[key] = decoder.decode(node)
+            else:
+                loaded[key] = value if node is None else _decode_weight(node, value, decoder)
         # The tensors are filled already. This is for load hooks, extra state and lazy modules.
         self.module.load_state_dict(loaded)
 
     def _require_fit(self, stored: dict[str, Any], live: dict[str, Any], decoder: Decoder) -> None:
         was, now = dict.fromkeys(stored, "present"), dict.fromkeys(live, "present")
+        plain = PlainNames(self.module)
+        parameters = {plain(name) for name, _ in self.module.named_parameters(remove_duplicate=False)}
+        first_at: dict[Any, tuple[str, str]] = {}
         for key, node in stored.items():
             value: Any = live.get(key)
-            if isinstance(node, dict) and "$tensor" in node and not is_lazy(value):
-                entry = decoder.entries[node["$tensor"]["name"]]
-                was[key] = f"{entry.dtype}{entry.shape}"
-                if isinstance(value, Tensor):
-                    now[key] = f"{dtype_name(value)}{list(value.shape)}"
+            if not isinstance(node, dict) or "$tensor" not in node:
+                continue
+            if is_lazy(value) or key.endswith(_EXTRA_STATE):
+                continue
+            entry = decoder.entries[node["$tensor"]["name"]]
+            was[key] = f"{entry.dtype}{entry.shape}"
+            if isinstance(value, Tensor) and value.layout is torch.strided:
+                now[key] = f"{dtype_name(value)}{list(value.shape)}"
+                first, checksum = first_at.setdefault(memory_key(value), (key, entry.checksum))
+                if checksum != entry.checksum and key in parameters:  # one of the two would be lost
+                    now[key] = f"tied to {first}"
         misfits = [key for key in was | now if was.get(key) != now.get(key)]
         if misfits:
             rows = [f"  {key}: was {was.get(key, 'absent')}, now {now.get(key, 'absent')}" for key in misfits]
@@ -83,7 +97,17 @@ class ModuleState:
 
     def _buffer_shapes(self) -> dict[str, Any]:
         plain = PlainNames(self.module)
-        return {plain(name): b.shape for name, b in self.module.named_buffers() if not is_lazy(b)}
+        buffers = self.module.named_buffers(remove_duplicate=False)
+        return {plain(name): (b.shape, b.dtype) for name, b in buffers if not is_lazy(b)}
+
+
+def _decode_weight(node: Any, live: Any, decoder: Decoder) -> Any:
+    weight = decoder.decode(node, live)
+    is_broadcast = isinstance(live, Tensor) and not is_lazy(live) and 0 in live.stride()
+    # Nothing can be copied into a broadcast tensor, and nothing need be while it is a constant.
+    return (
+        live if is_broadcast and not live.is_sparse and torch.equal(weight.to(live.device), live) else weight
+    )
 
 
 class PlainNames:

@@ -40,12 +40,13 @@ class ValueState:
         restored = decoder.decode(stored, self.value)
         if restored is not self.value:
             self.value.data = restored.data
+            self.value.requires_grad_(restored.requires_grad)
 
 
 def generator_state(generator: Any) -> ObjectState | None:
     if isinstance(generator, torch.Generator):
         return ObjectState(generator.get_state, generator.set_state)
-    if isinstance(generator, random.Random):
+    if isinstance(generator, random.Random) and not isinstance(generator, random.SystemRandom):
         return ObjectState(generator.getstate, generator.setstate)
     if isinstance(generator, np.random.RandomState):
         return ObjectState(lambda: generator.get_state(legacy=False), generator.set_state)
@@ -58,9 +59,13 @@ def generator_state(generator: Any) -> ObjectState | None:
 def object_state(name: str, tracked: Any) -> ObjectState | ValueState:
     if isinstance(tracked, torch.Tensor):
         return ValueState(name, tracked)
+    if isinstance(tracked, type):
+        raise OnwardError(
+            f"`{name}` is the class {tracked.__name__}, which cannot be tracked. Build one first."
+        )
     if hasattr(tracked, "state_dict") and hasattr(tracked, "load_state_dict"):
         return ObjectState(tracked.state_dict, tracked.load_state_dict)
     raise OnwardError(
         f"`{name}` is not an argument of Run, and its {type(tracked).__name__} cannot be tracked: that takes "
-        "state_dict() and load_state_dict(), a tensor or a random generator. Keep plain values in run.state."
+        "state_dict() and load_state_dict(), a tensor or a seeded generator. Keep plain values in run.state."
     )

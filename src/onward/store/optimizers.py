@@ -4,13 +4,15 @@
 parameter's type, which loses bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from onward.errors import OnwardError
+from onward.store.objects import ValueState
 from onward.store.values import Decoder, Encoder
 
 
@@ -52,7 +54,7 @@ class OptimizerState:
                 "Nothing was written. Give `Run` the same models under the same names as before."
             )
         for name, node in stored["loose"].items():
-            loose[name].data = decoder.decode(node, loose[name]).data
+            ValueState(name, loose[name]).restore(node, decoder)
         if not self.keeps_its_groups:
             self._restore_groups(
                 [group | {"params": [parameters[n] for n in group["params"]]} for group in groups]
@@ -83,4 +85,18 @@ class OptimizerState:
                     target[key].copy_(value)
                 else:
                     target[key] = value
-        live.extend(groups[len(live) :])
+        if added := groups[len(live) :]:
+            live.extend(added)
+            vars(self.optimizer)["add_param_group"] = partial(_add_unless_restored, self.optimizer, added)
+
+
+def _add_unless_restored(optimizer: Optimizer, restored: list[dict[str, Any]], param_group: Any) -> None:
+    """Code at the top of an epoch runs again after a restore, and torch refuses a group that it has."""
+    given = param_group["params"]
+    if isinstance(given, Iterator):
+        given = param_group["params"] = list(given)
+    entries = [given] if isinstance(given, Tensor) else given
+    members = {entry[1] if isinstance(entry, tuple) else entry for entry in entries}  # named or not
+    present = {id(group) for group in optimizer.param_groups}
+    if not any(id(group) in present and set(group["params"]) == members for group in restored):
+        type(optimizer).add_param_group(optimizer, param_group)

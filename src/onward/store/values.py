@@ -6,13 +6,13 @@ What JSON lacks becomes an object with one key that starts with "$": `{"$tuple":
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PosixPath
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from onward.errors import OnwardError
 from onward.store.manifest import DTYPES, TensorEntry
@@ -49,7 +49,9 @@ class Encoder:
         if kind is float:
             return value if math.isfinite(value) else {"$float": repr(value)}
         if isinstance(value, Tensor):
-            return self._tensor(value, path)
+            node, is_parameter = self._tensor(value, path), isinstance(value, nn.Parameter)
+            trains = value.requires_grad and value.is_leaf
+            return {"$leaf": [is_parameter, trains, node]} if is_parameter or trains else node
         if len(path) > _MAX_DEPTH:
             raise self._refusal(path[:3], f"contains itself, or is nested over {_MAX_DEPTH} levels deep")
         if kind is list:
@@ -92,6 +94,11 @@ class Encoder:
             raise self._refusal(path, f"is a NumPy value of type {dtype}")
         if isinstance(value, np.generic) and dtype.kind in "biufU" and dtype != np.longdouble:
             return {"$scalar": [dtype.str, self.encode(value.item(), path)]}
+        if isinstance(value, np.bytes_) and not value:  # which has no array of its own type
+            return {"$scalar": [dtype.str, ""]}
+        order = _axes_by_stride(value.strides)
+        if not value.flags.c_contiguous and order != sorted(order):
+            return {"$transposed": [np.argsort(order).tolist(), self._numpy(value.transpose(order), path)]}
         raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
         tensor = torch.from_numpy(raw if raw.flags.writeable else raw.copy())
         shape = None if isinstance(value, np.generic) else list(value.shape)
@@ -110,14 +117,14 @@ class Encoder:
             raise self._refusal(path, f"is a {type(tensor).__name__} of {tensor.dtype}")
         key = memory_key(tensor)
         if key not in self._names:
-            name = ".".join(map(str, path)) or "value"
+            name = ".".join(map(str, path)).encode(errors="replace").decode() or "value"
             while name in self.tensors or name == "__metadata__":  # which safetensors reserves
                 name += "'"
             self._names[key] = name
             self.tensors[name] = tensor
         node: dict[str, Any] = {"name": self._names[key]}
-        if not tensor.is_contiguous():  # kernels add in another order for another layout
-            node["order"] = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+        if not tensor.is_contiguous():
+            node["order"] = _axes_by_stride(tensor.stride())
         if not tensor.is_cpu:
             node["device"] = tensor.device.type
         return {"$tensor": node}
@@ -164,6 +171,12 @@ class Decoder:
         match tag:
             case "$tensor":
                 return self._tensor(body, live)
+            case "$leaf":
+                is_parameter, trains, node = body
+                tensor = self.decode(node, live)
+                if is_parameter and tensor is not live:
+                    return nn.Parameter(tensor, trains)
+                return tensor.requires_grad_(trains)
             case "$defaultdict":
                 return self._refill(live, defaultdict(_FACTORIES[body[0]], self._pairs(body[1], live)))
             case "$deque":
@@ -174,7 +187,12 @@ class Decoder:
                     indices, values, shape, is_coalesced=coalesced, check_invariants=True
                 )
             case "$complex128":
-                return torch.view_as_complex(self.decode(body))
+                tensor = torch.view_as_complex(self.decode(body))
+                if not self._may_fill(live, tensor.dtype, list(tensor.shape)):
+                    return tensor
+                return live.requires_grad_(False).copy_(tensor)
+            case "$transposed":
+                return self._refill(live, self.decode(body[1]).transpose(body[0]))
             case "$array":
                 array = self.decode(body[2]).numpy().view(np.dtype(body[0]))
                 return array[0] if body[1] is None else self._refill(live, array.reshape(body[1]))
@@ -213,12 +231,15 @@ class Decoder:
         if name not in self._loaded:
             entry = self.entries[name]
             dtype = getattr(torch, entry.dtype)
-            if not (_can_hold(live, dtype, entry.shape) and self._claim(live.data_ptr())):
+            if not self._may_fill(live, dtype, entry.shape):
                 order = node.get("order", range(len(entry.shape)))
                 live = torch.empty_permuted(entry.shape, list(order), dtype=dtype, device=_device_for(node))
-            self._read_into(name, live)
+            self._read_into(name, live.requires_grad_(False))
             self._loaded[name] = live
         return self._loaded[name]
+
+    def _may_fill(self, live: Any, dtype: torch.dtype, shape: list[int]) -> bool:
+        return _can_hold(live, dtype, shape) and self._claim(live.data_ptr())
 
     def _claim(self, address: int) -> bool:
         """Two names for one object now may have had different values in the checkpoint."""
@@ -236,12 +257,19 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 }
 
 
+def _axes_by_stride(strides: Sequence[int]) -> list[int]:
+    """A layout is kept, because kernels add in another order for another one. A broadcast has none."""
+    if 0 in strides:
+        return list(range(len(strides)))
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
 def _alike(array: Any, dtype: Any, shape: Iterable[int]) -> bool:
     return bool(array.dtype == dtype and tuple(array.shape) == tuple(shape))
 
 
 def _can_hold(live: Any, dtype: torch.dtype, shape: list[int]) -> bool:
-    if not isinstance(live, Tensor) or live.layout is not torch.strided or torch.nn.parameter.is_lazy(live):
+    if not isinstance(live, Tensor) or live.layout is not torch.strided or nn.parameter.is_lazy(live):
         return False
     return _alike(live, dtype, shape) and live.grad_fn is None and 0 not in live.stride()
 
