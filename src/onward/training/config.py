@@ -36,6 +36,10 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def parse_config(text: str, source: str) -> dict[str, Any]:
+    # Text copied from a web page has these, and YAML takes them for letters.
+    if hidden := re.search(r"(?m)^ *([\w.]+: *)?[\xa0\u202f\u3000]", text):
+        line = text.count("\n", 0, hidden.end()) + 1
+        raise OnwardError(f"{source}, line {line}: it holds a no-break space. Type a plain space instead.")
     tree = _parse_yaml(text, source)
     if not isinstance(tree, dict):
         raise OnwardError(f"{source} holds no `key: value` lines. `onward init RECIPE` prints a config.")
@@ -57,10 +61,11 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def nested(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Open up dotted keys."""
+    """Open up dotted keys. `task: NAME` is short for `task.name: NAME`."""
     opened: dict[str, Any] = {}
     for key, value in tree.items():
-        for part in reversed(key.split(".", MAX_DEPTH)):
+        path = "task.name" if key == "task" and isinstance(value, str) else key
+        for part in reversed(path.split(".", MAX_DEPTH)):
             value = {part: value}
         opened = merged(opened, value)
     return opened
@@ -104,10 +109,10 @@ def _parse_yaml(text: str, source: str) -> Any:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         place = f"{source}, line {mark.line + 1}" if mark else source
         reason = problem or str(error).partition("\n")[0]
-        raise OnwardError(
-            f"{place}: not valid YAML ({reason}). "
-            "Indent with spaces, and quote text that holds any of :*[]{}#."
-        ) from None
+        cure = "Indent with spaces, and quote text that holds any of :*[]{}#."
+        if mark and text.startswith("```", mark.index):
+            cure = "Remove the lines of backticks, which are Markdown's."
+        raise OnwardError(f"{place}: not valid YAML ({reason}). {cure}") from None
     except RecursionError:
         raise OnwardError(f"{source} is nested over {MAX_DEPTH} levels deep. Flatten it.") from None
     budget = iter(range(MAX_VALUES))  # aliases can make a small file stand for a huge tree

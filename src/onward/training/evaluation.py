@@ -64,8 +64,10 @@ class _Tally:
             self._terms[name][0] += term.item()
             self._terms[name][1] += counts.get(name, examples)
         for name, value in loss.log.items():
-            self._logged[name][0] += float(value) * examples
-            self._logged[name][1] += examples
+            value = loggable(name, value)
+            if isinstance(value, Tensor | int | float):  # text and lists have no mean
+                self._logged[name][0] += float(value) * examples
+                self._logged[name][1] += examples
         for name, output in loss.outputs.items():
             self._outputs[name].append(output.cpu() if isinstance(output, Tensor) else output)
 

@@ -28,7 +28,9 @@ class Job:
 
     def config(self) -> dict[str, Any]:
         task = {"name": name_of(type(self.task)), **task_values(self.task)}
-        return {"task": task, **self.settings.model_dump(mode="json")}
+        location = self.settings.dir
+        resolved = location if "://" in location else os.path.abspath(os.path.expanduser(location))
+        return {"task": task, **self.settings.model_dump(mode="json"), "dir": resolved}
 
     def identity(self) -> dict[str, Any]:
         return {"task": type(self.task).__name__, **task_identity(self.task), **self.settings.identity()}
@@ -53,7 +55,9 @@ def job_from_name(what: str, overrides: Mapping[str, Any], interpolate: bool = F
 
 
 def job_from_task(task: Task, values: Mapping[str, Any]) -> Job:
-    return Job(task, _settings(type(task), nested(values), []))
+    settings = _settings(type(task), nested(values), [])
+    seeds.seed(settings.seed)
+    return Job(task, settings)
 
 
 def _stored_config(location: str) -> dict[str, Any]:
@@ -69,7 +73,6 @@ def _stored_config(location: str) -> dict[str, Any]:
 
 def _job(tree: dict[str, Any]) -> Job:
     values = tree.pop("task", None)
-    values = {"name": values} if isinstance(values, str) else values
     if not isinstance(values, Mapping) or not isinstance(values.get("name"), str):
         raise OnwardError("The setting task.name is missing. Give a recipe, file.py:Class or module:Class.")
     task_class = find_task(values["name"])

@@ -36,6 +36,7 @@ Whole = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**63)]
 Positive = Annotated[Whole, Field(gt=0)]
 Number = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
 Beta = Annotated[Number, Field(lt=1)]
+Every = Annotated[int | str, BeforeValidator(_not_a_switch)]
 Word = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -62,19 +63,19 @@ class ScheduleSettings(Section):
 
 
 class EvalSettings(Section):
-    every: Annotated[int | str, _checked_by(parse_interval, "eval.every")] = "1epoch"
+    every: Annotated[Every, _checked_by(parse_interval, "eval.every")] = "1epoch"
     best: str = "loss"
     mode: Annotated[Literal["min", "max"] | None, Word] = None
 
 
 class CheckpointSettings(Section):
-    every: Annotated[int | str, _checked_by(parse_interval, "checkpoint.every", may_be_time=True)] = "10min"
+    every: Annotated[Every, _checked_by(parse_interval, "checkpoint.every", may_be_time=True)] = "10min"
     keep: Positive = 3
     leave_out_frozen: bool = False
 
 
 class LogSettings(Section):
-    every: Annotated[int | str, _checked_by(parse_interval, "log.every")] = 10
+    every: Annotated[Every, _checked_by(parse_interval, "log.every")] = 10
 
 
 class Settings(Section):

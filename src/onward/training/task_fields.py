@@ -37,7 +37,11 @@ def build_task(task: type[Task], settings: BaseModel) -> Task:
 
 
 def task_values(task: Task) -> dict[str, Any]:
-    return {_key(field): _plain(getattr(task, field.name)) for field in _fields(type(task))}
+    hints = _hints(type(task))
+    return {
+        _key(field): _plain(_as_path(getattr(task, field.name), hints[field.name]))
+        for field in _fields(type(task))
+    }
 
 
 def task_identity(task: Task) -> dict[str, Any]:
@@ -72,6 +76,15 @@ def _is_required(field: dataclasses.Field[Any]) -> bool:
 
 def _holds_paths(hint: Any) -> bool:
     return hint is Path or any(map(_holds_paths, typing.get_args(hint)))
+
+
+def _as_path(value: Any, hint: Any) -> Any:
+    """A task made in Python may hold text where its field says `Path`."""
+    if not _holds_paths(hint) or str in typing.get_args(hint):
+        return value
+    if type(value) in (list, tuple):
+        return [_as_path(item, hint) for item in value]
+    return Path(value) if isinstance(value, str) else value
 
 
 def _resolved(value: Any) -> Any:

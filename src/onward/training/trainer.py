@@ -13,7 +13,8 @@ from torch import nn
 
 from onward import seeds
 from onward.data.plan import Batching, Plan, fingerprint, size_of
-from onward.errors import OnwardError
+from onward.errors import DamageError, OnwardError, RunFailure
+from onward.loop.orders import where_to_run
 from onward.record.progress import Progress, format_values, say
 from onward.record.window import Latest
 from onward.run import Run, TrainerLink
@@ -30,7 +31,7 @@ from onward.training.objective import Objective
 from onward.training.schedules import rate_factor
 from onward.training.task import Task
 from onward.training.update import Update
-from onward.training.validation import BEST, Validation
+from onward.training.validation import BEST, Validation, forget_outdated_best
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,11 @@ class Trainer:
         with self._open_run(accept_changes, began) as self.run:
             run = self.run
             self.total = self.plan.last_step(run._boundary.position, settings.epochs, settings.steps)
-            with Progress(run.step, self.total) as progress:
+            resume = run._boundary.resume
+            had_ended = resume.manifest and resume.manifest.progress.ended
+            if had_ended and run.step >= self.total and not resume.changes:
+                self._whole_best()  # before the log is cut back, which would cost it the test scores
+            with Progress(run.step, self.total) as self._progress:
                 for step in run.steps(
                     self.data["train"],
                     settings.batch_size,
@@ -99,13 +104,18 @@ class Trainer:
                     rate = settings.optimizer.lr * rate_factor(settings.schedule, run.step, self.total)
                     self.update.apply(run, step, rate)
                     run.log(lr=Latest(rate), epoch=Latest(run.epoch))
-                    progress.show(run.step + 1, run._boundary.journal.latest.get("train", {}))
             return self._conclude()
 
     def _between_steps(self) -> None:
-        boundary = self.run._boundary
+        run, boundary = self.run, self.run._boundary
+        if self._files is not None:  # the first boundary of this start
+            forget_outdated_best(run, boundary.resume.changes)
+        else:
+            self._progress.show(run.step, boundary.journal.latest.get("train", {}))
         if self.validation:
-            self.validation.run_if_due(self.run, self.run.step >= self.total, boundary.stops.is_due)
+            # Left alone, now() would be the last step's, or this one's if the run has just resumed.
+            seeds.set_now(seeds.Moment(run.step, run.epoch))
+            self.validation.run_if_due(run, run.step >= self.total, boundary.stops.is_due)
         if self._files is not None:
             boundary.journal.write_files(self._files)
             self._files = None
@@ -116,9 +126,14 @@ class Trainer:
         scores, chosen = {}, run.step
         if best := run.state.get(BEST):
             scores["valid"], chosen = best["scores"], best["step"]
-        if chosen != run.step:
-            with Checkpoint(folder, chosen) as checkpoint:
+        elif (last := run._boundary.saver.last) and BEST in last.kept:
+            run.keep(BEST)  # validation was given up on the way, and an export must not take its old best
+        if checkpoint := self._whole_best():
+            with checkpoint:
                 restore_part(checkpoint, "model", ModuleState("model", self.model).restore_weights)
+            seeds.set_now(
+                seeds.Moment(chosen, checkpoint.manifest.progress.epoch)
+            )  # as when it was validated
         if "test" in self.data:
             scores["test"] = self._evaluation("test").scores()
             run.log("test", checkpoint=chosen, **scores["test"])
@@ -126,6 +141,24 @@ class Trainer:
         for split, values in scores.items():
             say(f"checkpoint {chosen}  {split}  {format_values(values)}")
         return Result(self.model.eval(), run.step, scores)
+
+    def _whole_best(self) -> Checkpoint | None:
+        """None where the model already holds the weights to go on with."""
+        run, folder = self.run, self.run._boundary.folder
+        best = run.state.get(BEST)
+        if not best or best["step"] == run.step:
+            return None
+        try:
+            checkpoint = Checkpoint(folder, best["step"])
+            checkpoint.verify()
+        except (DamageError, OSError) as error:
+            raise RunFailure(
+                f"{folder} has finished, but its best checkpoint (step {best['step']}) is damaged.\n"
+                f"{error}.\n"
+                f"Copy it back from a backup and give the same command again, or use the weights of step "
+                f"{run.step}: onward export {folder} --checkpoint last --out DIR"
+            ) from None
+        return checkpoint
 
     def _open_run(self, accept_changes: bool, began: float) -> Run:
         settings = self.settings
@@ -141,7 +174,7 @@ class Trainer:
             threads=settings.threads,
             time_limit=settings.time_limit,
             accept_changes=accept_changes,
-            _link=TrainerLink(identity, time.monotonic() - began, self._between_steps),
+            _link=TrainerLink(identity, time.monotonic() - began, self._between_steps, self.task),
             model=self.model,
             optimizer=self.update.optimizer,
             scaler=self.update.scaler,
@@ -149,7 +182,7 @@ class Trainer:
 
     def _fix_what_the_first_start_chose(self) -> None:
         """Before the data is prepared, because a mean over it depends on the thread count too."""
-        newest = next(readable(open_folder(self.settings.dir)), None)
+        newest = next(readable(open_folder(where_to_run(self.settings.dir))), None)
         earlier = newest.manifest.identity if newest else {}
         self.settings.slices = self.settings.slices or earlier.get("slices") or 1
         self.settings.threads = self.settings.threads or earlier.get("threads") or torch.get_num_threads()

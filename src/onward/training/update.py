@@ -35,12 +35,13 @@ class Update:
         # A forward pass that is not finite also poisons batch norm's statistics.
         buffers = Buffers([self._objective.model]) if self._skips else None
         loss = self._backward(run, step)
-        if self.scaler:
-            self.scaler.unscale_(self.optimizer)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        scaler = self.scaler if gradients else None  # it raises on a step with nothing to learn from
+        if scaler:
+            scaler.unscale_(self.optimizer)
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         is_finite = math.isfinite(norm)
-        if not math.isfinite(loss) or not (is_finite or self.scaler):
+        if not math.isfinite(loss) or not (is_finite or scaler):
             if buffers is None:
                 raise _not_finite("gradient" if math.isfinite(loss) else "loss", run.step, step)
             buffers.put_back()
@@ -53,15 +54,15 @@ class Update:
             for group in self.optimizer.param_groups:
                 group["lr"] = rate
             self.optimizer.step()
-        if self.scaler:
-            self.scaler.update()  # after an overflow, which skips the step, it halves the scale
+        if scaler:
+            scaler.update()  # after an overflow, which skips the step, it halves the scale
         self.optimizer.zero_grad()
 
     def _backward(self, run: Run, step: Step) -> float:
         """Each slice adds its share of the whole step's mean, so the slices need no weighing after."""
         counts = self._objective.counts(step._batches.values())
         examples = sum(map(len, step._examples))
-        total = 0.0
+        total, unused = 0.0, {name for name, count in counts.items() if count}
         for batch in step._pass(weigh=False):
             share = step._place()[1] / examples
             loss = self._objective.compute(batch)
@@ -70,6 +71,7 @@ class Update:
             else:
                 terms = {name: term / max(1, counts.get(name, examples)) for name, term in loss.terms.items()}
                 extras = dict(loss.log)
+                unused -= terms.keys()
             values: dict[str, Any] = with_total(terms)
             if values["loss"].requires_grad:
                 (self.scaler.scale(values["loss"]) if self.scaler else values["loss"]).backward()
@@ -77,6 +79,12 @@ class Update:
             if math.isfinite(value):
                 # The log weighs each slice by its share again.
                 run.log("train", **(extras | {name: term.item() / share for name, term in values.items()}))
+        if unused:
+            task = type(self._objective.task).__name__
+            raise OnwardError(
+                f"{task}.counts() counts {min(unused)!r}, but {task}.loss() gives no term of that name. "
+                f"Return onward.Loss({{{min(unused)!r}: the sum over those items}}), or drop the count."
+            )
         return total
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from onward.errors import OnwardError, suggestion
@@ -13,7 +13,18 @@ from onward.training.evaluation import Evaluation
 from onward.training.settings import EvalSettings
 
 BEST = "best"
-_LOWER_IS_BETTER = re.compile(r"loss|err|perplexity|bits|(?<![a-z])(ppl|nll|bpd|r?mse|mae|wer|cer)(?![a-z])")
+_VALIDATED = "validated"
+_YARDSTICK = {"validation data", "eval.best", "eval.mode"}
+_LOWER_IS_BETTER = re.compile(
+    r"(?<![a-z])((log)?loss|err|errors?|perplexity|bits|ppl|nll|bp[bcd]|r?mse|mae|wer|cer)(?![a-z])"
+)
+
+
+def forget_outdated_best(run: Run, changed: Collection[str]) -> None:
+    """A score on other data, or of another kind, is no record to beat."""
+    if not _YARDSTICK.isdisjoint(changed):
+        run.state.pop(BEST, None)
+        run.state.pop(_VALIDATED, None)
 
 
 class Validation:
@@ -21,18 +32,20 @@ class Validation:
         self._evaluation = evaluation
         self._every = parse_interval("eval.every", settings.every)
         self._metric = settings.best
-        self._mode = settings.mode or ("min" if _LOWER_IS_BETTER.search(settings.best.lower()) else "max")
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", settings.best).lower()
+        self._mode = settings.mode or ("min" if _LOWER_IS_BETTER.search(words) else "max")
 
     def run_if_due(self, run: Run, is_last: bool, should_stop: Callable[[], bool]) -> None:
         """A validation cut short by a stop leaves no mark, so the resumed run does it first."""
         is_due = is_last or self._every.is_due(run.step, run.epoch, run.batch_index)
-        if not is_due or run.state.get("validated") == run.step:
+        latest = run.state.get(_VALIDATED)
+        if latest == run.step or not (is_due or latest is None):
             return
         if (scores := self._evaluation.scores(should_stop)) is None:
             return
         is_best = self._is_best(scores, run.state.get(BEST))
         run.log("valid", **scores)
-        run.state["validated"] = run.step
+        run.state[_VALIDATED] = run.step
         if is_best:
             run.state[BEST] = {"step": run.step, "by": [self._mode, self._metric], "scores": scores}
             run.keep(BEST)
