@@ -1,7 +1,6 @@
 """Commands that read run folders and never change them."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -40,7 +39,7 @@ def diff(a: RunFolder, b: RunFolder) -> None:
 
 def export(
     run: RunFolder,
-    out: Annotated[Path, Option(metavar="DIR", help="Where to write.")],
+    out: Annotated[str, Option(metavar="DIR", help="Where to write.")],
     checkpoint: Annotated[
         str | None, Option(metavar="last|best|N", help="By default the best if there is one, else the last.")
     ] = None,

@@ -1,5 +1,6 @@
 """What the user sees: a bar on a terminal, plain lines anywhere else. All of it goes to standard error."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -11,7 +12,12 @@ _LINE_SECONDS = 10.0
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    try:
+        print(message, file=sys.stderr, flush=True)
+    except BrokenPipeError:
+        # A signal to the whole job also ends the `tee` that reads this, and the run still has to save.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
 def format_values(values: Mapping[str, Any]) -> str:
@@ -28,7 +34,7 @@ class Progress:
         self._began: float | None = None
         self._shown = clock()
         self._bar: Any = None
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
             from rich.console import Console
             from rich.progress import BarColumn, TextColumn
             from rich.progress import Progress as Bar
@@ -36,10 +42,16 @@ class Progress:
             # With no refresh thread, which could hold a lock at the moment a loader worker is forked.
             text = TextColumn("{task.description}", markup=False)
             self._bar = Bar(
-                BarColumn(20), text, console=Console(stderr=True), auto_refresh=False, transient=True
+                BarColumn(20),
+                text,
+                console=Console(stderr=True),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=sys.stdout.isatty(),  # else a task's prints would miss the file they go to
             )
             self._task = self._bar.add_task("", total=total, completed=first)
             self._bar.start()
+            self._bar.console.show_cursor(True)  # a kill would leave it hidden
 
     def show(self, step: int, values: Mapping[str, Any]) -> None:
         now = self._clock()

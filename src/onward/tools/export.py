@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 from torch import Tensor
 
-from onward.errors import OnwardError
+from onward.errors import DamageError, OnwardError
 from onward.loop.journal import explained
 from onward.store.checkpoint import Checkpoint, pick
-from onward.store.folder import Folder, open_folder
+from onward.store.folder import PARTIAL, Folder, open_folder
 from onward.store.layout import ASSETS, CONFIG, is_run, require_run
 from onward.store.manifest import FORMAT
 from onward.store.modules import ModuleState
@@ -22,20 +21,19 @@ _WEIGHTS = "model.safetensors"
 _NOTE = "export.json"
 
 
-def export_run(location: str, out: Path, which: str | None) -> str:
+def export_run(location: str, out: str, which: str | None) -> str:
     folder, target = open_folder(location), open_folder(out)
     require_run(folder)
-    if out.is_file() or is_run(target) or (target.names() and _NOTE not in target.names()):
+    if target.local.is_file() or is_run(target) or (target.names() and _NOTE not in target.names()):
         raise OnwardError(f"{out} is in use, and not by an earlier export. Give --out a new or empty folder.")
-    with pick(folder, which) as checkpoint:
-        modules = [name for name, stored in checkpoint.manifest.objects.items() if stored.kind == "module"]
-        if not modules:
-            raise OnwardError(f"{folder} tracks no module, so it has no weights to export.")
-        main = "model" if "model" in modules else modules[0]
-        weights = {
-            _WEIGHTS if name == main else f"{name}.safetensors": _weights(checkpoint, name)
-            for name in modules
-        }
+    try:
+        with pick(folder, which) as checkpoint:
+            weights = _weight_files(checkpoint)
+    except DamageError as error:
+        raise DamageError(
+            f"{error}.\nNothing was written. `onward check {folder}` lists the whole checkpoints; "
+            "choose one with --checkpoint."
+        ) from None
 
     with explained(target, "write to"):
         note = {"format": FORMAT, "step": checkpoint.step, "digest": checkpoint.manifest.digest}
@@ -47,6 +45,16 @@ def export_run(location: str, out: Path, which: str | None) -> str:
         for file, tensors in weights.items():
             target.write(file, lay_out(file, tensors)[0])
     return f"Wrote step {checkpoint.step} of {folder} to {target.where(_WEIGHTS)}."
+
+
+def _weight_files(checkpoint: Checkpoint) -> dict[str, dict[str, Tensor]]:
+    modules = [name for name, stored in checkpoint.manifest.objects.items() if stored.kind == "module"]
+    if not modules:
+        raise OnwardError(f"{checkpoint.folder} tracks no module, so it has no weights to export.")
+    main = "model" if "model" in modules else modules[0]
+    return {
+        _WEIGHTS if name == main else f"{name}.safetensors": _weights(checkpoint, name) for name in modules
+    }
 
 
 def _weights(checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
@@ -74,4 +82,5 @@ def _rebuilt_weights(checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
 def _files_under(folder: Folder, directory: str) -> Iterator[str]:
     for name in folder.names(directory):
         path = f"{directory}/{name}"
-        yield from [path] if folder.size(path) is not None else _files_under(folder, path)
+        if not name.endswith(PARTIAL):  # left by a kill
+            yield from [path] if folder.size(path) is not None else _files_under(folder, path)

@@ -26,7 +26,9 @@ def read_status(location: str) -> Status | list[Status]:
 def format_status(status: Status | list[Status]) -> str:
     if isinstance(status, list):
         rows = [("run", "step", "state", "digest")]
-        rows += [(run["dir"], str(run["step"]), run["state"], str(run["digest"])[:12]) for run in status]
+        for run in status:
+            step = "-" if run["step"] is None else str(run["step"])
+            rows.append((run["dir"], step, run["state"], (run["digest"] or "-")[:12]))
     else:
         names = {
             step: [name for name, at in status["kept"].items() if at == step]
@@ -55,8 +57,9 @@ def _status_of(folder: Folder) -> Status:
     manifests = [checkpoint.manifest for checkpoint in readable(folder)]
     whole = sorted(manifest.step for manifest in manifests)
     newest = manifests[0] if manifests else None
-    finished = bool(newest and newest.progress.ended)
-    rows = read_rows(folder.local / METRICS, _TAIL_BYTES)
+    rows = list(read_rows(folder.local / METRICS, _TAIL_BYTES))
+    # A finished run that is being trained for longer logs further steps well before it saves one.
+    finished = bool(newest and newest.progress.ended and not any(_is_after(row, newest.step) for row in rows))
     return {
         "dir": str(folder),
         "step": newest and newest.step,
@@ -70,6 +73,10 @@ def _status_of(folder: Folder) -> Status:
         "inexact": newest.inexact if newest else [],
         "metrics": {str(row.pop("split", "")): row for row in rows},
     }
+
+
+def _is_after(row: dict[str, Any], step: int) -> bool:
+    return isinstance(row.get("step"), int) and row["step"] > step
 
 
 def _state(folder: Folder, finished: bool) -> str:

@@ -1,0 +1,84 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from onward import OnwardError, Run, train
+from onward.tools.export import export_run
+from processes import onward
+from runs import checkpoint, contents
+from training.toy import Toy, flip_a_bit
+
+
+def assert_holds(path, model):
+    weights = load_file(path)
+    assert weights.keys() == model.state_dict().keys()
+    torch.testing.assert_close(weights, dict(model.state_dict()), rtol=0, atol=0)
+
+
+@pytest.fixture
+def best():
+    return train(Toy(peak=7), dir="run", steps=10).model
+
+
+def test_the_best_weights_and_the_tasks_files_are_written(best):
+    Path("run/assets/notes/classes.txt.123.partial").touch()
+
+    assert "Wrote step 7" in onward("export", "run", "--out", "out").ok().out
+    assert_holds("out/model.safetensors", best)
+    assert sorted(map(str, contents("out"))) == [
+        "out/export.json",
+        "out/model.safetensors",
+        "out/notes/classes.txt",
+        "out/onward.yaml",
+    ]
+
+
+def test_any_checkpoint_can_replace_an_earlier_export(best):
+    files = set()
+    for which, step in [("last", 10), ("best", 7), ("00000009", 9)]:
+        export_run("run", "out", which)
+        assert json.loads(Path("out/export.json").read_text())["step"] == step
+        files.add(Path("out/model.safetensors").read_bytes())
+
+    assert len(files) == 3
+
+
+def test_a_refused_export_writes_nothing(best):
+    Path("mine").mkdir()
+    Path("mine/model.safetensors").write_text("precious")
+    flip_a_bit(checkpoint("run", 7) / "model.safetensors")
+    before = contents(".")
+
+    for out, which, message in [
+        ("mine", "last", "mine is in use"),
+        ("mine/model.safetensors", "last", "is in use"),
+        ("run", "last", "run is in use"),
+        ("out", "8", "Choose from: last, best, 7, 9, 10"),
+        ("out", None, "(?s)does not match its checksum.*choose one with --checkpoint"),
+    ]:
+        with pytest.raises(OnwardError, match=message):
+            export_run("run", out, which)
+    assert contents(".") == before
+
+
+def test_frozen_weights_that_were_left_out_are_built_again():
+    model = train(Toy(frozen=True), dir="run", steps=3, checkpoint={"leave_out_frozen": True}).model
+    export_run("run", "out", None)
+
+    assert_holds("out/model.safetensors", model)
+
+
+def test_an_own_loops_modules_keep_their_own_keys():
+    model = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 5, bias=False)).bfloat16()
+    model[1].weight = model[0].weight
+    critic = nn.Linear(2, 1)
+    with Run("run", critic=critic, model=model) as run:
+        list(run.batches(steps=1))
+    export_run("run", "out", None)
+
+    assert_holds("out/model.safetensors", model)
+    assert_holds("out/critic.safetensors", critic)
