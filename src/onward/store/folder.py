@@ -3,25 +3,43 @@
 import errno
 import io
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
+
+from onward.errors import OnwardError
+from onward.store.log_pieces import BOARD, INDEX, METRICS, PIECES, encode_index, is_log, join, read_index
+from onward.store.scratch import make_scratch
 
 Pieces = Iterable[bytes | memoryview]
 PARTIAL = ".partial"
+
+
+class Holder(Protocol):
+    """The lock, as its folder sees it."""
+
+    def holds(self) -> bool:
+        """Ask the store whether the lease is still this process's."""
+
+    def guard(self) -> None:
+        """Raise if the lease is lost. Costs nothing while renewals are on time."""
 
 
 class Folder:
     """A run folder on a file system. Names are relative to it and use "/"."""
 
     has_file_locks = True
+    holder: Holder | None = None
 
     def __init__(self, location: str) -> None:
         self.location = location
-        self.local = Path(location).expanduser().absolute()
+        self.root = Path(location).expanduser().absolute()
+        self.local = self.root
         """Where logs are appended to."""
-        self.key = os.path.realpath(self.local)
+        self.key = os.path.realpath(self.root)
         """Equal for two spellings of one folder."""
 
     def __str__(self) -> str:
@@ -32,64 +50,136 @@ class Folder:
 
     def names(self, directory: str = "") -> list[str]:
         try:
-            return sorted(os.listdir(self.local / directory))
+            return sorted(os.listdir(self.root / directory))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def size(self, name: str) -> int | None:
         """None where there is no such file."""
-        path = self.local / name
+        path = self.root / name
         return path.stat().st_size if path.is_file() else None
 
     def open(self, name: str) -> io.BufferedIOBase:
-        return open(self.local / name, "rb")
+        return open(self.root / name, "rb")
 
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()
 
+    def read_if_there(self, name: str) -> bytes | None:
+        try:
+            return self.read(name)
+        except FileNotFoundError:
+            return None
+
     def write(self, name: str, pieces: Pieces) -> None:
         """Replace a file. When this returns it is on disk, and at no time is half of it visible."""
-        path = self.local / name
-        _make_directory(path.parent)
-        partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
+        self._guard()
+        _replace(self.root / name, pieces)
+
+    def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
+        """Replace a small file if it still holds `old`. Here another process may slip in between."""
+        if self.read_if_there(name) != old:
+            return False
         try:
-            with open(partial, "wb") as file:
-                file.writelines(pieces)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, path)
-        except OSError:
-            with suppress(OSError):
-                partial.unlink()
-            raise
-        _sync_directory(path.parent)
+            _replace(self.root / name, [new])
+        except FileNotFoundError:  # a successor has removed the partial file
+            return False
+        return True
 
     def remove(self, name: str) -> None:
         """Remove a file or a tree, if it is there."""
-        path = self.local / name
+        self._guard()
+        path = self.root / name
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
 
     def move(self, directory: str, to: str) -> None:
-        _make_directory((self.local / to).parent)
-        os.rename(self.local / directory, self.local / to)
-        _sync_directory((self.local / directory).parent)
+        self._guard()
+        _make_directory((self.root / to).parent)
+        os.rename(self.root / directory, self.root / to)
+        _sync_directory((self.root / directory).parent)
 
     def fetch_logs(self) -> None:
-        """Bring the logs to `local`."""
+        """Bring the logs to `local`. Here there is work only in a copy of a killed run from a bucket."""
+        if not (index := read_index(self.open)):
+            return
+        if self.holder is None:  # a reader changes nothing
+            self.local = make_scratch(self)
+            for log in filter(is_log, self.names()):
+                shutil.copyfile(self.root / log, self.local / log)
+        for log, pieces in index.items():
+            _replace(self.local / log, join(self.open, pieces))
+        if self.holder is not None:
+            # Emptied and not removed, so that a copy back to the bucket overwrites the index there.
+            self.write(INDEX, [encode_index({})])
+            for name in {f"{PIECES}/{name}" for name in self.names(PIECES)} - {INDEX}:
+                self.remove(name)
 
     def sync_logs(self, names: Iterable[str]) -> None:
         """Make what was appended to these logs as safe as a written file."""
-        for name in names:
-            _sync(self.local / name)
-        _sync_directory(self.local)
+        if self.local == self.root:
+            for name in names:
+                _sync(self.root / name)
+            _sync_directory(self.root)
+
+    def share_events(self) -> None:
+        """Let other processes see the events so far, without waiting for a checkpoint."""
+
+    def close_logs(self) -> None:
+        """Leave each log as one whole file."""
+
+    def seize_logs(self) -> None:
+        """Replace the logs with copies, so that a paused writer that has them open appends to nothing."""
+        boards = [name for file in self.names(BOARD) if is_log(name := f"{BOARD}/{file}")]
+        for log in (METRICS, *boards[-1:]):
+            if self.size(log) is not None:
+                with self.open(log) as file:
+                    self.write(log, file)
+
+    def abandon_logs(self) -> None:
+        """The folder has another writer now, so send whatever is still logged nowhere."""
+        self.local = make_scratch(self)
+
+    def _guard(self) -> None:
+        if self.holder is not None:
+            self.holder.guard()
 
 
 def open_folder(location: str | os.PathLike[str]) -> Folder:
-    return Folder(os.fspath(location))
+    location = os.fspath(location)
+    if match := re.match(r"s3://?", location, re.IGNORECASE):  # pathlib drops the second slash
+        try:
+            from onward.store.s3.folder import S3Folder
+        except ImportError as error:
+            raise OnwardError(
+                f"{location} needs the S3 libraries ({error}). Install them: pip install 'onward[s3]'"
+            ) from None
+        return S3Folder(f"s3://{location[match.end() :]}")
+    if match := re.match(r"[A-Za-z][\w+.-]*://", location):
+        raise OnwardError(
+            f"{location}: Onward cannot use {match[0]} addresses. Give a path, which may lie in a mounted "
+            "bucket, or s3://bucket/path. AWS_ENDPOINT_URL selects any store that speaks S3."
+        )
+    return Folder(location)
+
+
+def _replace(path: Path, pieces: Pieces) -> None:
+    _make_directory(path.parent)
+    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
+    try:
+        with open(partial, "wb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError:
+        with suppress(OSError):
+            partial.unlink()
+        raise
+    _sync_directory(path.parent)
 
 
 def _make_directory(path: Path) -> None:

@@ -36,7 +36,7 @@ def require_run(folder: Folder) -> None:
 
 
 def require_run_or_empty(folder: Folder) -> None:
-    if folder.local.is_file():
+    if folder.size("") is not None:
         raise OnwardError(f"{folder} is a file, and a run needs a folder. Choose another name.")
     foreign = [name for name in folder.names() if name not in _HARMLESS and not name.endswith(PARTIAL)]
     if foreign and not is_run(folder):

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import OnwardError, RunFailure
-from onward.store.folder import Folder
+from onward.store.folder import PARTIAL, Folder
 from onward.store.layout import LEASE, LOCK
 
 _DEFAULT_LEASE_SECONDS = 30.0
@@ -31,10 +31,15 @@ _descriptors: set[int] = set()
 class Lock:
     def __init__(self, folder: Folder, say: Callable[[str], None]) -> None:
         self._folder = folder
-        self._made = [path for path in (folder.local, *folder.local.parents) if not path.exists()]
-        self._released = threading.Event()
-        self._descriptor = self._lock_file()
+        self._say = say
         self._seconds = _lease_seconds()
+        self._made: list[Path] = []
+        self._released = threading.Event()
+        # On a mounted bucket a rename is not atomic, so a check must not fall inside a renewal.
+        self._turn = threading.Lock()
+        self._lost_to: dict[str, Any] | None = None
+        self._renewed_at = 0.0
+        self._descriptor = self._lock_file()
         self._lease: dict[str, Any] = {
             "host": socket.gethostname(),
             "pid": os.getpid(),
@@ -46,64 +51,111 @@ class Lock:
             "renewals": 0,
         }
         try:
-            self._take_lease(say)
+            may_wake = self._take_lease()
         except BaseException:
             _close(self._descriptor)
             raise
+        folder.holder = self
         self._renewer = threading.Thread(target=self._keep_renewing, name="onward-lease", daemon=True)
         self._renewer.start()
+        if may_wake:
+            try:
+                folder.seize_logs()
+            except BaseException:
+                self.release()
+                raise
+
+    def holds(self) -> bool:
+        with self._turn:
+            return not self._released.is_set() and self._read_own() is not None
 
     def check(self) -> None:
-        holder = _read_lease(self._folder)
-        if self._released.is_set() or holder.get("token") != self._lease["token"]:
+        if not self.holds():
             raise RunFailure(
-                f"{self._folder} now belongs to {_describe(holder)}, so this one stops without saving. "
-                "Make sure that only one job uses the folder, and give the same command again."
+                f"{self._folder} now belongs to {_describe(self._lost_to)}, so this one stops without "
+                "saving. Make sure that only one job uses the folder, and give the same command again."
             )
 
+    def guard(self) -> None:
+        # By the wall clock, because the monotonic one stands still while a machine is suspended.
+        is_overdue = abs(time.time() - self._renewed_at) > self._seconds / 2
+        if self._lost_to is not None or (is_overdue and not self._released.is_set()):
+            self.check()
+
     def release(self) -> None:
-        self._released.set()
-        self._renewer.join()
-        with suppress(OSError):
-            if _read_lease(self._folder).get("token") == self._lease["token"]:
-                self._folder.remove(LEASE)
-            if set(self._folder.names()) <= {LOCK}:  # a run that never began leaves no trace
+        try:
+            self._folder.close_logs()
+        except OSError as error:
+            self._say(f"The logs of {self._folder} are safe, but stay in pieces until its next run: {error}")
+        finally:
+            self._released.set()
+            self._renewer.join()
+            with suppress(OSError):
+                self._remove_traces()
+            _close(self._descriptor)
+
+    def _remove_traces(self) -> None:
+        if self._read_own() is not None:
+            self._folder.remove(LEASE)
+            if self._folder.has_file_locks and set(self._folder.names()) <= {LOCK}:  # the run never began
                 self._folder.remove(LOCK)
                 for path in self._made:
                     path.rmdir()
-        _close(self._descriptor)
 
     def _lock_file(self) -> int | None:
         """None where the store has no file locks."""
         if not self._folder.has_file_locks:
             return None
-        self._folder.local.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self._folder.local / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        root = self._folder.root
+        self._made = [path for path in (root, *root.parents) if not path.exists()]
+        root.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(root / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         _descriptors.add(descriptor)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             _close(descriptor)
             if error.errno in (errno.EAGAIN, errno.EACCES):
-                raise self._refusal(_read_lease(self._folder)) from None
+                raise self._refusal(self._folder.read_if_there(LEASE)) from None
             return None
-        return descriptor
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), os.stat(root / LOCK)):
+                return descriptor
+        _close(descriptor)  # the last holder removed this file on leaving, so its lock keeps nobody out
+        return None
 
-    def _take_lease(self, say: Callable[[str], None]) -> None:
-        holder = _read_lease(self._folder)
-        if holder and not self._is_surely_dead(holder):
-            seconds = holder["seconds"]
-            say(f"{self._folder} was last held by {_describe(holder)}. Waiting up to {seconds:g} s for it.")
-            deadline = time.monotonic() + seconds
-            while time.monotonic() < deadline and (latest := _read_lease(self._folder)):
-                if latest != holder:
-                    raise self._refusal(latest)
-                time.sleep(seconds / _RENEWALS_PER_LEASE / 5)
-        self._write_lease()
-        if self._descriptor is None:  # of two that start together, the last to write wins
+    def _take_lease(self) -> bool:
+        """Whether it was taken from a holder that may only be paused."""
+        found = self._folder.read_if_there(LEASE)
+        holder = _parse(found)
+        may_wake = bool(holder) and not self._is_surely_dead(holder)
+        if may_wake:
+            found = self._wait_out(found, holder)
+        if found is not None:
+            for name in self._folder.names():
+                if name.startswith(LEASE) and name.endswith(PARTIAL):  # a renewal that must never land
+                    self._folder.remove(name)
+        is_taken = self._write_lease(found)
+        if is_taken and (self._descriptor is None or may_wake):
+            # Where the swap is not atomic, of two that start together the last to write wins.
             time.sleep(min(0.5, self._seconds / _RENEWALS_PER_LEASE))
-            if (latest := _read_lease(self._folder)).get("token") != self._lease["token"]:
+            is_taken = _parse(self._folder.read_if_there(LEASE)).get("token") == self._lease["token"]
+        if not is_taken:
+            raise self._refusal(self._folder.read_if_there(LEASE))
+        return may_wake and found is not None
+
+    def _wait_out(self, found: bytes | None, holder: dict[str, Any]) -> bytes | None:
+        """The lease once it has run out, or None if its holder gives it up meanwhile."""
+        seconds = holder["seconds"]
+        self._say(f"{self._folder} was last held by {_describe(holder)}. Waiting up to {seconds:g} s for it.")
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            time.sleep(seconds / _RENEWALS_PER_LEASE / 5)
+            if (latest := self._folder.read_if_there(LEASE)) is None:
+                return None
+            if latest != found:
                 raise self._refusal(latest)
+        return found
 
     def _is_surely_dead(self, holder: dict[str, Any]) -> bool:
         if holder.get("host") != self._lease["host"]:
@@ -113,35 +165,47 @@ class Lock:
         return holder.get("pid_space") == self._lease["pid_space"] and not _is_alive(holder["pid"])
 
     def _keep_renewing(self) -> None:
-        while not self._released.wait(self._seconds / _RENEWALS_PER_LEASE):
-            try:
-                self.check()
-                self._lease["renewals"] += 1
-                self._write_lease()
-            except RunFailure:
-                return
-            except OSError:  # the next save will report it, if it lasts
-                continue
+        while self._lost_to is None and not self._released.wait(self._seconds / _RENEWALS_PER_LEASE):
+            with suppress(OSError):  # the next save will report it, if it lasts
+                with self._turn:
+                    if (own := self._read_own()) is not None:
+                        self._lease["renewals"] += 1
+                        self._write_lease(own)
+                self._folder.share_events()
 
-    def _write_lease(self) -> None:
-        self._folder.write(LEASE, [json.dumps(self._lease).encode()])
+    def _read_own(self) -> bytes | None:
+        """The stored lease, if it is this one. Once lost, it is lost for good."""
+        if self._lost_to is None:
+            found = self._folder.read_if_there(LEASE)
+            if (holder := _parse(found)).get("token") == self._lease["token"]:
+                return found
+            self._lost_to = holder
+            self._folder.abandon_logs()
+        return None
 
-    def _refusal(self, holder: dict[str, Any]) -> OnwardError:
+    def _write_lease(self, over: bytes | None) -> bool:
+        began = time.time()
+        if is_written := self._folder.swap(LEASE, over, json.dumps(self._lease).encode()):
+            self._renewed_at = began
+        return is_written
+
+    def _refusal(self, lease: bytes | None) -> OnwardError:
         return OnwardError(
-            f"{self._folder} is in use by {_describe(holder)}. "
+            f"{self._folder} is in use by {_describe(_parse(lease))}. "
             "Nothing was written. Stop that process, wait for it, or train in another folder."
         )
 
 
-def _read_lease(folder: Folder) -> dict[str, Any]:
+def _parse(text: bytes | None) -> dict[str, Any]:
+    """Empty for a lease that is missing or unreadable, which holds nobody back."""
     try:
-        lease = json.loads(folder.read(LEASE))
+        lease = json.loads(text or b"")
         return {**lease, "pid": int(lease["pid"]), "seconds": min(float(lease["seconds"]), 3600.0)}
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return {}
 
 
-def _describe(holder: dict[str, Any]) -> str:
+def _describe(holder: dict[str, Any] | None) -> str:
     if not holder:
         return "another process"
     return f"process {holder['pid']} on {holder.get('host')} (since {holder.get('since')})"
