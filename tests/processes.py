@@ -131,6 +131,7 @@ def _child(job, environment, files):
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None
     for descriptor, name in enumerate(("out", "err"), start=1):
         os.dup2(os.open(files / name, os.O_WRONLY | os.O_APPEND), descriptor)
     signal.signal(signal.SIGINT, signal.default_int_handler)

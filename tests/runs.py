@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import xxhash
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
@@ -21,6 +22,17 @@ def saved(folder):
 def manifest(folder, step=None):
     step = saved(folder)[-1] if step is None else step
     return json.loads((checkpoint(folder, step) / "manifest.json").read_text())
+
+
+def signed(fields):
+    """A manifest with a right checksum, as docs/format.md describes it."""
+    text = (
+        fields
+        if isinstance(fields, str)
+        else json.dumps({k: v for k, v in fields.items() if k != "checksum"})
+    )
+    body = text.encode()[:-1]
+    return body + b',"checksum":"%s"}\n' % xxhash.xxh3_128_hexdigest(body).encode()
 
 
 def tensors(folder, step=None):

@@ -20,6 +20,7 @@ from onward.loop.boundary import Boundary, Options
 from onward.loop.feed import Feed
 from onward.loop.intervals import parse_duration, parse_interval
 from onward.parallel.slices import Step
+from onward.store.manifest import MAX_SLICES, MAX_THREADS
 
 Loop = Generator[Any, None, None]
 HandOut = Callable[[Planned, dict[int, Any]], Any]
@@ -65,7 +66,7 @@ class Run:
         options = Options(
             save_every=parse_interval("save_every", save_every, may_be_time=True),
             keep=at_least(1, "keep", keep) or 1,
-            threads=at_least(1, "threads", threads),
+            threads=_up_to(MAX_THREADS, "threads", threads),
             seconds_left=None if limit is None else limit - self._link.seconds_spent,
             accept_changes=accept_changes,
             leave_out_frozen=leave_out_frozen,
@@ -145,7 +146,7 @@ class Run:
 
         A slice weighs as much as its examples, or as `count(slice)`.
         """
-        slices = at_least(1, "slices", slices) or self._boundary.resume.earlier("slices", 1)
+        slices = _up_to(MAX_SLICES, "slices", slices) or self._boundary.resume.earlier("slices", 1)
         batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths)
         feed = Feed(dataset, batching, self._seed, slices, collate, workers)
 
@@ -330,3 +331,9 @@ class Run:
     def _seed_code(self, purpose: str, *numbers: int) -> None:
         seeds.set_now(seeds.Moment(self.step, self.epoch))
         seeds.seed_globals(self._seed, purpose, *numbers)
+
+
+def _up_to(most: int, name: str, value: int | None) -> int | None:
+    if (value := at_least(1, name, value)) and value > most:
+        raise OnwardError(f"{name} is {value}, and can be {most} at most.")
+    return value

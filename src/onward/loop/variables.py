@@ -14,9 +14,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from onward.errors import OnwardError
+from onward.store.manifest import state_digest
 from onward.store.objects import generator_state
 from onward.store.tensor_files import describe
-from onward.store.tracked import state_digest
 from onward.store.values import Encoder
 
 _LIBRARIES = (

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import xxhash
@@ -13,6 +15,8 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_NESTING = 150
+MAX_THREADS = 4096
+MAX_SLICES = 2**20
 
 # torch's name for each type that safetensors has, with that format's name and the size in bytes.
 DTYPES = {
@@ -36,6 +40,7 @@ DTYPES = {
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,200}\.safetensors$")]
+ObjectName = Annotated[str, Field(pattern=r"^(run\.)?\w{1,100}$")]
 _TRAILER = b',"checksum":"%s"}\n'
 _TRAILER_SIZE = len(_TRAILER % (b"0" * 32))
 
@@ -77,7 +82,9 @@ class Progress(_Part):
     offset: Count
     batch_index: Count
     examples: Count
-    grouped_by: Annotated[list[Count | None], Field(min_length=2, max_length=2)] | None
+    grouped_by: (
+        Annotated[list[Annotated[Count, Field(gt=0)] | None], Field(min_length=2, max_length=2)] | None
+    )
     epoch_begun: bool  # the code at the top of the epoch has run
     ended: bool  # the loop ran to its end
     ended_for_good: bool  # by run.finish()
@@ -89,6 +96,13 @@ class LogMark(_Part):
     length: Count = 0
     checksum: str = ""
     window: dict[str, Annotated[list[Any], Field(min_length=2, max_length=2)]] = {}
+
+    @model_validator(mode="after")
+    def _totals_are_numbers(self) -> Self:
+        for total, steps in self.window.values():
+            if not _is_whole(steps, 0, 2**63) or (steps and not isinstance(total, int | float)):
+                raise ValueError("each entry of the window should be a sum and a number of steps")
+        return self
 
 
 class Manifest(_Part):
@@ -102,7 +116,7 @@ class Manifest(_Part):
     log: LogMark
     last_finite_step: Count | None = None  # set once the weights hold NaN or infinity
     files: dict[FileName, FileEntry] = {}
-    objects: dict[str, ObjectEntry] = {}
+    objects: dict[ObjectName, ObjectEntry] = {}
 
     @property
     def step(self) -> int:
@@ -114,12 +128,22 @@ class Manifest(_Part):
         return checksum(json.dumps({name: o.digest for name, o in sorted(self.objects.items())}).encode())
 
     @model_validator(mode="after")
+    def _inherited_settings_are_in_range(self) -> Self:
+        for key, most in (("threads", MAX_THREADS), ("slices", MAX_SLICES)):
+            if not _is_whole(self.identity.get(key, 1), 1, most):
+                raise ValueError(f"{key} should be from 1 to {most}")
+        return self
+
+    @model_validator(mode="after")
     def _tensors_fill_their_files(self) -> Self:
         """No reader can then be led past a file's end, and no byte escapes a checksum."""
         ends = {name: entry.header_size for name, entry in self.files.items()}
         tensors = [tensor for entry in self.objects.values() for tensor in entry.tensors.values()]
         if any(tensor.dtype not in DTYPES for tensor in tensors):
             raise ValueError("a tensor has an unknown type")
+        others = [entry for entry in self.objects.values() if entry.kind != "module"]
+        if any(tensor.file is None for entry in others for tensor in entry.tensors.values()):
+            raise ValueError("only a module's tensors can be left out")
         for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size)):
             if tensor.file is not None:
                 if ends.get(tensor.file) != tensor.offset:
@@ -127,6 +151,18 @@ class Manifest(_Part):
                 ends[tensor.file] += tensor.size
         if ends != {name: entry.size for name, entry in self.files.items()}:
             raise ValueError("the tensors do not fill their files")
+        return self
+
+    @model_validator(mode="after")
+    def _states_match_their_digests(self) -> Self:
+        for name, entry in self.objects.items():
+            try:
+                is_sound = state_digest(entry.state, entry.tensors) == entry.digest
+                is_sound &= entry.kind != "module" or isinstance(entry.state["weights"], dict)
+            except (LookupError, TypeError):
+                is_sound = False
+            if not is_sound:
+                raise ValueError(f"the state of `{name}` is not what its digest stands for")
         return self
 
     def to_bytes(self) -> bytes:
@@ -144,9 +180,9 @@ class Manifest(_Part):
             fields = json.loads(data)
         except (ValueError, RecursionError):
             raise DamageError(f"{where} is not valid JSON") from None
-        require_known_format(fields, where)
-        if data[-_TRAILER_SIZE:] != _TRAILER % checksum(data[:-_TRAILER_SIZE]).encode():
+        if _is_flipped(data, fields):
             raise DamageError(f"{where} does not match its checksum")
+        require_known_format(fields, where)
         if _is_nested_too_deeply(fields):
             raise DamageError(f"{where} is nested more than {MAX_NESTING} levels deep")
         try:
@@ -154,11 +190,27 @@ class Manifest(_Part):
         except ValidationError as error:
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"]))[:200]
-            raise DamageError(f"{where} is malformed ({place or 'files'}: {fault['msg']})") from None
+            raise DamageError(f"{where} is malformed ({place or 'as a whole'}: {fault['msg']})") from None
 
 
 def checksum(data: Any) -> str:
     return xxhash.xxh3_128_hexdigest(data)
+
+
+def state_digest(state: Any, tensors: Mapping[str, TensorEntry]) -> str:
+    """Depends on values alone: not on devices, layouts, ties, or the order of a dict."""
+
+    def by_value(node: Any) -> Any:
+        if isinstance(node, list):
+            return [by_value(child) for child in node]
+        if not isinstance(node, dict):
+            return node
+        if "$tensor" in node:
+            entry = tensors[node["$tensor"]["name"]]
+            return [entry.dtype, entry.shape, entry.checksum]
+        return {key: by_value(child) for key, child in node.items()}
+
+    return checksum(json.dumps(by_value(state), sort_keys=True).encode())
 
 
 def require_known_format(fields: Any, where: str) -> None:
@@ -168,6 +220,25 @@ def require_known_format(fields: Any, where: str) -> None:
             f"{where} has format {version}, and this version of Onward reads up to format {FORMAT}. "
             "Nothing was changed. Upgrade Onward to open it."
         )
+
+
+def _is_whole(value: Any, least: int, most: int) -> bool:
+    return type(value) is int and least <= value <= most
+
+
+def _is_flipped(data: bytes, fields: Any) -> bool:
+    if _is_signed(data):
+        return False
+    # Another format may be signed in another way, so it gets the benefit of the doubt. One that is
+    # signed once it says "format 1" again has only had that digit damaged.
+    is_newer = (
+        isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] > FORMAT
+    )
+    return not is_newer or _is_signed(re.sub(rb'^{"format":[0-9]+', b'{"format":%d' % FORMAT, data))
+
+
+def _is_signed(data: bytes) -> bool:
+    return data[-_TRAILER_SIZE:] == _TRAILER % checksum(data[:-_TRAILER_SIZE]).encode()
 
 
 def _is_nested_too_deeply(tree: Any) -> bool:

@@ -1,6 +1,5 @@
 """All that a run tracks, as one thing to capture, compare and restore."""
 
-import json
 import re
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -12,10 +11,10 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from onward.errors import DamageError, OnwardError
+from onward.errors import OnwardError
 from onward.store.checkpoint import Checkpoint
 from onward.store.gradients import GradientState
-from onward.store.manifest import TensorEntry, checksum
+from onward.store.manifest import checksum, state_digest
 from onward.store.modules import ModuleState, PlainNames
 from onward.store.objects import ValueState, generator_state, object_state
 from onward.store.optimizers import OptimizerState
@@ -123,27 +122,10 @@ def restore_part(checkpoint: Checkpoint, name: str, restore: Any, off_limits: Co
     try:
         restore(stored.state, decoder)
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:
-        if state_digest(stored.state, stored.tensors) != stored.digest:
-            raise DamageError(f"{checkpoint}: the state of `{name}` does not match its digest") from None
         raise OnwardError(
             f"`{name}` does not take its state from {checkpoint} ({type(error).__name__}: {error}). "
             "Nothing was written. Build it as it was built when the run began."
         ) from error
-
-
-def state_digest(state: Any, tensors: Mapping[str, TensorEntry]) -> str:
-    """Depends on values alone: not on devices, layouts, ties, or the order of a dict."""
-
-    def by_value(node: Any) -> Any:
-        if isinstance(node, list):
-            return [by_value(child) for child in node]
-        if not isinstance(node, dict):
-            return node
-        if isinstance(node.get("$tensor"), dict) and (entry := tensors.get(str(node["$tensor"].get("name")))):
-            return [entry.dtype, entry.shape, entry.checksum]
-        return {key: by_value(child) for key, child in node.items()}
-
-    return checksum(json.dumps(by_value(state), sort_keys=True).encode())
 
 
 def _has_plain_state(optimizer: Optimizer) -> bool:

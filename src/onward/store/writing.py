@@ -6,10 +6,9 @@ from itertools import count
 
 from onward.store.checkpoint import UNFINISHED, directory_of, survey
 from onward.store.folder import Folder
-from onward.store.manifest import MANIFEST, Manifest, ObjectEntry
+from onward.store.manifest import MANIFEST, Manifest, ObjectEntry, state_digest
 from onward.store.snapshot import Snapshot
 from onward.store.tensor_files import lay_out
-from onward.store.tracked import state_digest
 
 
 def write_checkpoint(

@@ -27,7 +27,9 @@ def why_not_deterministic(difference: Difference, first: Start, second: Start) -
         for name, (role, kind, _, _) in suspects.items()
     ][:_SHOWN]
     if difference.step == 0:
-        lines.append("Call onward.seed(0) before the model and any random split are made.")
+        lines.append(
+            "Call onward.seed(0) before the model and any random split are made, and seed each generator."
+        )
     elif not any(role == "generator" for role, *_ in suspects.values()):
         lines.append(
             "Look for a generator made without a seed (np.random.default_rng(), random.Random()), a clock, "
