@@ -44,7 +44,10 @@ def now() -> Moment:
 
 def generator(*key: int | str) -> torch.Generator:
     """A CPU generator that depends on the run's seed and on `key` alone."""
-    parts = tuple(str(part) if isinstance(part, str) else operator.index(part) for part in key)
+    try:
+        parts = tuple(str(part) if isinstance(part, str) else operator.index(part) for part in key)
+    except TypeError:
+        raise OnwardError(f"A generator's key must be whole numbers and text, not {key!r}.") from None
     keyed = torch.Generator()
     keyed.set_state(_twister_state((_seed, "user", *parts)))
     return keyed

@@ -9,6 +9,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from onward import seeds
 from onward.data.workers import map_in_workers
+from onward.errors import OnwardError
 
 Collate = Callable[[list[Any]], Any]
 
@@ -28,6 +29,10 @@ class Loader:
     collate: Collate | None
     seed: int
     workers: int
+
+    def __post_init__(self) -> None:
+        if self.collate is not None and not callable(self.collate):
+            raise OnwardError(f"collate must be a function of a list of examples, not {self.collate!r}.")
 
     def load(self, requests: Iterable[Request]) -> Generator[dict[int, Any], None, None]:
         """Each request's batches, by slice. Workers start at the first, and run ahead to the last."""

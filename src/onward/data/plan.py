@@ -1,14 +1,18 @@
 """Cuts each epoch's order into batches, starting from any position without touching the data."""
 
 import operator
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from onward.data.order import Indices, Order, permutation
 from onward.errors import OnwardError
@@ -70,6 +74,7 @@ class Plan:
         size = size_of(dataset, "The data set")
         batch_size, max_tokens, shuffle, drop_last, weights, lengths = batching
         batch_size, max_tokens = at_least(1, "batch_size", batch_size), at_least(1, "max_tokens", max_tokens)
+        shuffle, drop_last = _flag("shuffle", shuffle), _flag("drop_last", drop_last)
         self.limits = Limits(batch_size, max_tokens)
         if batch_size is None and max_tokens is None:
             raise OnwardError("The size of a batch is missing. Give batch_size, or max_tokens with lengths.")
@@ -80,6 +85,9 @@ class Plan:
         weights = _per_example("weights", weights, size, np.float64)
         if weights is not None and not weights.any():
             raise OnwardError("All weights are 0, so no example can be drawn. Make one at least positive.")
+        with np.errstate(over="ignore"):
+            if weights is not None and np.isinf(weights.sum()):
+                raise OnwardError("The weights add up to infinity. Divide them all by the largest.")
         if max_tokens is not None and self._lengths.max() > max_tokens:
             raise OnwardError(
                 f"Example {self._lengths.argmax()} has length {self._lengths.max()}, which no batch of "
@@ -169,8 +177,12 @@ class Plan:
         batches = [batches[i] for i in permutation(len(batches), self._order.seed, "batches", epoch)]
 
         starts = np.cumsum([0, *map(len, batches)])
-        if grouped_by == self.limits and offset in starts:
-            return batches[int(np.searchsorted(starts, offset)) :]
+        done = int(np.searchsorted(starts, offset, side="right")) - 1
+        if grouped_by == self.limits and offset == starts[done]:
+            return batches[done:]
+        if grouped_by == self.limits and done < len(batches) and not self._drop_last:
+            # The limits were changed and changed back. A later seek will find the first batches again.
+            return [batches[done][offset - starts[done] :], *batches[done + 1 :]]
         # The limits changed in mid-epoch. Keeping the order means that no example is lost or repeated.
         return self._cut(np.concatenate([*batches, examples[whole:]])[offset:], self.limits)
 
@@ -200,13 +212,22 @@ def at_least(least: int, name: str, value: int | None) -> int | None:
     """An optional count from the user, checked."""
     if value is None:
         return None
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise OnwardError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return operator.index(value)
+    with suppress(TypeError):
+        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
+            return number
+    raise OnwardError(f"{name} must be a whole number, {least} or more, not {value!r}.")
 
 
 def size_of(dataset: Any, what: str) -> int:
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+    if isinstance(dataset, str | os.PathLike):
+        raise OnwardError(
+            f"{what} is the name {str(dataset)!r}. Read the file into a Dataset or a list first."
+        )
+    if isinstance(dataset, Mapping) and isinstance(key := next(iter(dataset), None), str):
+        raise OnwardError(f"{what} has the key {key!r}, but must be indexed by number. Pass one part of it.")
+    # A stream inherits a __getitem__ that only raises.
+    is_stream = getattr(type(dataset), "__getitem__", None) is IterableDataset.__getitem__
+    if is_stream or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         cure = "Pass its .dataset instead." if hasattr(dataset, "dataset") else "Wrap it in a Dataset."
         raise OnwardError(f"{what} must have a length and an index, unlike {type(dataset).__name__}. {cure}")
     if not len(dataset):
@@ -214,14 +235,28 @@ def size_of(dataset: Any, what: str) -> int:
     return len(dataset)
 
 
+def _flag(name: str, value: Any) -> bool:
+    if value not in (None, False, True):
+        raise OnwardError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def _per_example(name: str, values: Any, size: int, dtype: type) -> Any:
     if values is None:
         return None
-    array: Any = np.asarray(values).astype(dtype, order="C")
+    try:
+        array = np.asarray(
+            values.detach().cpu().double() if isinstance(values, Tensor) else values, np.float64
+        )
+    except (TypeError, ValueError):
+        raise OnwardError(f"{name} must be a list or an array with one number for each example.") from None
     if array.shape != (size,):
         raise OnwardError(
             f"{name} has shape {array.shape}, but needs one number for each of {size} examples."
         )
-    if len(bad := np.flatnonzero(~np.isfinite(array) | (array < 0))):
-        raise OnwardError(f"{name}[{bad[0]}] is {array[bad[0]]}. Each must be finite and 0 or more.")
-    return array
+    with np.errstate(invalid="ignore"):
+        converted: Any = array.astype(dtype, order="C")
+    if len(bad := np.flatnonzero(~np.isfinite(array) | (array < 0) | (converted != array))):
+        kind = "a whole number" if dtype is np.int64 else "finite"
+        raise OnwardError(f"{name}[{bad[0]}] is {array[bad[0]]:g}. Each must be {kind}, and 0 or more.")
+    return converted

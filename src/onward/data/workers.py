@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from onward.errors import OnwardError
+
 # Schedulers and terminals signal the whole process group. A worker that died of it would take the
 # parent down before it has saved.
 _LEFT_TO_PARENT = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
@@ -25,7 +27,10 @@ class _Calls(Dataset[Any]):
     function: Callable[[Any], Any]
 
     def __getitem__(self, argument: Any) -> Any:
-        return self.function(argument)
+        try:
+            return self.function(argument)
+        except OnwardError as refusal:  # the loader would bury its message in a traceback
+            return refusal
 
 
 @contextmanager
@@ -52,12 +57,18 @@ def map_in_workers(
     # Also runs at exit, where multiprocessing would send SIGTERM and wait for ever.
     dismiss = weakref.finalize(loader, setattr, dismissed, "value", 1)
     try:
-        yield results
+        yield map(_raise_refusal, results)
     finally:
         dismiss()
 
 
 def _unchanged(result: Any) -> Any:
+    return result
+
+
+def _raise_refusal(result: Any) -> Any:
+    if isinstance(result, OnwardError):
+        raise result
     return result
 
 
