@@ -1,0 +1,68 @@
+"""What users write against. Adding to these lists is a decision, and so is a line in the docs."""
+
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import onward
+from onward.cli import app
+from onward.training.lookup import recipe_names
+from onward.training.settings import OPERATIONAL, Settings, keys_of
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+NAMES = "Loss OnwardError Run Task generator now seed train"
+TASK = "collate counts data defaults export lengths loss metrics model"
+RUN = "batch_index batches close epoch epochs finish keep log state step steps"
+COMMANDS = "check diff drill export init status train"
+IDENTITY = """
+    seed epochs steps batch_size max_tokens slices threads precision
+    optimizer.name optimizer.lr optimizer.weight_decay optimizer.betas optimizer.eps optimizer.clip
+    schedule.name schedule.warmup eval.every eval.best eval.mode
+"""
+FREE = """
+    dir checkpoint.every checkpoint.keep checkpoint.leave_out_frozen log.every
+    nonfinite device workers time_limit
+"""
+
+
+def public(thing):
+    return " ".join(name for name in dir(thing) if not name.startswith("_"))
+
+
+def test_the_public_names():
+    assert (public(onward), public(onward.Task), public(onward.Run)) == (NAMES, TASK, RUN)
+    assert all(inspect.getdoc(getattr(onward, name)) for name in NAMES.split())
+    assert sorted(command.callback.__name__ for command in app.registered_commands) == COMMANDS.split()
+    assert recipe_names() == ["classify", "digits"]
+
+
+def test_the_settings_and_which_may_change_freely():
+    free = [key for key in keys_of(Settings) if key.partition(".")[0] in OPERATIONAL]
+
+    assert free == FREE.split()
+    assert [key for key in keys_of(Settings) if key not in free] == IDENTITY.split()
+
+
+def test_the_docs_name_each_setting_method_and_command():
+    for page, form, names in [
+        ("settings.md", "`{}`", keys_of(Settings)),
+        ("trainer.md", "`{}", TASK.split()),
+        ("commands.md", "onward {}", COMMANDS.split()),
+    ]:
+        text = (DOCS / page).read_text()
+        assert [name for name in names if form.format(name) not in text] == [], page
+
+
+def test_importing_onward_loads_no_recipe_dependency():
+    code = """
+import sys, onward
+assert "torch" not in sys.modules
+onward.Run, onward.train
+print(*sys.modules)
+"""
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+    assert {"onward.recipes", "transformers", "pyarrow", "pandas", "sklearn", "s3fs"}.isdisjoint(
+        loaded.split()
+    )
