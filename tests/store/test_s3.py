@@ -10,6 +10,7 @@ import time
 import tracemalloc
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -280,6 +281,52 @@ def test_wherever_a_log_that_was_cut_back_is_interrupted_no_stale_piece_wins(pla
             break
     assert writes >= 6
     assert objects(run) == {"metrics.jsonl": kept + b"X", "pieces/index.json": b"{}\n"}
+
+
+@pytest.mark.parametrize("woken_in", ["sync_logs", "close_logs"])
+def test_a_writer_paused_just_after_checking_its_lease_cannot_overwrite_its_successor(place, woken_in):
+    paused, successor = open_folder(place), open_folder(place)
+    append(paused, b"a")
+    paused.sync_logs(LOGS[:1])
+    checks = count(1)
+    last_check = 2 if woken_in == "sync_logs" else 1
+
+    def holds():
+        if (check := next(checks)) == last_check:
+            successor.fetch_logs()
+            append(successor, b"b")
+            successor.sync_logs(LOGS[:1])
+            successor.close_logs()
+        return check <= last_check
+
+    paused.holder = SimpleNamespace(holds=holds)
+    if woken_in == "sync_logs":
+        append(paused, b"stale")
+        paused.sync_logs(LOGS[:1])
+    else:
+        paused.close_logs()
+
+    assert fetched(place) == b"ab"
+
+
+def test_a_fetch_that_fails_half_way_never_goes_back_up(place, monkeypatch):
+    first, second = open_folder(place), open_folder(place)
+    for text in (b"a", b"b"):
+        append(first, text, LOGS[1])
+        first.sync_logs(LOGS[1:])
+    before, reads = objects(place), count(1)
+
+    def fail_at_the_second_piece(method, _):
+        if method == "get_object" and next(reads) == 3:
+            raise OSError("lost")
+
+    monkeypatch.setattr(*watched(fail_at_the_second_piece))
+    with pytest.raises(OSError, match="lost"):
+        second.fetch_logs()
+    second.share_events()
+
+    assert (second.local / LOGS[1]).read_bytes() == b"a"
+    assert objects(place) == before
 
 
 @pytest.mark.parametrize(

@@ -41,14 +41,17 @@ class BucketLogs:
         self._turn = threading.Lock()
         self._index: Index = {}
         self._synced: set[str] = set()
+        self._is_half_fetched = False
 
     def fetch(self, to_append: bool) -> None:
         with self._turn:
             self._synced.clear()
+            self._is_half_fetched = True
             index = read_index(self._open)
             # A live run may merge pieces away while they are being fetched.
             while not self._download(index, to_append) and (latest := read_index(self._open)) != index:
                 index = latest
+            self._is_half_fetched = False
             if to_append:
                 self._make_whole([log for log in self._index if log not in (METRICS, EVENTS)])
                 # A new TensorBoard file is numbered by those before it, whose contents are not needed.
@@ -96,7 +99,7 @@ class BucketLogs:
         return is_complete
 
     def _sync(self, logs: list[str]) -> None:
-        if self._holds():
+        if not self._is_half_fetched and self._holds():
             index = self._index | {log: self._upload(log) for log in logs}
             if self._commit(index):
                 self._synced.update(logs)
