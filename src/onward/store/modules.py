@@ -23,6 +23,7 @@ class ModuleState:
     def encode(self, encoder: Encoder) -> Any:
         plain = PlainNames(self.module)
         weights = {plain(key): None if is_lazy(v) else v for key, v in self.module.state_dict().items()}
+        weights |= {key: v.detach() for key, v in weights.items() if isinstance(v, nn.Parameter)}  # by a hook
         modes = {plain(name): module.training for name, module in self.module.named_modules()}
         return {
             "weights": encoder.encode(weights),
