@@ -82,3 +82,14 @@ def test_an_own_loops_modules_keep_their_own_keys():
 
     assert_holds("out/model.safetensors", model)
     assert_holds("out/critic.safetensors", critic)
+
+
+@pytest.mark.parametrize("odd", [torch.eye(2).to_sparse(), torch.ones(2, dtype=torch.complex128)])
+def test_a_weight_that_safetensors_cannot_hold_is_not_dropped_in_silence(odd):
+    model = nn.Linear(1, 1)
+    model.register_buffer("odd", odd)
+    with Run("run", model=model) as run:
+        list(run.batches(steps=1))
+
+    with pytest.raises(OnwardError, match=r"model\.odd is sparse or complex128"):
+        export_run("run", "out", None)

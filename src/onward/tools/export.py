@@ -63,6 +63,11 @@ def _weights(checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
     if any(entry.file is None for entry in stored.tensors.values()):
         return _rebuilt_weights(checkpoint, name)
     nodes = {key: node for key, node in stored.state["weights"].items() if isinstance(node, dict)}
+    if odd := [key for key, node in nodes.items() if node.keys() & {"$sparse", "$complex128"}]:
+        raise OnwardError(
+            f"{name}.{odd[0]} is sparse or complex128, which safetensors cannot hold. Nothing was written. "
+            "Restore the model with Run(...), and save it in another format from there."
+        )
     names = {key: node["$tensor"]["name"] for key, node in nodes.items() if "$tensor" in node}
     tensors = {tensor: read_tensor(checkpoint, name, tensor) for tensor in set(names.values())}
     return {key: tensors[tensor] for key, tensor in names.items()}
