@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from onward.errors import DamageError
+from onward.errors import DamageError, RunFailure
 from onward.store.checkpoint import Checkpoint, readable, saved_steps
 from onward.store.folder import open_folder
 from onward.store.layout import DAMAGED, require_run
@@ -18,6 +18,8 @@ def check_run(location: str, report: Callable[[str], None]) -> bool:
         try:
             Checkpoint(folder, step).verify()
             report(f"step {step}: whole")
+        except RunFailure:  # the network's fault, not the checkpoint's
+            raise
         except (DamageError, OSError) as error:
             if step in saved_steps(folder):  # else a live run has just cleared it
                 report(f"step {step}: DAMAGED: {error}")
