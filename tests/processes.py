@@ -12,14 +12,21 @@ import signal
 import sys
 import tempfile
 import time
-import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import cloudpickle
 
-_PRELOADED = ["processes", "pytest", "torch._dynamo", "onward.cli", "onward.training.trainer"]
+_PRELOADED = [
+    "processes",
+    "pytest",
+    "torch._dynamo",
+    "onward.recipes.digits",
+    "onward.cli",
+    "onward.training.trainer",
+]
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload([*_PRELOADED, "tensorboard.summary.writer.record_writer"])
 _running = set()
@@ -88,6 +95,52 @@ class Process:
         return Outcome(self._process.exitcode, (self._files / "out").read_text(), self.err, value)
 
 
+class Team:
+    """Runs a function in `count` processes that find each other as torchrun's do."""
+
+    def __init__(self, count, function, /, *args, **kwargs):
+        from torch.distributed import TCPStore
+
+        self._store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._store.port)}
+        shared["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        self.members = []
+        for number in range(count):
+            with patch.dict(os.environ, shared, RANK=str(number), LOCAL_RANK=str(number)):
+                self.members.append(Process(function, *args, **kwargs))
+
+    def wait(self):
+        return Outcomes(member.wait() for member in self.members)
+
+
+class Outcomes(list):
+    @property
+    def statuses(self):
+        return [outcome.status for outcome in self]
+
+    @property
+    def err(self):
+        return "".join(outcome.err for outcome in self)
+
+    def ok(self):
+        assert set(self.statuses) == {0}, self.err
+        return self
+
+    def killed(self):
+        """One was killed, and the others have ended by themselves."""
+        assert KILLED in self.statuses, self.err
+        assert 0 not in self.statuses
+        return self
+
+
+def together(count, function, /, *args, **kwargs):
+    return Team(count, function, *args, **kwargs).wait()
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
 def call(function, /, *args, **kwargs):
     return Process(function, *args, **kwargs).wait()
 
@@ -127,6 +180,7 @@ def _child(job, environment, files):
     import torch
 
     from onward import OnwardError
+    from onward.parallel.launch import is_first_to_tell
 
     os.setsid()
     os.environ.clear()
@@ -141,10 +195,11 @@ def _child(job, environment, files):
         function, args, kwargs = cloudpickle.loads(job)
         (files / "value").write_bytes(cloudpickle.dumps(function(*args, **kwargs)))
     except OnwardError as error:
-        print(error, file=sys.stderr)
+        if is_first_to_tell(error):
+            print(error, file=sys.stderr)
         sys.exit(error.exit_status)
     except (Exception, KeyboardInterrupt):
-        traceback.print_exc()
+        sys.excepthook(*sys.exc_info())
         sys.exit(1)
     finally:
         atexit._run_exitfuncs()  # which multiprocessing skips

@@ -42,12 +42,13 @@ def tensors(folder, step=None):
     fields = manifest(folder, step)
     directory = checkpoint(folder, fields["progress"]["step"])
     files = {file: dict(deserialize((directory / file).read_bytes())) for file in fields["files"]}
-    return {
-        (owner, name): files[entry["file"]][name]
-        for owner, stored in fields["objects"].items()
-        for name, entry in stored["tensors"].items()
-        if entry["file"]
-    }
+    found = {}
+    for owner, stored in fields["objects"].items():
+        for name, entry in stored["tensors"].items():
+            if parts := [files[part["file"]][name] for part in entry.get("pieces", [entry]) if part["file"]]:
+                data = b"".join(part["data"] for part in parts)
+                found[owner, name] = {"dtype": parts[0]["dtype"], "shape": entry["shape"], "data": data}
+    return found
 
 
 def metrics(folder, split=None):
@@ -76,6 +77,10 @@ def assert_same_run(a, b):
     assert first["kept"] == second["kept"]
     for name in first["objects"] | second["objects"]:
         assert first["objects"][name]["digest"] == second["objects"][name]["digest"], name
+        ours, theirs = (fields["objects"][name].get("own", {}) for fields in (first, second))
+        assert {r: own["digest"] for r, own in ours.items()} == {
+            r: own["digest"] for r, own in theirs.items()
+        }
     for step in {first["progress"]["step"], *first["kept"].values()}:
         ours, theirs = tensors(a, step), tensors(b, step)
         assert [key for key in ours | theirs if ours.get(key) != theirs.get(key)] == []

@@ -1,8 +1,13 @@
 """How loops begin and end, and what they log."""
 
 import json
+import os
+import signal
+from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -153,3 +158,143 @@ def test_a_mistake_is_named(mistake, message):
         mistake(run)
 
     assert not Path("other").exists()
+
+
+class Bar:
+    """Holds on to the loop, as a named tqdm does."""
+
+    def __init__(self, loop):
+        self.loop = loop
+
+    def __iter__(self):
+        yield from self.loop
+
+
+@pytest.mark.parametrize("ending", ["with", "close", "log", "exit"])
+@pytest.mark.parametrize(("fault", "status"), [("unstorable", 2), ("signal", 128 + signal.SIGTERM)])
+def test_what_goes_wrong_in_the_save_after_a_break_is_not_swallowed(ending, fault, status):
+    def train():
+        run = onward.Run("run")
+        with run if ending == "with" else nullcontext():
+            for _ in run.batches(steps=5):
+                run.state.update(bad=object()) if fault == "unstorable" else os.killpg(0, signal.SIGTERM)
+                run.finish()
+                break
+        {"close": run.close, "log": run.log}.get(ending, str)()
+        print("went on")
+
+    outcome = call(train)
+
+    assert (outcome.status, "went on" in outcome.out) == (status, ending == "exit")
+    assert "Exception ignored" not in outcome.err
+
+
+def test_a_finish_on_the_way_out_of_an_exception_saves_nothing_even_under_a_bar():
+    with pytest.raises(ZeroDivisionError), onward.Run("run") as run:
+        bar = Bar(run.batches(steps=5))
+        try:
+            for step in bar:
+                run.log(value=1 / (2 - step))
+        finally:
+            run.finish()
+
+    assert saved("run") == [0]
+
+
+def test_early_stopping_under_a_bar_saves_at_the_break():
+    for _ in range(2):
+        with onward.Run("run") as run:
+            bar = Bar(run.batches(steps=5))
+            for _ in bar:
+                run.finish()
+                break
+            assert saved("run") == [0, 1]
+            run.log("test", score=1)
+
+    assert len(metrics("run", "test")) == 1
+
+
+def test_a_loop_can_be_taken_in_stretches():
+    with onward.Run("run") as run:
+        steps = run.batches(steps=5)
+        assert [list(islice(steps, 2)), next(steps), list(steps)] == [[0, 1], 2, [3, 4]]
+
+
+def test_a_bare_break_says_what_is_not_saved(capsys):
+    with onward.Run("run") as run:
+        for step in run.batches(steps=5):
+            if step == 2:
+                break
+
+    assert "left at step 3, and last saved at step 0" in capsys.readouterr().err
+
+
+def test_the_top_of_an_epoch_comes_to_the_same_after_a_restart():
+    def train(folder, kill_at=None):
+        objects, rng = toy.parts(), np.random.default_rng(0)
+        with onward.Run(folder, save_every=1, rng=rng, **objects) as run:
+            for _ in run.epochs(3):
+                weight = run.state["weight"] = run.state.get("weight", torch.ones(())) / 2
+                for batch in run.batches(toy.rows()[rng.permutation(20)[:12]], 4):
+                    toy.learn(run, objects, batch * weight + rng.normal())
+                    if run.step == kill_at:
+                        toy.settle(run)
+                        die()
+
+    call(train, "whole").ok()
+    for kill_at in (3, 4, 5):
+        call(train, "run", kill_at).killed()
+    call(train, "run").ok()
+
+    assert starts("run") == [0, 3, 4, 5]
+    assert_same_run("run", "whole")
+
+
+class Asking:
+    def __init__(self, ask):
+        self.ask = ask
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, _index):
+        return self.ask()
+
+
+def test_a_worker_is_told_the_step_and_epoch_of_its_batch():
+    def load(workers):
+        with onward.Run(f"run{workers}") as run:
+            return list(
+                run.batches(Asking(lambda: (run.epoch, run.step)), 1, epochs=2, workers=workers, collate=list)
+            )
+
+    assert call(load, 1).ok().value == load(0) == [[(0, 0)], [(0, 1)], [(1, 2)], [(1, 3)]]
+
+
+@pytest.mark.parametrize("what", ["`rng` is drawn from in a loader worker", "old copy of run.state"])
+def test_a_worker_may_not_use_tracked_state(what):
+    def load():
+        rng = np.random.default_rng(0)
+        run = onward.Run("run", rng=rng)
+        list(run.batches(Asking(rng.random if "rng" in what else lambda: run.state), 1, epochs=1, workers=1))
+
+    assert what in call(load).refused()
+
+
+def test_one_runs_seed_is_not_the_next_ones_default():
+    onward.seed(0)
+    for folder, seed in (("a", 5), ("b", None)):
+        with onward.Run(folder, seed=seed) as run:
+            list(run.batches(steps=1))
+
+    assert manifest("b")["identity"]["seed"] == 0
+
+
+@pytest.mark.parametrize("name", ["file/run", "x" * 5000, "a\0b"], ids=["below a file", "too long", "null"])
+def test_a_name_that_no_folder_can_have_is_bad_input(name):
+    Path("file").touch()
+
+    with pytest.raises(onward.OnwardError, match="cannot be a folder") as refusal:
+        onward.Run(name)
+
+    assert refusal.value.exit_status == 2

@@ -11,18 +11,19 @@ from onward.training.lookup import recipe_names
 from onward.training.settings import OPERATIONAL, Settings, keys_of
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-NAMES = "Loss OnwardError Run Task generator now seed train"
+NAMES = "Loss OnwardError Run Task generator mix now seed train"
 TASK = "collate counts data defaults export lengths loss metrics model"
-RUN = "batch_index batches close epoch epochs finish keep log state step steps"
+RUN = "batch_index batches close dir epoch epochs finish keep log state step steps"
 COMMANDS = "check diff drill export init status train"
 IDENTITY = """
     seed epochs steps batch_size max_tokens slices threads precision
+    parallel deterministic compile activation_checkpointing
     optimizer.name optimizer.lr optimizer.weight_decay optimizer.betas optimizer.eps optimizer.clip
     schedule.name schedule.warmup eval.every eval.best eval.mode
 """
 FREE = """
     dir checkpoint.every checkpoint.keep checkpoint.leave_out_frozen log.every
-    nonfinite device workers time_limit
+    nonfinite device workers time_limit requeue
 """
 
 

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from onward.errors import OnwardError
 
 if TYPE_CHECKING:
+    from onward.data.mixtures import mix
     from onward.run import Run
     from onward.seeds import generator, now, seed
     from onward.training.task import Loss, Task
     from onward.training.trainer import train
 
-__all__ = ["Loss", "OnwardError", "Run", "Task", "generator", "now", "seed", "train"]
+__all__ = ["Loss", "OnwardError", "Run", "Task", "generator", "mix", "now", "seed", "train"]
 
 # Loaded on first use, so that `onward --help` and `onward status` do not wait for torch.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "Run": "onward.run",
     "Task": "onward.training.task",
     "generator": "onward.seeds",
+    "mix": "onward.data.mixtures",
     "now": "onward.seeds",
     "seed": "onward.seeds",
     "train": "onward.training.trainer",

@@ -27,13 +27,15 @@ class Moment(NamedTuple):
     epoch: int
 
 
-_seed = 0
+_seed = _default_seed = 0
 _moment = Moment(0, 0)
 
 
 def seed(value: int) -> None:
     """Seed torch, NumPy and `random`, and make `value` the default seed of a `Run`."""
-    seed_globals(checked_seed(value), "set-up")
+    global _default_seed
+    _default_seed = checked_seed(value)
+    seed_globals(_default_seed, "set-up")
     set_now(Moment(0, 0))
 
 
@@ -58,6 +60,10 @@ def checked_seed(value: int) -> int:
         return operator.index(value)
     except TypeError:
         raise OnwardError(f"The seed must be a whole number, not {value!r}.") from None
+
+
+def default_seed() -> int:
+    return _default_seed
 
 
 def current_seed() -> int:

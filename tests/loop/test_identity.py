@@ -102,3 +102,31 @@ def test_another_processor_or_library_is_reported_as_the_end_of_exactness(killed
     reason = f"{what} changed from {was} to other"
     assert capsys.readouterr().err.count(f"no longer bit-exact: {reason}") == 1
     assert read_status("run")["inexact"] == [f"at step 6, {reason}"]
+
+
+def test_an_accepted_rate_reaches_a_scheduler_of_the_users_own_make():
+    class WarmUp:
+        def __init__(self, optimizer):
+            self.optimizer, self.peak, self.ticks = optimizer, optimizer.param_groups[0]["lr"], 0
+
+        def step(self):
+            self.ticks += 1
+            self.optimizer.param_groups[0]["lr"] = self.peak * min(1, self.ticks / 3)
+
+        def state_dict(self):
+            return {"peak": self.peak, "ticks": self.ticks}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    def train(rate, steps, **options):
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], rate)
+        with onward.Run("run", optimizer=optimizer, warm=(warm := WarmUp(optimizer)), **options) as run:
+            for _ in run.batches(steps=steps):
+                warm.step()
+        return optimizer.param_groups[0]["lr"], warm.ticks
+
+    train(0.01, 5)
+
+    assert train(0.001, 15, accept_changes=True) == (0.001, 15)
+    assert train(0.001, 20) == (0.001, 20)

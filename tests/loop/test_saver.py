@@ -180,3 +180,29 @@ def test_a_backbone_that_was_left_out_must_be_built_the_same():
         fine_tune("run", backbone_seed=1)
 
     assert contents("run/checkpoints") == before
+
+
+def test_damage_is_passed_over_although_only_an_older_checkpoint_leaves_the_backbone_out():
+    fine_tune("whole")
+    call(fine_tune, "run", 7).killed()
+    path = checkpoint("run", 6) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1] + b"x")
+
+    fine_tune("run")
+
+    assert starts("run") == [0, 4]
+    assert_same_run("run", "whole")
+
+
+def test_poisoned_statistics_count_as_poison_and_accepted_changes_go_back_before_them():
+    def train(steps, bad_step, **options):
+        norm = nn.BatchNorm1d(3)
+        with onward.Run("run", model=norm, save_every=1, keep=1, **options) as run:
+            for step in run.batches(steps=steps):
+                norm(toy.rows() / (step != bad_step))
+
+    train(5, 2)
+    assert saved("run") == [2, 5]
+
+    train(4, None, accept_changes=True)
+    assert (starts("run"), saved("run")) == ([0, 2], [4])

@@ -33,9 +33,10 @@ def test_a_signal_saves_at_the_next_boundary_and_exits(number, workers):
     stopped = call(toy.train, "run", in_step=signal_in_step(7, number), workers=workers)
 
     assert stopped.status == 128 + number
-    assert stopped.err.splitlines() == [
-        f"run: saved step 7 and stopped for {number.name}. The same command resumes."
-    ]
+    assert stopped.err.endswith(
+        f"run: saved step 7 and stopped for {number.name}. The same command resumes.\n"
+    )
+    assert "Traceback" not in stopped.err
     assert events("run", "stop")[0]["reason"] == number.name
     toy.train("run")
     assert starts("run") == [0, 7]
@@ -161,3 +162,20 @@ def test_the_limit_leaves_room_for_the_next_step_and_the_save(step, save):
 def test_a_limit_needs_its_units(limit):
     with pytest.raises(onward.OnwardError, match="such as 3h50m"):
         onward.Run("run", time_limit=limit)
+
+
+def test_a_signal_during_the_last_save_keeps_the_next_stage_from_starting():
+    def two_stages():
+        class Alarm:
+            def state_dict(self):
+                return os.killpg(0, signal.SIGTERM) if run.step == 2 else None
+
+            def load_state_dict(self, state):
+                pass
+
+        run = onward.Run("run", alarm=Alarm())
+        list(run.batches(steps=2))
+        toy.train("second")
+
+    assert call(two_stages).status == 128 + signal.SIGTERM
+    assert (saved("run"), saved("second")) == ([0, 2], [])

@@ -25,13 +25,10 @@ def test_the_sum_follows_the_tree_and_holds_few_copies(slices):
     values = list(torch.randn(slices, 50, generator=torch.Generator().manual_seed(slices)).mul(9).exp())
     total = OrderedSum()
     for index, value in enumerate(values):
-        total.add(Subtree(index, 1, [value.clone(), None]))
+        total.add(Subtree(index, 1, {"used": value.clone()}))
         assert len(total.subtrees) <= slices.bit_length()
 
-    summed, unused = total.total()
-
-    assert summed.equal(tree_sum(values))
-    assert unused is None
+    assert total.total()["used"].equal(tree_sum(values))
 
 
 @pytest.mark.parametrize("slices", [1, 3, 4, 11])

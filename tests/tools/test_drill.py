@@ -23,15 +23,21 @@ scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
 rng = np.random.default_rng(0)
 tracked = dict(model=model, optimizer=optimizer, scheduler=scheduler, rng=rng)
 run = onward.Run("runs/mine", threads=1, **tracked)
+np.savez("data.npz", rows=torch.randn(40, 2))
+with np.load("data.npz") as closed_by_now:
+    rows = torch.tensor(closed_by_now["rows"])
+average = torch.optim.swa_utils.AveragedModel(model)  # forgotten, and of no effect on what is tracked
 seen, loss = 0, None
-for inputs in run.batches(torch.randn(40, 2), batch_size=4, epochs=3):
+for inputs in run.batches(rows, batch_size=4, epochs=3):
     seen += 1
     loss = (model(inputs) - rng.normal()).square().mean()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
     scheduler.step()
+    average.update_parameters(model)
     run.log(loss=loss)
+open(f"{run.dir}/notes.txt", "w").close()
 """
 
 
@@ -60,6 +66,7 @@ def test_a_sound_script_passes_and_nothing_is_left(scratch):
 
     assert "Exact. After 2 kills" in outcome.out
     assert re.search(r"SIGKILL in step \d+\.\n.*\nKill 2: SIGKILL as step \d+ was saved", outcome.out)
+    assert outcome.out.count("not tracked") == outcome.out.count("`average` (AveragedModel) is not") == 1
     assert min(resumed_at(outcome)) > 0  # though the script's own interval never saves
     assert not Path("runs").exists()
     assert not list(scratch.glob("onward-drill-*"))
@@ -94,17 +101,24 @@ def test_an_untracked_counter_is_named(scratch):
     (step,) = resumed_at(outcome)
     assert outcome.status == 1
     assert f"first difference is at step {step + 1}:" in outcome.out
-    assert re.findall(r"^`.*", outcome.out, re.MULTILINE) == [
+    assert re.findall(r"^`(?!average).*", outcome.out, re.MULTILINE) == [
         f"`seen` goes from {step} to 0 at the restart. Keep it in run.state."
     ]
     assert str(next(scratch.glob("onward-drill-*"))) in outcome.out
 
 
-def test_a_difference_in_the_log_alone_is_found():
-    outcome = drill({"run.log(loss=loss)": "run.log(loss=loss, seen=seen)"})
+@pytest.mark.parametrize(
+    ("line", "row"),
+    [
+        ("run.log(seen=seen)", r"the logged `seen` +\d+ +1"),
+        ("seen == 1 and run.keep('best')", "kept as best +step 1 "),
+    ],
+)
+def test_a_difference_outside_the_state_is_found(line, row):
+    outcome = drill({"run.log(loss=loss)": line})
 
     assert outcome.status == 1
-    assert re.search(rf"the logged `seen` +{resumed_at(outcome)[0] + 1} +1\n", outcome.out)
+    assert re.search(row, outcome.out)
 
 
 def test_an_unseeded_generator_is_told_from_untracked_state():

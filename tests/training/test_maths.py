@@ -174,12 +174,14 @@ def test_a_damaged_best_checkpoint_costs_the_test_scores_and_nothing_else(damage
 
     with pytest.raises(RunFailure, match=r"(?s)best checkpoint \(step 7\) is damaged.*--checkpoint last"):
         onward.train(Unlucky(peak=7), dir="run", epochs=2)
-    assert read_status("run")["finished"]
+    assert manifest("run")["progress"]["ended"]
+    assert not read_status("run")["finished"]  # while the log lacks its last row
     assert metrics("run", "test") == []
 
     weights.write_bytes(backup[0])
     onward.train(Unlucky(peak=7), dir="run", epochs=2)
     assert len(metrics("run", "test")) == 1
+    assert read_status("run")["finished"]
 
     damage(weights)
     before = contents("run")

@@ -1,11 +1,14 @@
 """Commands that start runs."""
 
+import re
 import signal
 import sys
 import time
 from typing import Annotated
 
 from typer import Argument, Exit, Option
+
+from onward.errors import OnwardError
 
 What = Annotated[str, Argument(help="A YAML file, a recipe, file.py:Class, module:Class or a run folder.")]
 Overrides = Annotated[
@@ -22,9 +25,11 @@ def train(
 ) -> None:
     """Start a run, or resume it."""
     began = time.monotonic()
+    from onward.parallel.launch import join
     from onward.training.job import job_from_command
     from onward.training.trainer import Trainer
 
+    join()  # first, so that even a mistake in the settings is shown once
     Trainer(job_from_command(what, overrides or [])).train(accept_changes, began)
 
 
@@ -44,14 +49,22 @@ def drill(
         ),
     ],
     kills: Annotated[int, Option(min=1, help="How many times to kill the run.")] = 3,
+    processes: Annotated[
+        str, Option(metavar="N,N...", help="Start with torchrun, on each number of processes in turn.")
+    ] = "",
     seed: Annotated[int, Option(help="Chooses the moments of the kills.")] = 0,
 ) -> None:
     """Kill a run at random moments, in scratch folders, and prove that it equals an undisturbed one."""
     from onward.tools import drill as tool
 
+    if not re.fullmatch(r"|[1-9][0-9]{0,3}( *, *[1-9][0-9]{0,3})*", processes):
+        raise OnwardError(f"--processes is {processes!r}. Give numbers of processes, such as 4,1,3.")
+    counts = [int(count) for count in processes.split(",") if count]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the drilled command is ended too
     command = words if "--" in sys.argv else [sys.executable, "-m", "onward", "train", *words]
-    if not tool.drill(command, kills, seed, lambda line: print(line, flush=True)):
+    if not tool.drill(
+        command, max(kills, len(counts) - 1), seed, counts, lambda line: print(line, flush=True)
+    ):
         raise Exit(1)
 
 

@@ -1,6 +1,7 @@
 """Turns example numbers into batches, with the same bytes in a worker as in the main process."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,12 +24,26 @@ class Request(NamedTuple):
     slices: dict[int, list[int]]
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """As in a worker, because CPU kernels split their sums by the thread count."""
+    if (threads := torch.get_num_threads()) > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+
+
 @dataclass
 class Loader:
     dataset: Any
     collate: Collate | None
     seed: int
     workers: int
+    marks: Callable[[], dict[str, Any]] = dict
+    """For each thing that a worker must not change, a value that differs once it has."""
 
     def __post_init__(self) -> None:
         if self.collate is not None and not callable(self.collate):
@@ -37,21 +52,23 @@ class Loader:
     def load(self, requests: Iterable[Request]) -> Generator[dict[int, Any], None, None]:
         """Each request's batches, by slice. Workers start at the first, and run ahead to the last."""
         if self.workers:
-            with map_in_workers(self._fulfil, requests, self.workers) as loaded:
+            with map_in_workers(self._in_worker, requests, self.workers) as loaded:
                 yield from loaded
         else:
             yield from map(self._on_one_thread, requests)
 
+    def _in_worker(self, request: Request) -> dict[int, Any]:
+        before, batches = self.marks(), self._fulfil(request)
+        if changed := [name for name, mark in self.marks().items() if mark != before[name]]:
+            raise OnwardError(
+                f"{changed[0]} is drawn from in a loader worker, whose copy of it no checkpoint holds. In a "
+                "data set or collate, draw from the global generators or from onward.generator()."
+            )
+        return batches
+
     def _on_one_thread(self, request: Request) -> dict[int, Any]:
-        # Workers have one thread, and CPU kernels split their sums by the thread count.
-        threads = torch.get_num_threads()
-        if threads == 1:
+        with one_thread():
             return self._fulfil(request)
-        torch.set_num_threads(1)
-        try:
-            return self._fulfil(request)
-        finally:
-            torch.set_num_threads(threads)
 
     def _fulfil(self, request: Request) -> dict[int, Any]:
         seeds.set_now(request.moment)

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 from torch import Tensor
-from torch.utils.data import IterableDataset
 
 from onward.data.order import Indices, Order, permutation
+from onward.data.streams import is_stream
 from onward.errors import OnwardError
 
 # Examples are sorted by length within pools of about this many batches: little padding is left, yet
@@ -205,7 +205,9 @@ def fingerprint(dataset: Any) -> str:
     known_by = getattr(dataset, "fingerprint", None)
     if callable(known_by):
         known_by = known_by()
-    return f"{len(dataset)} examples" if known_by is None else str(known_by)
+    if known_by is not None:
+        return str(known_by)
+    return f"a stream, {type(dataset).__name__}" if is_stream(dataset) else f"{len(dataset)} examples"
 
 
 def at_least(least: int, name: str, value: int | None) -> int | None:
@@ -225,11 +227,11 @@ def size_of(dataset: Any, what: str) -> int:
         )
     if isinstance(dataset, Mapping) and isinstance(key := next(iter(dataset), None), str):
         raise OnwardError(f"{what} has the key {key!r}, but must be indexed by number. Pass one part of it.")
-    # A stream inherits a __getitem__ that only raises.
-    is_stream = getattr(type(dataset), "__getitem__", None) is IterableDataset.__getitem__
-    if is_stream or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         cure = "Pass its .dataset instead." if hasattr(dataset, "dataset") else "Wrap it in a Dataset."
-        raise OnwardError(f"{what} must have a length and an index, unlike {type(dataset).__name__}. {cure}")
+        raise OnwardError(
+            f"{what} must have a length and an index or be a stream, unlike {type(dataset).__name__}. {cure}"
+        )
     if not len(dataset):
         raise OnwardError(f"{what} is empty. Give it one example at least.")
     return len(dataset)

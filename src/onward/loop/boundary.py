@@ -1,26 +1,35 @@
-"""The one place between two steps where a run restores, saves and stops."""
+"""The one place between two steps where a run restores, saves and stops.
+
+Several processes pass it together. Each may have had a signal, or been told to keep or finish, so they
+first `meet` and agree.
+"""
 
 import atexit
 import os
 import re
+import signal
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from onward.data.plan import Limits, Position
 from onward.errors import OnwardError
-from onward.loop.intervals import Interval
-from onward.loop.journal import Journal, explained
+from onward.loop import slurm, team
+from onward.loop.journal import Journal, SilentJournal, explained
+from onward.loop.logbook import Logbook
+from onward.loop.options import Options, TrainerLink
 from onward.loop.orders import Location, drill_directory, run_name, where_to_run
 from onward.loop.probe import Probe
 from onward.loop.resume import Resume
 from onward.loop.saver import Saver
 from onward.loop.stops import Stopped, Stops
-from onward.record.progress import say
+from onward.parallel.group import PeerLost
+from onward.parallel.launch import join
+from onward.record.progress import mute, say
 from onward.store.folder import open_folder
 from onward.store.layout import require_run_or_empty
 from onward.store.lock import Lock
@@ -31,24 +40,20 @@ from onward.store.tracked import Tracked
 _open_by_folder: dict[str, "Boundary"] = {}
 
 
-@dataclass
-class Options:
-    save_every: Interval
-    keep: int
-    threads: int | None
-    seconds_left: float | None
-    accept_changes: bool
-    leave_out_frozen: bool
-    identity: Mapping[str, Any] = field(default_factory=dict)
-
-
 class Boundary:
-    def __init__(self, location: Location, objects: Mapping[str, Any], options: Options) -> None:
-        self.folder = folder = open_folder(where_to_run(location))
+    def __init__(
+        self, location: Location, objects: Mapping[str, Any], options: Options, link: TrainerLink
+    ) -> None:
+        self.group = group = join()
+        mute(not group.is_leader)
+        team.require_alike(group, {"dir": os.fspath(location), "seed": options.seed})
+        self.folder = folder = group.on_each("the start", lambda: open_folder(where_to_run(location)))
         drill = drill_directory()
-        self.probe = Probe(drill, run_name(location)) if drill else None
-        self.stops = Stops(None if drill else options.seconds_left)
-        self._save_every = options.save_every
+        self.probe = Probe(drill, run_name(location), group) if drill else None
+        limits = [options.time_limit and options.time_limit - link.seconds_spent, slurm.seconds_left()]
+        self.stops = Stops(None if drill else min((s for s in limits if s is not None), default=None))
+        self._options = options
+        self._link = link
         self._pid = os.getpid()
         if earlier := _open_by_folder.get(folder.key):  # a notebook cell that is run again
             earlier.close()
@@ -56,31 +61,44 @@ class Boundary:
             self.tracked = Tracked(objects)
             held.callback(self.tracked.close)
             camera = Camera(self.tracked, options.leave_out_frozen)
-            require_run_or_empty(folder)
-            lock = Lock(folder, say)
-            held.callback(lock.release)
-            folder.fetch_logs()
-            self.resume = Resume(folder, self.tracked, options.identity, options.accept_changes)
+            group.on_leader("the start", lambda: self._take_folder(held))
+            identity = {"seed": options.seed, **link.identity}
+            self.resume = Resume(group, folder, self.tracked, identity, options)
             threads = options.threads or self.resume.earlier("threads", torch.get_num_threads())
+            threads = group.share("the start", threads)[0]
             self.resume.require({"threads": threads})
             torch.set_num_threads(threads)
+            unlike_machines = team.unlike_machines(group)
             self._held = held.pop_all()
         manifest = self.resume.manifest
-        self.journal = Journal(folder, self.resume)
-        self.saver = Saver(folder, lock, self.journal, camera, options.keep, manifest)
+        self.journal = (Journal if group.is_leader else SilentJournal)(folder, self.resume, unlike_machines)
+        self.logbook = Logbook(group, manifest.log.window if manifest else {}, self.journal.write_row)
+        self.saver = Saver(
+            group, folder, lambda: self._lock.check(), self.journal, camera, options.keep, manifest
+        )
         self.position = _position(manifest.progress) if manifest else Position()
         self.epoch_begun = bool(manifest and manifest.progress.epoch_begun)
         self.ended_for_good = bool(manifest and manifest.progress.ended_for_good)
-        self._names_to_keep: set[str] = set()
+        self.needs_same_processes = False
         self.is_replaying = manifest is not None
         """The code now running ran before the checkpoint was taken, so its effects are dropped."""
         self.is_closed = False
+        self._names_to_keep: set[str] = set()
         self._saved = manifest.progress if manifest else None
         self._saved_at = time.monotonic()
+        self._since_save = 0.0
+        self._is_stopping = False
+        self._put_off: BaseException | None = None
+        self._kept = dict(manifest.kept) if manifest else {}
         self._is_first = True
-        self._has_ended = False
+        self._has_ended = self._has_failed = False
         _open_by_folder[folder.key] = self
-        atexit.register(self.close)
+        atexit.register(self._at_exit)
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a loader worker's copy, which stands still."""
+        return os.getpid() != self._pid
 
     def keep(self, name: str) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"(?!last$|step-)[^\W\d][\w.-]*", name):
@@ -97,25 +115,50 @@ class Boundary:
         if self._has_ended:
             self.saver.amend_newest([], ended_for_good=True)
         elif loop_was_left:
-            self.at_end(lambda: None)
+            self.at_end()
 
     def before_epochs(self) -> None:
         if self.is_replaying:
             self.resume.restore_again()
             self.is_replaying = self.epoch_begun
 
+    def before_epoch(self) -> None:
+        self.tracked.begin_epoch(self.is_replaying)
+        self.epoch_begun = True
+
     def after_epoch(self) -> None:
+        self.tracked.end_epoch()
         self.position = self.position.next_epoch()
         self.epoch_begun = self.is_replaying = False
 
-    def before_step(self, between_steps: Callable[[], None]) -> None:
+    def meet(self, occasion: str, has_work_ahead: bool = False) -> None:
+        self.stops.longest_save = self.saver.longest_seconds
+        if has_work_ahead:
+            self.stops.is_due()
+        since_save = time.monotonic() - self._saved_at
+        own = (self.stops.signal, since_save, self._names_to_keep, self.ended_for_good, self.logbook.outbox())
+        everyone = self.group.share(f"{occasion} after step {self.position.step}", own)
+        signals, (self._since_save, *_), names, endings, outboxes = zip(*everyone, strict=True)
+        self.stops.signal = next(filter(None, signals), self.stops.signal)
+        self._is_stopping = any(signals)
+        self._names_to_keep.update(*names)
+        self.ended_for_good = any(endings)
+        self.logbook.settle(outboxes)
+
+    def should_stop(self) -> bool:
+        """For long work between steps. All processes must ask together."""
+        self.meet("a validation", has_work_ahead=True)
+        return self._is_stopping
+
+    def before_step(self) -> None:
         self.saver.check()
-        self._arrive(between_steps, ended=False)
+        self._arrive(ended=False)
         position = self.position
-        elapsed = time.monotonic() - self._saved_at
-        is_due = self._save_every.is_due(position.step, position.epoch, position.batch_index, elapsed)
+        is_due = self._options.save_every.is_due(
+            position.step, position.epoch, position.batch_index, self._since_save
+        )
         is_new = self._saved is None or self._saved.step != position.step
-        if self.stops.is_due():
+        if self._is_stopping:
             self._stop()
         if (is_due and is_new) or self._has_news():
             self._save(ended=False)
@@ -123,82 +166,148 @@ class Boundary:
         if self.probe:
             self.probe.obey(position.step, lambda: self._save(ended=False), self.saver.wait)
 
-    def at_end(self, between_steps: Callable[[], None]) -> None:
-        self.journal.end_step(self.position.step, ends_window=True)
-        self._arrive(between_steps, ended=True)
-        if self.stops.signal:
+    def at_end(self) -> None:
+        self.meet("the end")
+        self.logbook.end_step(self.position.step, ends_window=True)
+        self.meet("the end")
+        self._arrive(ended=True)
+        if self._is_stopping:
             self._stop()
         if self._saved != self._progress(ended=True) or self._has_news():
             self._save(ended=True)
         self.saver.wait()
+        self.meet("the end")
+        if self._is_stopping:  # by a signal during that save, and whatever follows the loop must not begin
+            self._leave()
         self._has_ended = True
         self.journal.event("finish", self.position.step, **self.journal.pace(self.position.step))
 
+    def put_off(self, error: BaseException) -> None:
+        """For an error that arises where Python cannot raise it. The next call of the `Run` does."""
+        self._put_off = self._put_off or error
+        atexit.unregister(self._at_exit)
+        atexit.register(self._at_exit)
+
+    def raise_put_off(self) -> None:
+        if error := self._put_off:
+            self._put_off = None
+            raise error
+
     def note_failure(self, error: BaseException) -> None:
+        self._has_failed = True
         if self.journal.is_open and not self.is_closed:
             reason = str(error).partition("\n")[0] if isinstance(error, OnwardError) else type(error).__name__
             with suppress(OnwardError):
                 self.journal.event("fail", self.position.step, reason=reason)
 
     def close(self) -> None:
-        if self.is_closed or os.getpid() != self._pid:
+        if self.is_closed or self.is_forked:
             return
         if self.probe and not (self._has_ended or self._is_first):  # the loop was left by `break`
-            self.probe.trace(self.position.step, self.tracked, ended=True)
+            self.probe.trace(self.position, self.tracked, self._kept, ended=True)
         self.is_closed = True
         del _open_by_folder[self.folder.key]
-        atexit.unregister(self.close)
+        atexit.unregister(self._at_exit)
         with self._held:
             self._held.callback(self.stops.stop_listening)
             self._held.callback(self.saver.close)
             if not self.stops.is_urgent:
                 self._held.callback(self.journal.close)
-                self.saver.wait()
+                with suppress(*[PeerLost] * self._has_failed):
+                    self.saver.wait()
+                if not self._has_failed:
+                    self.logbook.settle_without_a_boundary(self.folder.key)
+                    self._mention_unsaved_steps()
 
-    def _arrive(self, between_steps: Callable[[], None], ended: bool) -> None:
-        self.stops.longest_save = self.saver.longest_seconds
+    def _at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)  # of an exception that ends the process
+        if isinstance(error, Exception) and not (self._has_ended or hasattr(sys, "ps1")):
+            self.note_failure(error)
+        try:
+            self.close()
+            self.raise_put_off()
+        except (OnwardError, Stopped) as last:  # Python would print it, and exit with 0 all the same
+            if isinstance(last, OnwardError):
+                say(str(last))
+            sys.stdout.flush()
+            os._exit(last.exit_status if isinstance(last, OnwardError) else int(last.code or 1))
+
+    def _mention_unsaved_steps(self) -> None:
+        if self._saved and self._saved.step < self.position.step:
+            say(
+                f"{self.folder}: the loop was left at step {self.position.step}, and last saved at "
+                f"step {self._saved.step}. To end a run early and save it, call run.finish()."
+            )
+
+    def _take_folder(self, held: ExitStack) -> None:
+        with explained(self.folder, "open"):
+            require_run_or_empty(self.folder)
+            self._lock = Lock(self.folder, say)
+            held.callback(self._lock.release)
+            self.folder.fetch_logs()
+
+    def _arrive(self, ended: bool) -> None:
         if self.is_replaying:
             self.resume.restore_again()
             self.is_replaying = False
-        if self._is_first and self.journal.is_open:  # by a log before the loop, when the data was unknown
-            self.journal.write_run_file()
-        elif self._is_first and self.resume.manifest:
-            self.journal.open()
-        between_steps()
+        if self._is_first:
+            team.require_alike(self.group, self.resume.identity | self.resume.hyperparameters.built)
+            if not (self.resume.manifest or self.needs_same_processes):
+                team.start_alike(self.group, self.tracked)
+            if self.journal.is_open:  # by a log before the loop, when the data was unknown
+                self.journal.write_run_file()
+            elif self.resume.manifest:
+                self.journal.open()
+        self._link.between_steps(ended)
         if self.probe:
-            self.probe.trace(self.position.step, self.tracked, ended)
+            self._kept |= dict.fromkeys(self._names_to_keep, self.position.step)
+            self.probe.trace(self.position, self.tracked, self._kept, ended)
 
     def _has_news(self) -> bool:
         is_unrecorded = self._saved is None or bool(self.resume.changes)
         return bool(self._names_to_keep) or (self._is_first and is_unrecorded)
 
     def _stop(self) -> None:
-        assert self.stops.signal is not None
-        step = self.position.step
         self._save(ended=False)
         self.saver.wait()
+        self._leave()
+
+    def _leave(self) -> None:
+        step, number = self.position.step, self.stops.signal
+        assert number is not None
+        self._has_ended = True
         self.journal.event("stop", step, reason=self.stops.reason, **self.journal.pace(step))
         self.close()
         say(
             f"{self.folder}: saved step {step} and stopped for {self.stops.reason}. The same command resumes."
         )
-        raise Stopped(128 + self.stops.signal)
+        # SIGTERM may be scancel's, and a job that has not got anywhere would be requeued for ever.
+        is_out_of_time = number in (signal.SIGALRM, signal.SIGUSR1) and not self._is_first
+        if self._options.requeue and is_out_of_time and self.group.is_leader:
+            slurm.requeue()
+        with suppress(PeerLost):  # torchrun ends the others as soon as one has left
+            self.group.share("the exit", None)
+        raise Stopped(128 + number)
 
     def _save(self, ended: bool) -> None:
+        self._link.before_save()
         progress = self._progress(ended)
         self.saver.save(
             lambda: Manifest(
-                log=self.journal.mark(),
+                log=self.journal.mark(self.logbook.open_window()),
                 progress=progress,
                 kept=dict.fromkeys(sorted(self._names_to_keep), progress.step),
                 identity=dict(self.resume.identity),
                 hyperparameters=self.resume.hyperparameters.built,
                 environment=self.journal.environment,
                 inexact=self.journal.inexact,
+                processes=self.group.size,
+                is_scored_at_end=self._link.scores_at_end,
+                needs_same_processes=self.needs_same_processes,
             )
         )
         self._names_to_keep.clear()
-        self._saved, self._saved_at = progress, time.monotonic()
+        self._saved, self._saved_at, self._since_save = progress, time.monotonic(), 0.0
 
     def _progress(self, ended: bool) -> Progress:
         grouped_by = self.position.grouped_by

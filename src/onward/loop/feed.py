@@ -1,51 +1,91 @@
-"""What each step is handed: its examples, cut into slices and loaded."""
+"""What each step is handed: its examples, cut into slices, of which this process loads its own."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice, tee
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from onward.data.loading import Collate, Loader, Request
-from onward.data.plan import Batching, Plan, Planned, Position, at_least
-from onward.parallel.slices import cut_into_slices
+from onward.data.loading import Loader, Request
+from onward.data.plan import Plan, Planned, Position
+from onward.parallel.group import Group
+from onward.parallel.ordered_sum import cut
+from onward.parallel.slices import Sliced
 from onward.seeds import Moment
 
 
-class Feed:
-    def __init__(
-        self, dataset: Any, batching: Batching, seed: int, slices: int, collate: Collate | None, workers: int
-    ) -> None:
-        self.dataset = dataset
-        self.has_data = dataset is not None
-        self._slices = slices
-        self._plan = Plan(dataset, batching, seed) if self.has_data else None
-        self._loader = Loader(dataset, collate, seed, at_least(0, "workers", workers) or 0)
-        self.identity = {"slices": slices, **(self._plan.identity if self._plan else {"data": None})}
+class Upcoming(NamedTuple):
+    position: Position
+    load: Callable[[], tuple[Planned, Sliced] | None]
+    """Called after the boundary, since data may read tracked state. None where a stream has just ended."""
 
-    def cut(self, planned: Planned) -> list[list[int]]:
-        if self._plan is None:
-            return [[index] for index in range(self._slices)]
-        return cut_into_slices(planned.examples, self._slices)
 
-    @contextmanager
-    def steps(
-        self, start: Position, until_epoch: int | None, until_step: int | None
-    ) -> Iterator[tuple[Iterator[Planned], Iterator[dict[int, Any]]]]:
-        """The planned steps and, beside them, their batches by slice. Nothing is read until asked for."""
-        plan = self._plan.steps(start, until_epoch) if self._plan else _without_data(start)
+Steps = Generator[Upcoming, None, None]
+
+
+class Feed(Protocol):
+    identity: dict[str, Any]
+
+    def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps: ...
+
+
+@dataclass
+class Slicing:
+    group: Group
+    slices: int
+    gives_all_work: bool
+    """DDP and FSDP wait for every process, so one that has no slice gets a stand-in."""
+
+    def cut(self, examples: list[int]) -> list[list[int]]:
+        """A batch with fewer examples than slices gets fewer slices."""
+        return [examples[part.start : part.stop] for part in cut(len(examples), self.slices) if part]
+
+    def own(self, slices: int) -> range:
+        own = cut(slices, self.group.size)[self.group.rank]
+        return range(1) if self.gives_all_work and not own else own
+
+
+class IndexedFeed:
+    def __init__(self, plan: Plan, loader: Loader, slicing: Slicing) -> None:
+        self._plan = plan
+        self._loader = loader
+        self._slicing = slicing
+        self.identity = self._plan.identity
+
+    def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps:
+        plan = self._plan.steps(start, until_epoch)
         if until_step is not None:
             plan = islice(plan, max(0, until_step - start.step))
         plan, ahead = tee(plan)
-        if self._plan is None:
-            yield plan, (dict.fromkeys(range(self._slices), step.position.step) for step in ahead)
-        else:
-            with closing(self._loader.load(map(self._request, ahead))) as loaded:
-                yield plan, loaded
+        with closing(self._loader.load(map(self._request, ahead))) as loaded:
+            for planned in plan:
+                yield Upcoming(planned.position, partial(self._next, planned, loaded))
 
     def _request(self, planned: Planned) -> Request:
         step, epoch = planned.position.step, planned.position.epoch
-        return Request("load", step, Moment(step, epoch), dict(enumerate(self.cut(planned))))
+        slices = self._slicing.cut(planned.examples)
+        return Request(
+            "load", step, Moment(step, epoch), {i: slices[i] for i in self._slicing.own(len(slices))}
+        )
+
+    def _next(self, planned: Planned, loaded: Iterator[dict[int, Any]]) -> tuple[Planned, Sliced]:
+        return planned, Sliced(self._slicing.cut(planned.examples), next(loaded))
 
 
-def _without_data(start: Position) -> Iterator[Planned]:
-    return (Planned(Position(step, batch_index=step), []) for step in count(start.step))
+class NoFeed:
+    """For a loop that draws its own data. Each slice is the step's number."""
+
+    def __init__(self, slicing: Slicing) -> None:
+        self._slicing = slicing
+        self.identity: dict[str, Any] = {"data": None}
+
+    def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps:
+        for step in count(start.step) if until_step is None else range(start.step, until_step):
+            position = Position(step, batch_index=step)
+            yield Upcoming(position, partial(self._numbers, position))
+
+    def _numbers(self, position: Position) -> tuple[Planned, Sliced]:
+        slices = self._slicing.slices
+        batches = dict.fromkeys(self._slicing.own(slices), position.step)
+        return Planned(position, []), Sliced([[index] for index in range(slices)], batches)

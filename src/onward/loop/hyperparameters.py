@@ -95,6 +95,8 @@ class Hyperparameters:
                     yield from _slots_of(f"{owner}[{number}]" if number else owner, group, {"params"})
             elif isinstance(value, LRScheduler):
                 yield from _scheduler_slots(owner, value)
+            elif any(isinstance(held, Optimizer) for held in getattr(value, "__dict__", {}).values()):
+                yield from _slots_of(owner, vars(value), _PROGRESS)  # a scheduler of the user's own make
 
 
 def _with_children(schedulers: Iterable[LRScheduler]) -> Iterator[LRScheduler]:

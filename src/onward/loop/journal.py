@@ -14,9 +14,8 @@ from onward.loop.identity import table
 from onward.loop.resume import Resume
 from onward.record.events import write_event
 from onward.record.jsonl import EVENTS, METRICS
-from onward.record.metrics import MetricsLog, loggable
+from onward.record.metrics import MetricsLog
 from onward.record.progress import say
-from onward.record.window import Entry, Window
 from onward.store.checkpoint import directory_of
 from onward.store.folder import Folder
 from onward.store.layout import DAMAGED, RUN_FILE
@@ -35,31 +34,23 @@ def explained(folder: Folder, doing: str) -> Iterator[None]:
 
 
 class Journal:
-    def __init__(self, folder: Folder, resume: Resume) -> None:
+    def __init__(self, folder: Folder, resume: Resume, unlike_machines: list[str]) -> None:
         self._folder = folder
         self._resume = resume
         self._mark = resume.manifest.log if resume.manifest else LogMark()
         self._first_step = resume.manifest.step if resume.manifest else 0
         self._log: MetricsLog | None = None
-        self._train = Window(self._mark.window)
-        self._others: dict[str, Window] = {}
+        self._unlike_machines = unlike_machines
         self._opened_at = time.monotonic()
         self.environment: dict[str, Any] = {}
         self.inexact = list(resume.manifest.inexact) if resume.manifest else []
-        self.latest: dict[str, dict[str, Any]] = {}
-        """The last row of each split."""
 
     @property
     def is_open(self) -> bool:
         return self._log is not None
 
-    def open(self) -> MetricsLog:
-        if self._log is None:
-            with explained(self._folder, "write to"):
-                self.write_run_file()
-                self._log = MetricsLog(self._folder.local, self._first_step, self._mark.length)
-                self._report_start(self._log)
-        return self._log
+    def open(self) -> None:
+        self._opened()
 
     def write_run_file(self) -> None:
         self.environment = describe_environment()
@@ -74,34 +65,18 @@ class Journal:
                 if self._folder.size(name) != len(contents) or self._folder.read(name) != contents:
                     self._folder.write(name, [contents])
 
-    def add(
-        self, step: int, place: tuple[int, int], weight: float, split: str, values: Mapping[str, Any]
-    ) -> None:
-        """Log from inside a step. The row is written once the step, or the window of steps, is over."""
-        window = self._train if split == "train" else self._others.setdefault(split, Window())
-        window.entries += [Entry(step, place, weight, name, loggable(name, v)) for name, v in values.items()]
-
-    def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
-        """Log from between steps."""
-        window = Window()
-        window.entries += [Entry(step, (0, 0), 1, name, loggable(name, v)) for name, v in values.items()]
-        self._write_row(step, split, window)
-
-    def end_step(self, step: int, ends_window: bool) -> None:
-        if ends_window:
-            self._write_row(step, "train", self._train)
-        while self._others:
-            split = next(iter(self._others))
-            self._write_row(step, split, self._others.pop(split))
-
-    def mark(self) -> LogMark:
-        log = self.open()
+    def write_row(self, step: int, split: str, values: Mapping[str, Any]) -> None:
+        log = self._opened()
         with explained(self._folder, "write the log of"):
-            log.flush()
-        return LogMark(length=log.length, checksum=log.checksum, window=self._train.totals())
+            log.write(step, split, values)
+
+    def mark(self, window: dict[str, list[Any]]) -> LogMark:
+        log = self._opened()
+        self.flush()
+        return LogMark(length=log.length, checksum=log.checksum, window=window)
 
     def sync(self) -> None:
-        self._folder.sync_logs([*self.open().files, EVENTS])
+        self._folder.sync_logs([*self._opened().files, EVENTS])
 
     def event(self, event: str, step: int, **details: Any) -> None:
         self.open()
@@ -126,16 +101,17 @@ class Journal:
                 self._log.close()
                 self.sync()
 
-    def _write_row(self, step: int, split: str, window: Window) -> None:
-        if means := window.take_means():
-            self.latest[split] = means
-            log = self.open()
-            with explained(self._folder, "write the log of"):
-                log.write(step, split, means)
+    def _opened(self) -> MetricsLog:
+        if self._log is None:
+            with explained(self._folder, "write to"):
+                self.write_run_file()
+                self._log = MetricsLog(self._folder.local, self._first_step, self._mark.length)
+                self._report_start(self._log)
+        return self._log
 
     def _report_start(self, log: MetricsLog) -> None:
         step, manifest = self._first_step, self._resume.manifest
-        self.event("start", step, resumed=manifest is not None)
+        self.event("start", step, resumed=manifest is not None, processes=self._resume.processes)
         for damaged, fault in self._resume.damaged.items():
             self._set_aside(damaged, fault)
         if manifest and not manifest.progress.ended:
@@ -144,6 +120,9 @@ class Journal:
             say(f"From step {step} on, these changes apply:\n{table(changes)}")
             self.event("change", step, changes={key: {"was": a, "now": b} for key, (a, b) in changes.items()})
         reasons = reasons_for_inexactness(manifest.environment, self.environment) if manifest else []
+        reasons += self._unlike_machines
+        if manifest and manifest.needs_same_processes and manifest.processes != self._resume.processes:
+            reasons.append(f"the processes changed from {manifest.processes} to {self._resume.processes}")
         if manifest and log.checksum != self._mark.checksum:
             reasons.append(f"{METRICS} was changed or cut short (training is not affected)")
         for reason in reasons:
@@ -158,3 +137,19 @@ class Journal:
         self._folder.move(directory_of(step), f"{DAMAGED}/{name}")
         say(f"Damaged checkpoint: {fault}. It is now in {self._folder.where(f'{DAMAGED}/{name}')}.")
         self.event("damage", step, fault=fault, moved_to=f"{DAMAGED}/{name}")
+
+
+class SilentJournal(Journal):
+    """That of every process but the first."""
+
+    def open(self) -> None:
+        pass
+
+    def write_files(self, files: Mapping[str, bytes]) -> None:
+        pass
+
+    def mark(self, window: dict[str, list[Any]]) -> LogMark:
+        return LogMark()
+
+    def event(self, event: str, step: int, **details: Any) -> None:
+        pass

@@ -13,9 +13,11 @@ from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
+from onward.data.plan import Position
 from onward.loop.hyperparameters import Hyperparameters
 from onward.loop.orders import ORDER, TRACE, Order
 from onward.loop.variables import summary, users_variables
+from onward.parallel.group import Group
 from onward.record.jsonl import to_line
 from onward.store.tracked import STATE, Tracked
 
@@ -23,7 +25,8 @@ BATCH = "the batch"
 
 
 class Probe:
-    def __init__(self, directory: Path, run: str) -> None:
+    def __init__(self, directory: Path, run: str, group: Group) -> None:
+        self._group = group
         self._directory = directory
         self._run = run
         order = Order.read(directory)
@@ -40,12 +43,16 @@ class Probe:
         leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
         self._batch = {BATCH: summary([summary(leaf) for leaf in leaves])}
 
-    def trace(self, step: int, tracked: Tracked, ended: bool) -> None:
+    def trace(self, position: Position, tracked: Tracked, kept: Mapping[str, int], ended: bool) -> None:
         self.await_kill()
         self._step_seconds = time.monotonic() - self._left_at
-        row = {"run": self._run, "step": step, "ended": ended, "parts": self._batch | dict(_parts(tracked))}
+        if not self._group.is_leader:
+            return
+        step, parts = position.step, self._batch | dict(_parts(tracked))
+        parts |= {f"kept as {name}": f"step {at}" for name, at in kept.items()}
+        row = {"run": self._run, "step": step, "epoch": position.epoch, "ended": ended, "parts": parts}
         look_at = self._order.look_at
-        if self._boundaries < 2 or (look_at is not None and look_at <= step <= look_at + 1):
+        if self._boundaries < 2 or ended or (look_at is not None and look_at <= step <= look_at + 1):
             row["variables"] = users_variables([*tracked.objects.values(), tracked.state], self.watched)
         self._boundaries += 1
         self._batch = {}
@@ -64,10 +71,11 @@ class Probe:
             if order.during_save:
                 save()
                 seconds = self._save_seconds
-            self._write({"run": self._run, "step": step, "killed": True})
-            (self._directory / ORDER).unlink()  # or a command that restarts by itself would die for ever
-            self._killer = threading.Timer(order.fraction * seconds, os.killpg, (0, signal.SIGKILL))
-            self._killer.start()
+            if self._group.rank == step % self._group.size:
+                self._write({"run": self._run, "step": step, "killed": True})
+                (self._directory / ORDER).unlink()  # or a command that restarts by itself would die for ever
+                self._killer = threading.Timer(order.fraction * seconds, os.killpg, (0, signal.SIGKILL))
+                self._killer.start()
         self._left_at = time.monotonic()
 
     def await_kill(self) -> None:

@@ -1,11 +1,15 @@
 """Finds the newest whole checkpoint, restores it, and holds the run to its identity. Writes nothing."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from onward.data.streams import Cursor
 from onward.errors import DamageError, OnwardError
 from onward.loop.hyperparameters import Hyperparameters
 from onward.loop.identity import Changes, as_stored, changes_between, refusal
+from onward.loop.options import Options
+from onward.parallel.group import Group
 from onward.record.jsonl import EVENTS, read_rows
 from onward.store.checkpoint import Checkpoint, saved_steps
 from onward.store.folder import Folder
@@ -15,14 +19,20 @@ from onward.store.tracked import Tracked
 
 
 class Resume:
-    def __init__(self, folder: Folder, tracked: Tracked, identity: Mapping[str, Any], accept: bool) -> None:
+    def __init__(
+        self, group: Group, folder: Folder, tracked: Tracked, identity: Mapping[str, Any], options: Options
+    ) -> None:
+        self._group = group
+        self.processes = group.size
         self._folder = folder
         self._tracked = tracked
-        self._accept = accept
+        self._accept = options.accept_changes
+        self._leaves_out_frozen = options.leave_out_frozen
         self._checkpoint: Checkpoint | None = None
-        self._restored: list[str] = []
+        self._restored: dict[str, str] = {}  # with the digest that each object had then
         self.hyperparameters = Hyperparameters(tracked.objects)
         self.identity: dict[str, Any] = as_stored(identity) | self._groupings()
+        self._awaits_stream = True
         self.changes: Changes = {}
         self.damaged: dict[int, str] = {}
         self._restore_newest()
@@ -42,22 +52,34 @@ class Resume:
         if self._checkpoint and compare:
             self._decide(self._checkpoint, changes_between(self._checkpoint.manifest.identity, self.identity))
 
+    def follow(self, cursor: Cursor) -> None:
+        """Track a stream's place from now on. The first of a resumed run goes to the checkpoint's."""
+        stream, manifest = self._tracked.stream, self.manifest
+        is_same_data = manifest and manifest.identity.get("data") == self.identity["data"]
+        if is_same_data and self._awaits_stream:
+            cursor.resume(stream.value)
+        self._awaits_stream = False
+        stream.current = cursor.state
+
     def restore_again(self) -> None:
         """Undo whatever has been done to the tracked objects since the restore."""
         if self._checkpoint:
-            stored = self._checkpoint.manifest.objects
-            moved = [name for name in self._restored if self._tracked.digest(name) != stored[name].digest]
+            moved = [name for name, digest in self._restored.items() if self._tracked.digest(name) != digest]
             self._tracked.restore(self._checkpoint, moved)
             self.hyperparameters.apply_edits()
 
     def _restore_newest(self) -> None:
-        for step in reversed(saved_steps(self._folder)):
+        for step in reversed(self._group.on_leader("the restore", partial(saved_steps, self._folder))):
             try:
-                self._restore(Checkpoint(self._folder, step))
+                self._group.on_each("the restore", partial(self._restore, step))
                 return
             except DamageError as error:
+                self._checkpoint = None
                 self.changes.clear()
                 self.damaged[step] = str(error)
+        self._group.on_leader("the restore", self._require_new)
+
+    def _require_new(self) -> None:
         if self.damaged or any(row.get("event") == "save" for row in read_rows(self._folder.local / EVENTS)):
             faults = "".join(f"  {fault}\n" for fault in self.damaged.values()) or "  all have been removed\n"
             raise OnwardError(
@@ -65,8 +87,15 @@ class Resume:
                 "Nothing was changed. Copy a checkpoint back from a backup, or start again in another folder."
             )
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
+    def _restore(self, step: int) -> None:
+        checkpoint = Checkpoint(self._folder, step)
         manifest = checkpoint.manifest
+        if self._accept and manifest.last_finite_step is not None:  # no change could mend it
+            raise DamageError(f"{checkpoint} holds weights that are not finite")
+        if self._leaves_out_frozen:  # an older checkpoint would need them as built, so none may be spoilt
+            checkpoint.verify()
+        if not self._group.is_leader and manifest.processes == self._group.size:
+            manifest.objects = {name: o.as_held_by(self._group.rank) for name, o in manifest.objects.items()}
         was = {name: stored.kind for name, stored in manifest.objects.items()}
         now = {name: self._tracked.kind(name) for name in self._tracked.parts}
         swapped = {
@@ -78,10 +107,15 @@ class Resume:
         for name, part in self._tracked.parts.items():
             if isinstance(part, OptimizerState):
                 part.keeps_its_groups = f"{name} groups" in changes
-        self._restored = [name for name in now if name not in swapped]
+        self._restored = {name: manifest.objects[name].digest for name in now if name not in swapped}
         with checkpoint:
             checkpoint.verify_headers()
             self._tracked.restore(checkpoint, self._restored)
+        for name in self._restored:  # a process cannot work out the digest of what it holds only in part
+            if self._tracked.capture(name).shards or any(
+                t.pieces for t in manifest.objects[name].tensors.values()
+            ):
+                self._restored[name] = self._tracked.digest(name)
         self._decide(checkpoint, self.hyperparameters.edits_since(manifest.hyperparameters))
         self.hyperparameters.apply_edits()
         self._checkpoint = checkpoint

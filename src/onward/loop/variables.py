@@ -6,7 +6,8 @@ import sys
 import sysconfig
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -57,11 +58,12 @@ def users_variables(tracked: Collection[Any], also: Iterable[Any]) -> dict[str, 
     queue += ((type(value).__name__, value, 0) for value in (*also, *modules) if _is_users(value))
     while queue:
         name, value, depth = queue.popleft()
-        if id(value) not in skipped and (variable := _described(value)):
-            found.setdefault(name, variable)
-        elif id(value) not in seen and depth < _MAX_DEPTH:
-            seen.add(id(value))
-            queue += ((f"{name}{path}", member, depth + 1) for path, member in _members(value))
+        with suppress(Exception):  # a closed file, a half-built object: looking must not fail the script
+            if id(value) not in skipped and (variable := _described(value)):
+                found.setdefault(name, variable)
+            elif id(value) not in seen and depth < _MAX_DEPTH:
+                seen.add(id(value))
+                queue += ((f"{name}{path}", member, depth + 1) for path, member in _members(value))
     return found
 
 
@@ -90,8 +92,8 @@ def _described(value: Any) -> Variable | None:
 
 
 def _members(value: Any) -> Iterable[tuple[str, Any]]:
-    if isinstance(value, Mapping | list | tuple) and len(value) <= _MAX_ITEMS:
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+    if isinstance(value, dict | list | tuple) and len(value) <= _MAX_ITEMS:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
         return [(f"[{key!r}]", item) for key, item in items]
     if not _is_users(value) or isinstance(value, Tensor | np.ndarray):
         return []

@@ -1,1 +1,1 @@
-"""Slices, and the sum of their gradients in one fixed order."""
+"""The processes of a run, its slices, and the sum of their gradients in one fixed order."""

@@ -2,13 +2,19 @@
 
 Slices are the leaves of a binary tree whose subtrees are the aligned runs of 2, 4, 8... slices. Two
 sibling subtrees are added as soon as both are there, so about log2(slices) partial sums are held.
+Feeding whole subtrees gives the same bytes as feeding their leaves, which is what lets each process
+sum its own.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-Gradients = list[Tensor | None]
+Gradients = dict[Any, Tensor]
+"""A parameter that no slice used has no entry, so that optimizers skip it."""
+Span = tuple[int, int]
 
 
 class Subtree(NamedTuple):
@@ -18,8 +24,10 @@ class Subtree(NamedTuple):
 
 
 class OrderedSum:
-    def __init__(self) -> None:
+    def __init__(self, subtrees: Iterable[Subtree] = ()) -> None:
         self.subtrees: list[Subtree] = []
+        for subtree in subtrees:
+            self.add(subtree)
 
     def add(self, subtree: Subtree) -> None:
         """Take over the next subtree from the left. Its tensors may be overwritten."""
@@ -27,6 +35,13 @@ class OrderedSum:
             left = self.subtrees.pop()
             subtree = Subtree(left.first, 2 * left.size, add_gradients(left.gradients, subtree.gradients))
         self.subtrees.append(subtree)
+
+    def take(self, key: Any) -> "OrderedSum":
+        """Move one parameter's partial sums into a sum of their own."""
+        return OrderedSum(
+            Subtree(first, size, {key: gradients.pop(key)} if key in gradients else {})
+            for first, size, gradients in self.subtrees
+        )
 
     def total(self) -> Gradients:
         gradients = self.subtrees.pop().gradients
@@ -36,14 +51,31 @@ class OrderedSum:
 
 
 def add_gradients(left: Gradients, right: Gradients) -> Gradients:
-    """Add into `left`. A parameter that neither side used keeps None, so that optimizers skip it."""
-    return [_add(a, b) for a, b in zip(left, right, strict=True)]
+    """Add into `left`, and empty `right`."""
+    while right:
+        key, gradient = right.popitem()
+        left[key] = add(left.get(key), gradient)
+    return left
 
 
-def _add(left: Tensor | None, right: Tensor | None) -> Tensor | None:
-    if left is None or right is None:
-        return right if left is None else left
+def add(left: Tensor | None, right: Tensor) -> Tensor:
+    if left is None:
+        return right
     return right.add_(left) if left.is_sparse and not right.is_sparse else left.add_(right)
+
+
+def cut(count: int, parts: int) -> list[range]:
+    """Runs of nearly equal length, the longer ones first. With too few to go round, the last are empty."""
+    size, longer = divmod(count, parts)
+    starts = [index * size + min(index, longer) for index in range(parts + 1)]
+    return [range(starts[index], starts[index + 1]) for index in range(parts)]
+
+
+@cache
+def spans_by_process(slices: int, processes: int) -> list[list[Span]]:
+    """The first slice and the size of each subtree that each process ends up holding."""
+    sums = (OrderedSum(Subtree(index, 1, {}) for index in held) for held in cut(slices, processes))
+    return [[(first, size) for first, size, _ in total.subtrees] for total in sums]
 
 
 def _are_siblings(left: Subtree, right: Subtree) -> bool:

@@ -1,15 +1,21 @@
 """One step's batch as slices: each is seeded, computed and weighted alone, then all are summed."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from onward import seeds
 from onward.errors import OnwardError
-from onward.parallel.buffers import Buffers
-from onward.parallel.ordered_sum import Gradients, OrderedSum, Subtree, add_gradients
+from onward.parallel.buffers import Buffers, Changes
+from onward.parallel.group import Group
+from onward.parallel.ordered_sum import cut
+from onward.parallel.pass_sum import PassSum
+
+Mode = Literal["means", "shares", "sharded"]
+"""What a slice's loss is: its own mean, its share of the step's mean, or a share that FSDP will sum."""
 
 
 class SharedState(Protocol):
@@ -23,12 +29,13 @@ class SharedState(Protocol):
         """A value for each thing that no slice may change, which differs once it has changed."""
 
 
-def cut_into_slices(examples: list[int], slices: int) -> list[list[int]]:
-    """Runs of nearly equal size. A batch with fewer examples than slices gets fewer slices."""
-    slices = min(slices, len(examples))
-    size, larger = divmod(len(examples), slices)
-    starts = [index * size + min(index, larger) for index in range(slices + 1)]
-    return [examples[starts[index] : starts[index + 1]] for index in range(slices)]
+class Sliced(NamedTuple):
+    """A step's data, as one process has it."""
+
+    examples: list[list[int]]
+    """Of every slice."""
+    batches: dict[int, Any]
+    """Of this process's slices. One that has none may get slice 0 as a stand-in."""
 
 
 class Step:
@@ -36,78 +43,107 @@ class Step:
 
     def __init__(
         self,
+        group: Group,
         seed: int,
         number: int,
-        examples: list[list[int]],
-        batches: dict[int, Any],
+        data: Sliced,
         count: Callable[[Any], Any] | None,
         shared: SharedState,
     ) -> None:
+        self._group = group
         self._seed = seed
         self._number = number
-        self._examples = examples
-        self._batches = batches
+        self._examples, self._batches = data
+        self._own = cut(len(self._examples), group.size)[group.rank]
         self._shared = shared
-        self._counts = [float(count(b)) for b in batches.values()] if count else [len(e) for e in examples]
+        self._counts = (
+            self._of_all_slices(lambda b: float(count(b))) if count else list(map(len, data.examples))
+        )
         if not all(0 <= value < float("inf") for value in self._counts):
             raise OnwardError(f"count gave {self._counts} at step {number + 1}. Each must be 0 or more.")
         self._passes = 0
         self._slice: int | None = None
+        self._is_stand_in = False
+        self._sum: PassSum | None = None
+        self._notes: dict[int, Any] = {}
+        """By slice, for the trainer. After a pass, every process has those of all slices."""
 
     def __iter__(self) -> Iterator[Any]:
-        return self._pass(weigh=True)
+        return self._pass("means")
 
-    def _pass(self, weigh: bool) -> Iterator[Any]:
-        """Without `weigh`, the caller's losses are already shares of the step's mean."""
+    def _of_all_slices(self, measure: Callable[[Any], Any]) -> list[Any]:
+        own = [measure(self._batches[index]) for index in self._own]
+        shares = self._group.share(f"the counts of step {self._number + 1}", own)
+        return [value for values in shares for value in values]
+
+    def _pass(self, mode: Mode) -> Iterator[Any]:
         self._require_whole_passes()
         marks = self._shared.marks()
-        if len(self._examples) == 1 and self._counts[0]:
-            yield self._enter(0)
-        else:
-            yield from self._summed_slices(weigh)
-        self._slice = None
+        parameters, slices = self._shared.parameters(), len(self._examples)
+        self._sum = None if mode == "sharded" else PassSum(self._group, parameters, slices, mode == "shares")
+        is_alone = slices == 1 and self._group.size == 1
+        at_start = Buffers(() if is_alone else self._shared.modules.values())
+        changes = yield from self._own_slices(mode, at_start)
+        self._slice, self._is_stand_in = None, False
         if changed := [name for name, mark in self._shared.marks().items() if mark != marks[name]]:
             raise OnwardError(
                 f"{changed[0]} was changed inside a slice at step {self._number + 1}, so the result would "
                 "depend on which process computes which slice. Inside `for ... in step`, compute losses, "
                 "call backward() and run.log(), and draw from the global generators. Do the rest after it."
             )
+        if self._group.size > 1:
+            self._join_the_others(
+                at_start, changes, parameters[0].device if parameters else torch.device("cpu")
+            )
+        elif self._sum:
+            self._sum.finish([])
+        self._sum = None
         seeds.seed_globals(self._seed, "after slices", self._number, self._passes)
         self._passes += 1
 
-    def _summed_slices(self, weigh: bool) -> Iterator[Any]:
-        parameters = self._shared.parameters()
-        earlier = _take_gradients(parameters)
-        at_start = Buffers(self._shared.modules.values())
-        kept = at_start
-        total = OrderedSum()
-        for index in self._batches:
-            if index:
+    def _own_slices(self, mode: Mode, at_start: Buffers) -> Any:
+        """Yields their batches, and returns what slice 0 did to the buffers."""
+        turns = list(self._own)
+        if mode == "sharded":  # FSDP needs as many forward and backward passes in every process
+            turns += [next(iter(self._batches))] * (-(-len(self._examples) // self._group.size) - len(turns))
+        kept, changes, total = at_start, {}, sum(self._counts)
+        for turn, index in enumerate(turns):
+            if turn:
                 at_start.put_back()
-            yield self._enter(index)
-            gradients = _take_gradients(parameters)
-            if weigh and not self._counts[index]:
-                gradients = [None] * len(parameters)  # a mean over nothing is NaN, even times 0
-            elif weigh and (present := [gradient for gradient in gradients if gradient is not None]):
-                torch._foreach_mul_(present, self._counts[index] / sum(self._counts))
-            total.add(Subtree(index, 1, gradients))
-            if not index:
-                at_start.warn_of_changes()
-                kept = Buffers(self._shared.modules.values())
-        kept.put_back()
-        for parameter, gradient in zip(parameters, add_gradients(earlier, total.total()), strict=True):
-            parameter.grad = gradient
+            self._slice, self._is_stand_in = index, turn >= len(self._own)
+            seeds.seed_globals(self._seed, "step", self._number, self._passes, index)
+            yield self._batches[index]
+            if self._sum:
+                self._sum.take(
+                    index, 1 if mode == "shares" else self._counts[index] and self._counts[index] / total
+                )
+            if index == 0 and not self._is_stand_in:
+                changes = at_start.changes()
+                kept = Buffers(self._shared.modules.values() if len(turns) > 1 else ())
+        if turns:
+            kept.put_back()
+        return changes
+
+    def _join_the_others(self, at_start: Buffers, changes: Changes, device: torch.device) -> None:
+        report = (self._sum and self._sum.holding(), changes, self._notes)
+        reports = self._group.share(f"pass {self._passes + 1} of step {self._number + 1}", report)
+        self._notes = {index: note for _, _, notes in reports for index, note in notes.items()}
+        if self._sum:
+            self._sum.finish([holding for holding, _, _ in reports if holding])
+        if changes := reports[0][1]:
+            with self._group.connected():
+                at_start.broadcast(changes, self._group.is_leader, device)
+
+    def _sending(self) -> AbstractContextManager[None]:
+        """Around a slice's last backward pass, so that the exchange can begin during it."""
+        is_last = self._sum is not None and self._slice == self._own[-1]
+        return self._sum.sending(self._own[-1]) if self._sum and is_last else nullcontext()
 
     def _place(self) -> tuple[tuple[int, int], float]:
         """Where a value logged now stands in the step's order, and its weight."""
         if self._slice is None:
             return (self._passes, -1), 1.0
-        return (self._passes, self._slice), self._counts[self._slice]
-
-    def _enter(self, index: int) -> Any:
-        self._slice = index
-        seeds.seed_globals(self._seed, "step", self._number, self._passes, index)
-        return self._batches[index]
+        return (self._passes, self._slice), 0.0 if self._is_stand_in else self._counts[self._slice]
 
     def _require_whole_passes(self) -> None:
         if self._slice is not None:
@@ -115,10 +151,3 @@ class Step:
                 f"The loop over the slices of step {self._number + 1} was left early, so the gradient is "
                 "incomplete. Let `for ... in step` run to its end, and decide after it."
             )
-
-
-def _take_gradients(parameters: list[Tensor]) -> Gradients:
-    gradients = [parameter.grad for parameter in parameters]
-    for parameter in parameters:
-        parameter.grad = None
-    return gradients

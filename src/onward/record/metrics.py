@@ -11,7 +11,7 @@ import xxhash
 from onward.errors import OnwardError
 from onward.record.board import Board
 from onward.record.jsonl import METRICS, read_rows, to_line
-from onward.record.window import Latest
+from onward.record.window import IfFinite, Latest
 
 _FLUSH_SECONDS = 1.0
 
@@ -74,7 +74,7 @@ def loggable(name: str, value: Any) -> Any:
     """The value as it is now, in a form that the log can hold. One on a GPU stays there, to spare a sync."""
     if name == "step":
         raise OnwardError("run.log() adds the step by itself. Leave `step` out, or call it something else.")
-    if type(value) in (float, int, str, Latest):
+    if type(value) in (float, int, str, Latest, IfFinite):
         return value
     if hasattr(value, "shape") and hasattr(value, "item"):
         if any(size != 1 for size in value.shape):

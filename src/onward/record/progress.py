@@ -9,9 +9,18 @@ from typing import Any, Self
 
 _BAR_SECONDS = 0.1
 _LINE_SECONDS = 10.0
+_is_muted = False
+
+
+def mute(is_muted: bool) -> None:
+    """Of several processes, one speaks for all."""
+    global _is_muted
+    _is_muted = is_muted
 
 
 def say(message: str) -> None:
+    if _is_muted:
+        return
     try:
         print(message, file=sys.stderr, flush=True)
     except BrokenPipeError:
@@ -27,14 +36,14 @@ def format_values(values: Mapping[str, Any]) -> str:
 
 
 class Progress:
-    def __init__(self, first: int, total: int, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, first: int, total: int | None, clock: Callable[[], float] = time.monotonic) -> None:
         self._first = first
         self._total = total
         self._clock = clock
         self._began: float | None = None
         self._shown = clock()
         self._bar: Any = None
-        if sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
+        if sys.stderr.isatty() and not _is_muted and os.environ.get("TERM") not in ("dumb", "unknown"):
             from rich.console import Console
             from rich.progress import BarColumn, TextColumn
             from rich.progress import Progress as Bar
@@ -57,13 +66,15 @@ class Progress:
         now = self._clock()
         if self._began is None:  # the first step also waits for set-up and the first validation
             self._began, self._first = now, step
-        if step < self._total and now - self._shown < (_BAR_SECONDS if self._bar else _LINE_SECONDS):
+        if step != self._total and now - self._shown < (_BAR_SECONDS if self._bar else _LINE_SECONDS):
             return
         self._shown = now
         pace = (now - self._began) / max(1, step - self._first)
-        left = timedelta(seconds=round(pace * max(0, self._total - step)))
-        estimate = f"  {left} left" if step > self._first else ""
-        line = f"step {step}/{self._total}{estimate}  {format_values(values)}".rstrip()
+        way = ""  # the length of a stream is not known
+        if self._total is not None:
+            left = timedelta(seconds=round(pace * max(0, self._total - step)))
+            way = f"/{self._total}  {left} left" if step > self._first else f"/{self._total}"
+        line = f"step {step}{way}  {format_values(values)}".rstrip()
         if self._bar:
             self._bar.update(self._task, completed=step, description=line, refresh=True)
         else:

@@ -1,5 +1,6 @@
 """Logged values on their way to a row: a weighted mean within each step, then a plain mean of steps."""
 
+import math
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -8,6 +9,19 @@ class Latest(NamedTuple):
     """A number that is reported as it last was instead of being averaged, such as the learning rate."""
 
     value: float
+
+
+class IfFinite(NamedTuple):
+    """A number that counts only if it is finite. On a GPU, finding that out at once would cost a sync."""
+
+    value: Any
+
+    def item(self) -> float:
+        return float(self.value)
+
+
+def fetched(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value
 
 
 class Entry(NamedTuple):
@@ -43,7 +57,9 @@ class Window:
         return means
 
     def _add(self, name: str, logged: list[Entry]) -> None:
-        values = [entry.value.item() if hasattr(entry.value, "item") else entry.value for entry in logged]
+        values = [fetched(entry.value) for entry in logged]
+        if isinstance(logged[0].value, IfFinite) and not math.isfinite(values[0]):
+            return
         if not all(isinstance(value, int | float) for value in values):
             latest = values[-1]
             if all(type(value) is list for value in values):  # each slice's example ids, say
@@ -51,7 +67,7 @@ class Window:
             self._totals[name] = [latest.value if isinstance(latest, Latest) else latest, 0]
             return
         mean = values[0]
-        if len(values) > 1:
+        if any(value != mean for value in values):  # the mean of equal values could be rounded to another
             # Not sum(), whose rounding changed in Python 3.12.
             weighted = weights = 0.0
             for entry, value in zip(logged, values, strict=True):

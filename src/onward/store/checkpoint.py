@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Self
 
 import xxhash
@@ -15,6 +16,7 @@ CHECKPOINTS = "checkpoints"
 # Stands in a checkpoint's directory while it is written or deleted. It tells a kill at such a time,
 # which is routine, from a lost manifest, which is damage.
 UNFINISHED = "unfinished"
+_MAX_OPEN_FILES = 64  # each process of a large job has written some
 _CHUNK = 2**20  # small enough to be hashed while still in the processor's cache
 
 
@@ -65,20 +67,25 @@ class Checkpoint:
         while self._open_files:
             self._open_files.popitem()[1].close()
 
-    def read_into(self, name: str, entry: TensorEntry, target: memoryview) -> None:
-        assert entry.file is not None
-        chunks = (target[start : start + _CHUNK] for start in range(0, entry.size, _CHUNK))
-        self._read(entry.file, entry.offset, chunks, entry.checksum, f"the tensor {name}")
+    def read_into(self, name: str, entry: TensorEntry, target: memoryview, start: int = 0) -> None:
+        """Fill `target` with the tensor's bytes from `start` on. Each piece that it needs is read whole."""
+        for piece in entry.stored_as:
+            skipped, wanted = max(0, start), target[max(0, -start) : max(0, piece.size - start)]
+            if wanted:
+                chunks = (wanted[at : at + _CHUNK] for at in range(0, len(wanted), _CHUNK))
+                whole = chain(_scratch(skipped), chunks, _scratch(piece.size - skipped - len(wanted)))
+                self._read(piece.file, piece.offset, whole, piece.checksum, f"the tensor {name}")
+            start -= piece.size
 
     def verify(self) -> None:
         """Read every byte."""
         with self:
             self.verify_headers()
             for stored in self.manifest.objects.values():
-                for name, entry in stored.tensors.items():
-                    if entry.file is not None:
+                for name, entry in stored.all_tensors():
+                    for piece in entry.stored_as:
                         what = f"the tensor {name}"
-                        self._read(entry.file, entry.offset, _scratch(entry.size), entry.checksum, what)
+                        self._read(piece.file, piece.offset, _scratch(piece.size), piece.checksum, what)
 
     def verify_headers(self) -> None:
         for file, entry in self.manifest.files.items():
@@ -86,6 +93,8 @@ class Checkpoint:
 
     def _read(self, file: str, offset: int, chunks: Iterator[memoryview], expected: str, what: str) -> None:
         if file not in self._open_files:
+            if len(self._open_files) == _MAX_OPEN_FILES:
+                self._open_files.popitem()[1].close()
             self._open_files[file] = self.folder.open(self._name(file))
         source = self._open_files[file]
         source.seek(offset)

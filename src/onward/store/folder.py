@@ -36,7 +36,7 @@ class Folder:
 
     def __init__(self, location: str) -> None:
         self.location = location
-        self.root = Path(location).expanduser().absolute()
+        self.root = Path(os.path.expanduser(location)).absolute()
         self.local = self.root
         """Where logs are appended to."""
         self.key = os.path.realpath(self.root)
@@ -163,6 +163,14 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
             f"{location}: Onward cannot use {match[0]} addresses. Give a path, which may lie in a mounted "
             "bucket, or s3://bucket/path. AWS_ENDPOINT_URL selects any store that speaks S3."
         )
+    try:
+        os.stat(os.path.expanduser(location))
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) in (None, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
+            fault = getattr(error, "strerror", error)
+            raise OnwardError(
+                f"{location[:200]} cannot be a folder ({fault}). Choose another name."
+            ) from None
     return Folder(location)
 
 

@@ -66,7 +66,7 @@ class GradientState:
                 parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
                 setattr(parameter.grad, _USE, _Use(parameter.grad._version, spent=True))
             elif name in stored["waiting"]:
-                parameter.grad = decoder.decode(stored["waiting"][name]).to(parameter.device)
+                parameter.grad = decoder.decode_for(parameter, stored["waiting"][name]).to(parameter.device)
                 if name in used:
                     setattr(parameter.grad, _USE, _Use(parameter.grad._version, spent=False))
 

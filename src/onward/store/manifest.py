@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from operator import not_
 from typing import Annotated, Any, Self
 
 import xxhash
@@ -55,16 +56,48 @@ class FileEntry(_Part):
     header_checksum: str
 
 
+class Piece(_Part):
+    """Bytes of a tensor, in one file."""
+
+    file: FileName
+    offset: Count
+    size: Count
+    checksum: str
+
+
 class TensorEntry(_Part):
+    """With neither a file nor pieces it is left out, because the user's code builds it again."""
+
     dtype: str
     shape: Annotated[list[Count], Field(max_length=64)]
     checksum: str
-    file: FileName | None = None  # None: left out, because the user's code builds it again
+    file: FileName | None = None
     offset: Count = 0
+    pieces: list[Piece] = Field(default_factory=list, exclude_if=not_)  # of a sharded one, in order
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype][1]
+
+    @property
+    def is_left_out(self) -> bool:
+        return self.file is None and not self.pieces
+
+    @property
+    def stored_as(self) -> list[Piece]:
+        if self.file is None:
+            return self.pieces
+        return [
+            Piece.model_construct(file=self.file, offset=self.offset, size=self.size, checksum=self.checksum)
+        ]
+
+
+class Own(_Part):
+    """Where one process's state of an object differs from process 0's."""
+
+    digest: str
+    state: Any  # None where only tensors differ
+    tensors: dict[str, TensorEntry]
 
 
 class ObjectEntry(_Part):
@@ -72,6 +105,21 @@ class ObjectEntry(_Part):
     digest: str
     state: Any
     tensors: dict[str, TensorEntry]
+    own: dict[str, Own] = Field(default_factory=dict, exclude_if=not_)  # by rank
+
+    def with_own(self, own: Own) -> tuple[Any, dict[str, TensorEntry]]:
+        return self.state if own.state is None else own.state, self.tensors | own.tensors
+
+    def as_held_by(self, rank: int) -> "ObjectEntry":
+        if (own := self.own.get(str(rank))) is None:
+            return self
+        state, tensors = self.with_own(own)
+        return ObjectEntry(kind=self.kind, digest=own.digest, state=state, tensors=tensors)
+
+    def all_tensors(self) -> list[tuple[str, TensorEntry]]:
+        return [item for own in self.own.values() for item in own.tensors.items()] + list(
+            self.tensors.items()
+        )
 
 
 class Progress(_Part):
@@ -114,6 +162,9 @@ class Manifest(_Part):
     environment: dict[str, Any]
     inexact: list[str]
     log: LogMark
+    processes: Annotated[Count, Field(gt=0)] = 1
+    needs_same_processes: bool = False  # to be exact
+    is_scored_at_end: bool = False  # so it is not finished until the log has a test row
     last_finite_step: Count | None = None  # set once the weights hold NaN or infinity
     files: dict[FileName, FileEntry] = {}
     objects: dict[ObjectName, ObjectEntry] = {}
@@ -125,7 +176,10 @@ class Manifest(_Part):
     @property
     def digest(self) -> str:
         """One value for all tracked state."""
-        return checksum(json.dumps({name: o.digest for name, o in sorted(self.objects.items())}).encode())
+        digests = {name: entry.digest for name, entry in self.objects.items()}
+        for name, entry in self.objects.items():
+            digests |= {f"{name} {rank}": own.digest for rank, own in entry.own.items()}
+        return checksum(json.dumps(digests, sort_keys=True).encode())
 
     @model_validator(mode="after")
     def _inherited_settings_are_in_range(self) -> Self:
@@ -138,17 +192,22 @@ class Manifest(_Part):
     def _tensors_fill_their_files(self) -> Self:
         """No reader can then be led past a file's end, and no byte escapes a checksum."""
         ends = {name: entry.header_size for name, entry in self.files.items()}
-        tensors = [tensor for entry in self.objects.values() for tensor in entry.tensors.values()]
-        if any(tensor.dtype not in DTYPES for tensor in tensors):
-            raise ValueError("a tensor has an unknown type")
-        others = [entry for entry in self.objects.values() if entry.kind != "module"]
-        if any(tensor.file is None for entry in others for tensor in entry.tensors.values()):
-            raise ValueError("only a module's tensors can be left out")
-        for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size)):
-            if tensor.file is not None:
-                if ends.get(tensor.file) != tensor.offset:
-                    raise ValueError(f"the tensors of {tensor.file} do not follow each other")
-                ends[tensor.file] += tensor.size
+        pieces = []
+        for entry in self.objects.values():
+            for _, tensor in entry.all_tensors():
+                if tensor.dtype not in DTYPES:
+                    raise ValueError("a tensor has an unknown type")
+                if tensor.is_left_out and entry.kind != "module":
+                    raise ValueError("only a module's tensors can be left out")
+                if tensor.pieces and (
+                    tensor.file or sum(piece.size for piece in tensor.pieces) != tensor.size
+                ):
+                    raise ValueError("a tensor's pieces do not add up to it")
+                pieces += tensor.stored_as
+        for piece in sorted(pieces, key=lambda piece: (piece.offset, piece.size)):
+            if ends.get(piece.file) != piece.offset:
+                raise ValueError(f"the tensors of {piece.file} do not follow each other")
+            ends[piece.file] += piece.size
         if ends != {name: entry.size for name, entry in self.files.items()}:
             raise ValueError("the tensors do not fill their files")
         return self
@@ -158,6 +217,9 @@ class Manifest(_Part):
         for name, entry in self.objects.items():
             try:
                 is_sound = state_digest(entry.state, entry.tensors) == entry.digest
+                is_sound &= all(
+                    state_digest(*entry.with_own(own)) == own.digest for own in entry.own.values()
+                )
                 is_sound &= entry.kind != "module" or isinstance(entry.state["weights"], dict)
             except (LookupError, TypeError):
                 is_sound = False

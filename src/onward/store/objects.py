@@ -23,7 +23,23 @@ class ObjectState:
         return encoder.encode(self.get())
 
     def restore(self, stored: Any, decoder: Decoder) -> None:
-        self.set(decoder.decode(stored))
+        # Only the live tensors can tell which rows of a sharded one are this process's.
+        has_shards = any(entry.pieces for entry in decoder.entries.values())
+        self.set(decoder.decode(stored, self.get() if has_shards else None))
+
+
+class HeldState:
+    """A value that the run itself holds, or that `current` works out."""
+
+    def __init__(self) -> None:
+        self.value: Any = None
+        self.current: Callable[[], Any] = lambda: self.value
+
+    def encode(self, encoder: Encoder) -> Any:
+        return encoder.encode(self.current())
+
+    def restore(self, stored: Any, decoder: Decoder) -> None:
+        self.value = decoder.decode(stored)
 
 
 @dataclass

@@ -67,7 +67,7 @@ class OptimizerState:
             members = set(group["params"])
             for name, node in stored["state"].items():
                 if (parameter := parameters[name]) in members:
-                    state = restored[parameter] = decoder.decode(node, live.get(parameter))
+                    state = restored[parameter] = decoder.decode_for(parameter, node, live.get(parameter))
                     for key, value in state.items():  # the checkpoint may come from another device
                         if isinstance(value, Tensor) and (value.ndim or steps_on_device or not value.is_cpu):
                             state[key] = value.to(parameter.device)

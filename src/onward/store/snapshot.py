@@ -1,12 +1,16 @@
 """A private copy of the tracked state, which the writer can take its time over."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase
 
+from onward.store.division import Key
 from onward.store.manifest import TensorEntry
+from onward.store.shards import address, is_sharded
 from onward.store.tensor_files import describe, raw_bytes
 from onward.store.tracked import Captured, Tracked
 from onward.store.values import memory_key
@@ -23,9 +27,13 @@ _CHUNK = 2**18
 
 @dataclass
 class Snapshot:
-    objects: dict[str, Captured]
-    left_out: dict[str, dict[str, TensorEntry]]
-    trained: list[Tensor]
+    objects: dict[str, Captured] = field(default_factory=dict)
+    left_out: dict[str, dict[str, TensorEntry]] = field(default_factory=dict)
+    own: Collection[Key] = ()
+    """What differs from process 0's."""
+    trained: list[Tensor] = field(default_factory=list)
+    await_copies: Callable[[], None] = lambda: None
+    """Call before the tensors are read."""
 
     def is_finite(self) -> bool:
         return all(map(is_finite, self.trained))
@@ -42,33 +50,53 @@ class Camera:
             memory_key(parameter): describe(parameter)
             for module in (tracked.modules.values() if leave_out_frozen else ())
             for parameter in module.parameters()
-            if not parameter.requires_grad
+            if not parameter.requires_grad and not is_sharded(parameter)
         }
 
-    def take(self) -> Snapshot:
-        trainable = {p.data_ptr() for p in self._tracked.parameters() if not torch.nn.parameter.is_lazy(p)}
-        snapshot = Snapshot({}, {}, [])
-        live: dict[tuple[str, str], Tensor] = {}
+    def look(self) -> Snapshot:
+        """All that there is to write. Its tensors are still the live ones."""
+        snapshot = Snapshot()
         for owner in self._tracked.parts:
             captured = snapshot.objects[owner] = self._tracked.capture(owner)
             snapshot.left_out[owner] = {}
-            for name, tensor in list(captured.tensors.items()):
-                built = self._rebuilt.get(memory_key(tensor)) if owner in self._tracked.modules else None
-                if built is not None and describe(tensor) == built:
+            for name, tensor in list(captured.tensors.items() if owner in self._tracked.modules else ()):
+                if (built := self._rebuilt.get(memory_key(tensor))) and describe(tensor) == built:
                     snapshot.left_out[owner][name] = built
                     del captured.tensors[name]
-                else:
+        return snapshot
+
+    def copy(self, snapshot: Snapshot, share: Collection[Key] | None) -> None:
+        """Put copies in the place of this process's share of the tensors, and drop the rest."""
+        live = {}
+        for owner, captured in snapshot.objects.items():
+            for name, tensor in captured.tensors.items():
+                shard = captured.shards.get(name)
+                if not shard.is_copy if shard else share is None or (owner, name) in share:
                     live[owner, name] = tensor
+            captured.tensors.clear()
 
         # Stale buffers go first, so that there is never more than one copy of the state.
         self._buffers = {key: b for key, b in self._buffers.items() if key in live and _fits(b, live[key])}
+        trainable = {address(p) for p in self._tracked.parameters() if not torch.nn.parameter.is_lazy(p)}
+        # An overflow that a GradScaler keeps from the weights still reaches batch norm's statistics.
+        norms = (
+            sub for m in self._tracked.modules.values() for sub in m.modules() if isinstance(sub, _NormBase)
+        )
+        trainable |= {
+            address(b) for norm in norms for b in norm.buffers() if not torch.nn.parameter.is_lazy(b)
+        }
+        from_gpu = []
         for (owner, name), tensor in live.items():
             if (owner, name) not in self._buffers:
-                self._buffers[owner, name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            copy = snapshot.objects[owner].tensors[name] = self._buffers[owner, name].copy_(tensor)
+                self._buffers[owner, name] = torch.empty(
+                    tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
+                )
+            buffer = snapshot.objects[owner].tensors[name] = self._buffers[owner, name]
+            from_gpu.append((buffer, tensor)) if tensor.is_cuda else buffer.copy_(tensor)
             if tensor.data_ptr() in trainable:
-                snapshot.trained.append(copy)
-        return snapshot
+                snapshot.trained.append(buffer)
+        if from_gpu:
+            snapshot.await_copies = _start_copies(from_gpu)
 
     def close(self) -> None:
         self._buffers = {}
@@ -81,6 +109,26 @@ def is_finite(tensor: Tensor) -> bool:
     kind, exponent = _EXPONENTS[tensor.dtype]
     words = np.frombuffer(raw_bytes(tensor), kind)
     return all((words[at : at + _CHUNK] & exponent).max() != exponent for at in range(0, len(words), _CHUNK))
+
+
+def _start_copies(pairs: list[tuple[Tensor, Tensor]]) -> Callable[[], None]:
+    """On a side stream of each GPU. Later kernels wait for it, and the host does not."""
+    copied = []
+    for device in {tensor.device for _, tensor in pairs}:
+        main, side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            for buffer, tensor in pairs:
+                if tensor.device == device:
+                    buffer.copy_(tensor, non_blocking=True)
+        copied.append(side.record_event())
+        main.wait_stream(side)
+
+    def wait() -> None:
+        for event in copied:
+            event.synchronize()
+
+    return wait
 
 
 def _fits(buffer: Tensor, tensor: Tensor) -> bool:

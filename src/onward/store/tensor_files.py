@@ -14,6 +14,7 @@ from torch import Tensor
 from onward.errors import OnwardError
 from onward.store.checkpoint import Checkpoint
 from onward.store.manifest import DTYPES, FileEntry, TensorEntry, checksum
+from onward.store.shards import local_part, shard_of
 from onward.store.values import dtype_name
 
 
@@ -58,18 +59,20 @@ def lay_out(
 
 def read_into(checkpoint: Checkpoint, owner: str, name: str, target: Tensor) -> None:
     entry = checkpoint.manifest.objects[owner].tensors[name]
-    if entry.file is None:
+    shard = shard_of(target)
+    start, target = shard.start if shard else 0, local_part(target)
+    if entry.is_left_out:
         if describe(target).checksum != entry.checksum:
             raise OnwardError(
                 f"{checkpoint} leaves out the frozen tensor {owner}.{name}, and the one built now differs "
                 "from the one trained with. Build the model from the same pretrained weights as before."
             )
     elif target.is_cpu and target.is_contiguous() and not (target.is_conj() or target.is_neg()):
-        checkpoint.read_into(name, entry, raw_bytes(target))
+        checkpoint.read_into(name, entry, raw_bytes(target), start)
         torch.autograd.graph.increment_version(target)
     else:
         staged = torch.empty(target.shape, dtype=target.dtype, device="cpu")
-        checkpoint.read_into(name, entry, raw_bytes(staged))
+        checkpoint.read_into(name, entry, raw_bytes(staged), start)
         target.detach().copy_(staged)
 
 

@@ -16,13 +16,16 @@ from onward.store.checkpoint import Checkpoint
 from onward.store.gradients import GradientState
 from onward.store.manifest import checksum, state_digest
 from onward.store.modules import ModuleState, PlainNames
-from onward.store.objects import ValueState, generator_state, object_state
+from onward.store.objects import HeldState, ValueState, generator_state, object_state
 from onward.store.optimizers import OptimizerState
+from onward.store.shards import Shard, address
 from onward.store.tensor_files import describe, read_into
 from onward.store.values import Decoder, Encoder
 
 STATE = "run.state"
 GRADIENTS = "run.gradients"
+STREAM = "run.stream"
+EPOCH_START = "run.epoch_start"
 
 
 class Part(Protocol):
@@ -35,6 +38,7 @@ class Captured(NamedTuple):
     kind: str
     state: Any
     tensors: dict[str, Tensor]
+    shards: dict[str, Shard]
 
 
 class Tracked:
@@ -57,7 +61,11 @@ class Tracked:
             elif name not in self.modules:
                 self.parts[name] = self._generators.get(name) or object_state(name, value)
         self._gradients = GradientState(self._named_parameters, self.optimizers.values())
-        self.parts |= {GRADIENTS: self._gradients, STATE: ValueState(STATE, self.state)}
+        self.stream = HeldState()
+        """A stream's place. The stream itself arrives only with the loop, after the restore."""
+        self._epoch_start = HeldState()
+        self.parts |= {GRADIENTS: self._gradients, STREAM: self.stream, EPOCH_START: self._epoch_start}
+        self.parts[STATE] = ValueState(STATE, self.state)
 
     def kind(self, name: str) -> str:
         """What a checkpoint's object must have been, for its state to suit the one tracked now."""
@@ -66,7 +74,7 @@ class Tracked:
 
     def capture(self, name: str) -> Captured:
         encoder = Encoder(name)
-        return Captured(self.kind(name), self.parts[name].encode(encoder), encoder.tensors)
+        return Captured(self.kind(name), self.parts[name].encode(encoder), encoder.tensors, encoder.shards)
 
     def digest(self, name: str) -> str:
         captured = self.capture(name)
@@ -76,25 +84,52 @@ class Tracked:
         with checkpoint:
             for name, part in self.parts.items():
                 if name in names:
-                    # An entry of run.state may be a view of a weight now, and have been a copy then.
-                    weights = [p.data_ptr() for p in self._plain_tensors()] if name == STATE else []
-                    restore_part(checkpoint, name, part.restore, weights)
+                    restore_part(checkpoint, name, part.restore, self._off_limits(name))
+
+    def adopt(self, name: str, other: Captured) -> None:
+        """Take a state that another process has sent, or that was copied earlier."""
+
+        def fill(key: str, target: Tensor) -> None:
+            target.copy_(other.tensors[key])
+
+        entries = {key: describe(tensor) for key, tensor in other.tensors.items()}
+        self.parts[name].restore(other.state, Decoder(entries, fill, self._off_limits(name)))
+
+    def begin_epoch(self, is_replayed: bool) -> None:
+        """The code at the top of an epoch runs again after a restart. To draw the same subset or halve the
+        same weight, it gets the generators and `run.state` as they were the first time."""
+        if not is_replayed:
+            captured = {name: self.capture(name) for name in (*self._generators, STATE)}
+            self._epoch_start.value = {
+                name: [c.state, {key: tensor.clone() for key, tensor in c.tensors.items()}]
+                for name, c in captured.items()
+            }
+        for name, (state, tensors) in (self._epoch_start.value or {}).items() if is_replayed else ():
+            if name in self.parts:
+                self.adopt(name, Captured("", state, tensors, {}))
+
+    def end_epoch(self) -> None:
+        self._epoch_start.value = None
 
     def parameters(self) -> list[Tensor]:
         return [parameter for parameter in self._named_parameters() if parameter.requires_grad]
 
     def marks(self) -> dict[str, Any]:
-        marks = {
-            f"The generator `{name}`": _mark(part.get(), True) for name, part in self._generators.items()
-        }
-        return marks | {STATE: _mark(self.state, False), "An optimizer": self._gradients.optimizer_steps}
+        others = {STATE: _mark(self.state, False), "An optimizer": self._gradients.optimizer_steps}
+        return self.generator_marks() | others
+
+    def generator_marks(self) -> dict[str, Any]:
+        return {f"The generator `{name}`": _mark(part.get(), True) for name, part in self._generators.items()}
 
     def close(self) -> None:
         self._gradients.close()
 
-    def _plain_tensors(self) -> list[Tensor]:
+    def _off_limits(self, name: str) -> list[int]:
+        """An entry of run.state may be a view of a weight now, and have been a copy when it was saved."""
+        if name != STATE:
+            return []
         tensors = [t for module in self.modules.values() for t in (*module.parameters(), *module.buffers())]
-        return [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse]
+        return [address(t) for t in tensors if not nn.parameter.is_lazy(t) and not t.is_sparse]
 
     def _owned_parameters(self) -> dict[Tensor, str]:
         names: dict[Tensor, str] = {}

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from onward.errors import OnwardError
 from onward.store.manifest import DTYPES, TensorEntry
+from onward.store.shards import Shard, address, is_sharded, local_part, shard_of
 
 _MAX_DEPTH = 32
 _SEQUENCES = {"$tuple": tuple, "$set": set, "$frozenset": frozenset, "$size": torch.Size}
@@ -31,7 +32,7 @@ def dtype_name(tensor: Tensor) -> str:
 def memory_key(tensor: Tensor) -> tuple[Any, ...]:
     """Equal for tensors that are one and the same view of the same memory, as tied weights are."""
     layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-    return (tensor.device, tensor.data_ptr() or id(tensor), *layout)
+    return (tensor.device, address(tensor) or id(tensor), *layout)
 
 
 class Encoder:
@@ -40,6 +41,8 @@ class Encoder:
     def __init__(self, owner: str) -> None:
         self.owner = owner
         self.tensors: dict[str, Tensor] = {}
+        self.shards: dict[str, Shard] = {}
+        """For each of `tensors` that is only this process's part."""
         self._names: dict[tuple[Any, ...], str] = {}
 
     def encode(self, value: Any, path: tuple[Any, ...] = ()) -> Any:
@@ -113,7 +116,7 @@ class Encoder:
             return {"$complex128": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}
         if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
             raise self._refusal(path, "is a tensor that is neither dense nor sparse COO")
-        if type(tensor) is not Tensor or dtype_name(tensor) not in DTYPES:
+        if type(local_part(tensor)) is not Tensor or dtype_name(tensor) not in DTYPES:
             raise self._refusal(path, f"is a {type(tensor).__name__} of {tensor.dtype}")
         key = memory_key(tensor)
         if key not in self._names:
@@ -121,7 +124,9 @@ class Encoder:
             while name in self.tensors or name == "__metadata__":  # which safetensors reserves
                 name += "'"
             self._names[key] = name
-            self.tensors[name] = tensor
+            self.tensors[name] = local_part(tensor)
+            if shard := shard_of(tensor):
+                self.shards[name] = shard
         node: dict[str, Any] = {"name": self._names[key]}
         if not tensor.is_contiguous():
             node["order"] = _axes_by_stride(tensor.stride())
@@ -153,7 +158,16 @@ class Decoder:
         self.entries = entries
         self._read_into = read_into
         self._loaded: dict[str, Tensor] = {}
+        self._model: Tensor | None = None
         self._filled = set(off_limits)  # addresses of what must not be filled (again)
+
+    def decode_for(self, parameter: Tensor, node: Any, live: Any = None) -> Any:
+        """New tensors of the parameter's shape are sharded as it is: its moments, its gradient."""
+        self._model = parameter if is_sharded(parameter) else None
+        try:
+            return self.decode(node, live)
+        finally:
+            self._model = None
 
     def decode(self, node: Any, live: Any = None) -> Any:
         if isinstance(node, list):
@@ -232,19 +246,24 @@ class Decoder:
             entry = self.entries[name]
             dtype = getattr(torch, entry.dtype)
             if not self._may_fill(live, dtype, entry.shape):
-                order = node.get("order", range(len(entry.shape)))
-                live = torch.empty_permuted(entry.shape, list(order), dtype=dtype, device=_device_for(node))
+                live = self._new_tensor(node, dtype, entry.shape)
             self._read_into(name, live.requires_grad_(False))
             self._loaded[name] = live
         return self._loaded[name]
 
-    def _may_fill(self, live: Any, dtype: torch.dtype, shape: list[int]) -> bool:
-        return _can_hold(live, dtype, shape) and self._claim(live.data_ptr())
+    def _new_tensor(self, node: dict[str, Any], dtype: torch.dtype, shape: list[int]) -> Tensor:
+        if self._model is not None and list(self._model.shape) == shape:
+            return torch.empty_like(self._model, dtype=dtype)
+        order = list(node.get("order", range(len(shape))))
+        return torch.empty_permuted(shape, order, dtype=dtype, device=_device_for(node))
 
-    def _claim(self, address: int) -> bool:
+    def _may_fill(self, live: Any, dtype: torch.dtype, shape: list[int]) -> bool:
+        return _can_hold(live, dtype, shape) and self._claim(address(live))
+
+    def _claim(self, place: int) -> bool:
         """Two names for one object now may have had different values in the checkpoint."""
-        is_free = address not in self._filled
-        self._filled.add(address)
+        is_free = place not in self._filled
+        self._filled.add(place)
         return is_free
 
 

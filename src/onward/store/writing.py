@@ -1,48 +1,68 @@
-"""Writes a checkpoint and clears old ones, in an order that a kill at any point cannot hurt."""
+"""Writes a checkpoint and clears old ones, in an order that a kill at any point cannot hurt.
 
-from collections.abc import Callable
+Process 0 begins it, every process writes its part, and process 0 then commits or abandons it.
+"""
+
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import count
 
+from onward.errors import RunFailure
 from onward.store.checkpoint import UNFINISHED, directory_of, survey
+from onward.store.division import Written
 from onward.store.folder import Folder
-from onward.store.manifest import MANIFEST, Manifest, ObjectEntry, state_digest
+from onward.store.manifest import MANIFEST, Manifest
 from onward.store.snapshot import Snapshot
 from onward.store.tensor_files import lay_out
 
 
-def write_checkpoint(
-    folder: Folder, manifest: Manifest, snapshot: Snapshot, before_manifest: Callable[[], None]
-) -> None:
-    """Write the tensors, complete `manifest` with them, and write it last."""
-    directory = directory_of(manifest.step)
-    # A step can be saved twice, and its first checkpoint must stay whole until the second one is.
-    in_use = set(folder.names(directory))
-    if MANIFEST not in in_use:
-        in_use.clear()
-    try:
-        folder.write(f"{directory}/{UNFINISHED}", [])
-        for owner, captured in snapshot.objects.items():
-            entries = snapshot.left_out[owner]
-            if captured.tensors:
-                names = (f"{owner}{f'-{n}' if n else ''}.safetensors" for n in count())
-                file = next(name for name in names if name not in in_use)
-                pieces, manifest.files[file], written = lay_out(file, captured.tensors)
-                folder.write(f"{directory}/{file}", pieces)
-                entries = entries | written
-            digest = state_digest(captured.state, entries)
-            manifest.objects[owner] = ObjectEntry(
-                kind=captured.kind, digest=digest, state=captured.state, tensors=entries
+def begin(folder: Folder, step: int) -> set[str]:
+    """The file names to avoid. Of two saves of a step, the first must stay whole until the second is."""
+    in_use = set(folder.names(directory_of(step)))
+    folder.write(f"{directory_of(step)}/{UNFINISHED}", [])
+    return in_use if MANIFEST in in_use else set()
+
+
+def write_part(
+    folder: Folder, step: int, rank: int, snapshot: Snapshot, in_use: Collection[str]
+) -> dict[str, Written]:
+    snapshot.await_copies()
+    part = {}
+    for owner, captured in snapshot.objects.items():
+        own = {name for other, name in snapshot.own if other == owner}
+        tensors = {} if rank else dict(snapshot.left_out[owner])
+        part[owner] = Written({}, tensors, captured.shards, own, captured.state if None in own else None)
+        if captured.tensors:
+            stem = f"{owner}.p{rank}" if rank else owner
+            names = (f"{stem}{f'-{n}' if n else ''}.safetensors" for n in count())
+            file = next(name for name in names if name not in in_use)
+            pieces, part[owner].files[file], entries = lay_out(file, captured.tensors)
+            folder.write(f"{directory_of(step)}/{file}", pieces)
+            tensors |= entries
+    return part
+
+
+def require_files(folder: Folder, manifest: Manifest) -> None:
+    for file, entry in manifest.files.items():
+        if folder.size(f"{directory_of(manifest.step)}/{file}") != entry.size:
+            raise RunFailure(
+                f"Process 0 cannot see {file}, which another process has written in {folder}. "
+                "Put the run folder on a file system that all hosts share, or in a bucket."
             )
-        before_manifest()
-    except OSError:
-        if not in_use:
-            with suppress(OSError):  # give a full disk its room back
-                _empty(folder, directory)
-        raise
+
+
+def commit(folder: Folder, manifest: Manifest) -> None:
+    directory = directory_of(manifest.step)
     write_manifest(folder, manifest)
     for file in set(folder.names(directory)) - {MANIFEST, *manifest.files}:
         folder.remove(f"{directory}/{file}")
+
+
+def abandon(folder: Folder, step: int) -> None:
+    """Give a full disk its room back."""
+    with suppress(OSError, RunFailure):
+        if MANIFEST not in folder.names(directory_of(step)):
+            _empty(folder, directory_of(step))
 
 
 def write_manifest(folder: Folder, manifest: Manifest) -> None:

@@ -60,7 +60,7 @@ def _weight_files(checkpoint: Checkpoint) -> dict[str, dict[str, Tensor]]:
 def _weights(checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
     """Tied weights appear under each of their names, so that a strict `load_state_dict` takes the file."""
     stored = checkpoint.manifest.objects[name]
-    if any(entry.file is None for entry in stored.tensors.values()):
+    if any(entry.is_left_out for entry in stored.tensors.values()):
         return _rebuilt_weights(checkpoint, name)
     nodes = {key: node for key, node in stored.state["weights"].items() if isinstance(node, dict)}
     if odd := [key for key, node in nodes.items() if node.keys() & {"$sparse", "$complex128"}]:

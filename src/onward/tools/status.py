@@ -60,6 +60,8 @@ def _status_of(folder: Folder) -> Status:
     rows = list(read_rows(folder.local / METRICS, _TAIL_BYTES))
     # A finished run that is being trained for longer logs further steps well before it saves one.
     finished = bool(newest and newest.progress.ended and not any(_is_after(row, newest.step) for row in rows))
+    if newest and newest.is_scored_at_end:
+        finished &= any(row.get("split") == "test" and row.get("step") == newest.step for row in rows)
     return {
         "dir": str(folder),
         "step": newest and newest.step,

@@ -1,31 +1,41 @@
-"""Where the model runs, and in what precision."""
+"""Where the model runs, in what precision, and how batches get there."""
 
 import copy
 import os
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from onward.errors import OnwardError
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, is_deterministic: bool, processes: int) -> torch.device:
     found = torch.accelerator.current_accelerator(check_available=True)
     device = torch.device(name) if name != "auto" else found or torch.device("cpu")
-    is_present = (
-        found and found.type == device.type and (device.index or 0) < torch.accelerator.device_count()
-    )
-    if device.type != "cpu" and not is_present:
+    if device.type == "cpu":
+        return device
+    if not found or found.type != device.type or (device.index or 0) >= torch.accelerator.device_count():
         raise OnwardError(f"device is {name}, but torch finds no such device here. Set device=auto.")
+    if processes > 1:
+        index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
+        if device.type != "cuda" or device.index is not None or index >= count:
+            raise OnwardError(
+                f"Each process needs a CUDA GPU of its own, and this host has {count} of type {device.type}. "
+                "Start no more processes than that with device=auto, or set device=cpu."
+            )
+        device = torch.device("cuda", index)
     if device.type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.cuda.set_device(device.index or 0)
-        torch.use_deterministic_algorithms(True)  # with warn_only, attention would stay nondeterministic
-        torch.backends.cudnn.benchmark = False
+        torch.use_deterministic_algorithms(is_deterministic)  # with warn_only, attention would not be
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        torch.backends.cudnn.benchmark = not is_deterministic
     return device
 
 
@@ -34,15 +44,39 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    """The host runs ahead of a GPU, so on a side stream a batch travels while the last is computed."""
     if device.type == "cpu":
         return batch
-    if hasattr(batch, "to"):
-        return batch.to(device)
+    if device.type != "cuda":
+        return _mapped(batch, lambda part: part.to(device))
+    main, side = torch.cuda.current_stream(device), _side_stream(device)
+
+    def send(part: Any) -> Any:
+        if not isinstance(part, Tensor) or not part.is_cpu or part.layout is not torch.strided:
+            return part.to(device)
+        with torch.cuda.stream(side):
+            sent = part.contiguous().pin_memory().to(device, non_blocking=True)
+        sent.record_stream(main)
+        return sent
+
+    moved = _mapped(batch, send)
+    main.wait_stream(side)
+    return moved
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _mapped(batch: Any, move: Callable[[Any], Any]) -> Any:
     if isinstance(batch, Mapping):
         moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        moved.update({key: to_device(value, device) for key, value in batch.items()})
+        moved.update({key: _mapped(value, move) for key, value in batch.items()})
         return moved
+    if hasattr(batch, "to"):
+        return move(batch)
     if isinstance(batch, list | tuple):
-        items = [to_device(item, device) for item in batch]
+        items = [_mapped(item, move) for item in batch]
         return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
     return batch

@@ -1,91 +1,113 @@
-"""Scores a model on a whole split. Each example counts once, and the noise is the same every time."""
+"""Scores a model on a whole split. Each example counts once, and the noise is the same every time.
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+The batches are fixed by the settings. Processes take them in turn, and process 0 adds them up in order.
+"""
+
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from onward import seeds
-from onward.data.loading import Loader, Request
+from onward.data.loading import Loader, Request, one_thread
 from onward.data.plan import Batching, Plan, Position
+from onward.data.streams import Cursor, is_stream
+from onward.errors import OnwardError
+from onward.parallel.group import Group
 from onward.record.metrics import loggable
-from onward.training.objective import Objective, with_total
+from onward.training.objective import Objective
 from onward.training.settings import Settings
-from onward.training.task import Loss
+from onward.training.tally import Scored, join_outputs, means, scored
+
+
+class _Turn(NamedTuple):
+    """One process's batch in a round. With no examples it is a stand-in: FSDP needs all to take part."""
+
+    number: int
+    examples: int
+    batch: Any
 
 
 class Evaluation:
-    def __init__(self, objective: Objective, dataset: Any, settings: Settings) -> None:
+    def __init__(self, group: Group, objective: Objective, dataset: Any, settings: Settings) -> None:
+        self._group = group
         self._objective = objective
-        self._loader = Loader(dataset, objective.collate, settings.seed, settings.workers)
-        self._seed = settings.seed
-        lengths = objective.task.lengths(dataset)
-        self._order = np.arange(len(dataset)) if lengths is None else np.argsort(lengths, kind="stable")
-        self._batches = self._cut(None if lengths is None else np.asarray(lengths)[self._order], settings)
+        self._dataset = dataset
+        self._settings = settings
+        # Batches the size of one slice, which is known to fit in memory.
+        self._batch_size = settings.batch_size and -(-settings.batch_size // (settings.slices or 1))
+        self._order = None
+        if not is_stream(dataset):
+            lengths = objective.task.lengths(dataset)
+            self._order = np.arange(len(dataset)) if lengths is None else np.argsort(lengths, kind="stable")
+            self._batches = self._cut(
+                self._order, None if lengths is None else np.asarray(lengths)[self._order]
+            )
+        elif not self._batch_size:
+            raise OnwardError("A stream to validate or test on needs batch_size. Set it beside max_tokens.")
 
     def scores(self, should_stop: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
         """None if it was told to stop before the end."""
-        tally = _Tally()
-        requests = (Request("load to validate", n, seeds.now(), {0: b}) for n, b in enumerate(self._batches))
-        with _evaluating(self._objective.model), closing(self._loader.load(requests)) as loaded:
-            for number, (examples, slices) in enumerate(zip(self._batches, loaded, strict=True)):
+        objective = self._objective
+        own: dict[int, Scored] = {}
+        turns = self._streamed() if self._order is None else self._indexed()
+        with _evaluating(objective.model), closing(turns):
+            for number, examples, batch in turns:
                 if should_stop():
                     return None
-                counts = self._objective.counts(slices.values())
-                seeds.seed_globals(self._seed, "validate", number)
-                tally.add(self._objective.compute(slices[0]), counts, len(examples))
-            seeds.seed_globals(self._seed, "metrics")
-            metrics = self._objective.task.metrics(tally.outputs(self._order))
-        return tally.means() | {name: loggable(name, value) for name, value in metrics.items()}
+                if examples or objective.is_sharded:
+                    counts = objective.counts(batch)
+                    seeds.seed_globals(self._settings.seed, "validate", number)
+                    loss = objective.compute(batch)
+                    own |= {number: scored(loss, counts, examples)} if examples else {}
+            everyone = {number: part for parts in self._group.collect(own) for number, part in parts.items()}
+            in_order = [everyone[number] for number in sorted(everyone)]
+            return self._group.on_leader("the scores", lambda: self._summary(in_order))
 
-    def _cut(self, lengths: Any, settings: Settings) -> list[list[int]]:
-        """Batches the size of one slice, which is known to fit in memory."""
-        slices = settings.slices or 1
-        batch_size = settings.batch_size and -(-settings.batch_size // slices)
-        max_tokens = settings.max_tokens and max(settings.max_tokens // slices, int(lengths.max()))
-        plan = Plan(self._order, Batching(batch_size, max_tokens, shuffle=False, lengths=lengths), self._seed)
-        return [self._order[planned.examples].tolist() for planned in plan.steps(Position(), 1)]
+    def _summary(self, batches: list[Scored]) -> dict[str, Any]:
+        seeds.seed_globals(self._settings.seed, "metrics")
+        metrics = self._objective.task.metrics(join_outputs(batches, self._order))
+        return means(batches) | {name: loggable(name, value) for name, value in metrics.items()}
 
+    def _indexed(self) -> Generator[_Turn, None, None]:
+        last, (rank, size) = len(self._batches) - 1, (self._group.rank, self._group.size)
+        numbers = [first + rank for first in range(0, last + 1, size)]
+        requests = (self._request(n, self._batches[min(n, last)]) for n in numbers)
+        loader = Loader(self._dataset, self._objective.collate, self._settings.seed, self._settings.workers)
+        with closing(loader.load(requests)) as loaded:
+            for number, slices in zip(numbers, loaded, strict=True):
+                yield _Turn(number, len(self._batches[number]) if number <= last else 0, slices[0])
 
-class _Tally:
-    def __init__(self) -> None:
-        self._terms: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
-        self._logged: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
-        self._outputs: dict[str, list[Any]] = defaultdict(list)
+    def _streamed(self) -> Generator[_Turn, None, None]:
+        cursor, size = Cursor(self._dataset), self._batch_size or 1
+        for first in count(0, self._group.size):
+            batches = []
+            for number in range(first, first + self._group.size):
+                with one_thread():
+                    batches.append(cursor.read(0, number * size, size))
+            if not batches[0]:
+                return
+            number, rows = first + self._group.rank, batches[self._group.rank] or batches[0]
+            loader = Loader(rows, self._objective.collate, self._settings.seed, 0)
+            (slices,) = loader.load([self._request(number, list(range(len(rows))))])
+            yield _Turn(number, len(batches[self._group.rank]), slices[0])
 
-    def add(self, loss: Tensor | Loss, counts: Counter[str], examples: int) -> None:
-        if isinstance(loss, Tensor):
-            loss, counts = Loss({"loss": loss.cpu().double() * examples}), Counter()
-        for name, term in loss.terms.items():
-            self._terms[name][0] += term.item()
-            self._terms[name][1] += counts.get(name, examples)
-        for name, value in loss.log.items():
-            value = loggable(name, value)
-            if isinstance(value, Tensor | int | float):  # text and lists have no mean
-                self._logged[name][0] += float(value) * examples
-                self._logged[name][1] += examples
-        for name, output in loss.outputs.items():
-            self._outputs[name].append(output.cpu() if isinstance(output, Tensor) else output)
+    def _request(self, number: int, examples: list[int]) -> Request:
+        return Request("load to validate", number, seeds.now(), {0: examples})
 
-    def means(self) -> dict[str, Any]:
-        terms = {name: total / max(1, count) for name, (total, count) in self._terms.items()}
-        return with_total(terms) | {name: total / count for name, (total, count) in self._logged.items()}
-
-    def outputs(self, order: Any) -> dict[str, Any]:
-        """Joined, and back in the data's order."""
-        places = np.argsort(order).tolist()
-        joined: dict[str, Any] = {}
-        for name, parts in self._outputs.items():
-            is_tensor = all(isinstance(p, Tensor) and p.shape[1:] == parts[0].shape[1:] for p in parts)
-            rows: Any = torch.cat(parts) if is_tensor else [row for part in parts for row in part]
-            if len(rows) == len(places):
-                rows = rows[places] if is_tensor else [rows[place] for place in places]
-            joined[name] = rows
-        return joined
+    def _cut(self, order: Any, lengths: Any) -> list[list[int]]:
+        settings = self._settings
+        max_tokens = settings.max_tokens and max(
+            settings.max_tokens // (settings.slices or 1), int(lengths.max())
+        )
+        plan = Plan(
+            order, Batching(self._batch_size, max_tokens, shuffle=False, lengths=lengths), settings.seed
+        )
+        return [order[planned.examples].tolist() for planned in plan.steps(Position(), 1)]
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def job_from_command(what: str, overrides: Iterable[str]) -> Job:
 
 def job_from_name(what: str, overrides: Mapping[str, Any], interpolate: bool = False) -> Job:
     """`what` is a YAML file, a recipe, `file.py:Class`, `module:Class` or a run folder."""
-    path = Path(what).expanduser()
+    path = Path(os.path.expanduser(what))
     if what.lower().endswith((".yaml", ".yml", ".json")) or (path.is_file() and path.suffix != ".py"):
         tree = read_config(path)
         return _job(

@@ -62,7 +62,7 @@ def _is_task(value: object) -> bool:
 
 
 def _load_file(path: Path) -> ModuleType:
-    path = path.expanduser().absolute()
+    path = Path(os.path.expanduser(path)).absolute()
     if not path.is_file():
         raise OnwardError(f"There is no file {path}. If it has moved, give task.name=NEW_PATH.py:Class.")
     sys.path.insert(0, str(path.parent))  # so that it can import its neighbours, as when it is run

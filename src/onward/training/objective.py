@@ -1,8 +1,8 @@
 """Asks the task for a batch's loss, and puts the answer into one form."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +20,15 @@ class Objective:
     model: nn.Module
     device: torch.device
     precision: str
+    through_fsdp: Callable[[Callable[[], Any]], Any] | None = None
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.through_fsdp is not None
+
+    @property
+    def has_counts(self) -> bool:
+        return type(self.task).counts is not Task.counts
 
     @property
     def collate(self) -> Collate | None:
@@ -27,8 +36,9 @@ class Objective:
         return None if type(self.task).collate is Task.collate else self.task.collate
 
     def compute(self, batch: Any) -> Tensor | Loss:
+        compute = partial(self.task.loss, self.model, to_device(batch, self.device))
         with autocast(self.device, self.precision):
-            loss = self.task.loss(self.model, to_device(batch, self.device))
+            loss: Tensor | Loss = self.through_fsdp(compute) if self.through_fsdp else compute()
         terms = list(loss.terms.values()) if isinstance(loss, Loss) else [loss]
         if not terms or not all(isinstance(term, Tensor) and term.ndim == 0 for term in terms):
             found = [list(term.shape) if isinstance(term, Tensor) else type(term).__name__ for term in terms]
@@ -38,11 +48,8 @@ class Objective:
             )
         return loss
 
-    def counts(self, batches: Iterable[Any]) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for batch in batches:
-            counts.update({name: int(count) for name, count in self.task.counts(batch).items()})
-        return counts
+    def counts(self, batch: Any) -> dict[str, int]:
+        return {name: int(count) for name, count in self.task.counts(batch).items()}
 
 
 def with_total(terms: dict[str, Any]) -> dict[str, Any]:

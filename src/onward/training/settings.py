@@ -9,11 +9,12 @@ from pydantic_core import ErrorDetails
 
 from onward.errors import OnwardError, suggestion
 from onward.loop.intervals import parse_duration, parse_interval
+from onward.store.manifest import MAX_SLICES, MAX_THREADS
 
 Model = TypeVar("Model", bound=BaseModel)
 
 # These may change freely on resume. Every other key is part of the run's identity.
-OPERATIONAL = ("dir", "workers", "device", "time_limit", "checkpoint", "log", "nonfinite")
+OPERATIONAL = ("dir", "workers", "device", "time_limit", "requeue", "checkpoint", "log", "nonfinite")
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -85,9 +86,13 @@ class Settings(Section):
     steps: Whole | None = None
     batch_size: Positive | None = None
     max_tokens: Positive | None = None
-    slices: Positive | None = None
-    threads: Annotated[Positive, Field(le=4096)] | None = None
+    slices: Annotated[Positive, Field(le=MAX_SLICES)] | None = None
+    threads: Annotated[Positive, Field(le=MAX_THREADS)] | None = None
     precision: Annotated[Literal["fp32", "bf16", "fp16"], Word] = "fp32"
+    parallel: Annotated[Literal["replicate", "fsdp"], Word] = "replicate"
+    deterministic: bool = True
+    compile: bool = False
+    activation_checkpointing: bool = False
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
@@ -97,6 +102,7 @@ class Settings(Section):
     device: Annotated[str, Word, AfterValidator(_device)] = "auto"
     workers: Annotated[Whole, Field(le=1024)] = 0
     time_limit: Annotated[str, _checked_by(parse_duration, "time_limit")] | None = None
+    requeue: bool = False
 
     def identity(self) -> dict[str, Any]:
         values = flattened(self.model_dump(mode="json", exclude=set(OPERATIONAL)))

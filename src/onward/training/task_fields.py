@@ -90,7 +90,7 @@ def _as_path(value: Any, hint: Any) -> Any:
 def _resolved(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_resolved, value))
-    return Path(os.path.abspath(value.expanduser())) if isinstance(value, Path) else value
+    return Path(os.path.abspath(os.path.expanduser(value))) if isinstance(value, Path) else value
 
 
 def _plain(value: Any) -> Any:

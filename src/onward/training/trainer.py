@@ -13,16 +13,21 @@ from torch import nn
 
 from onward import seeds
 from onward.data.plan import Batching, Plan, fingerprint, size_of
+from onward.data.streams import is_stream
 from onward.errors import DamageError, OnwardError, RunFailure
+from onward.loop.options import TrainerLink
 from onward.loop.orders import where_to_run
-from onward.record.progress import Progress, format_values, say
+from onward.loop.stream_feed import stream_batch_size
+from onward.parallel.launch import join
+from onward.record.progress import Progress, format_values, mute, say
 from onward.record.window import Latest
-from onward.run import Run, TrainerLink
+from onward.run import Run
 from onward.store.checkpoint import Checkpoint, readable
 from onward.store.folder import open_folder
 from onward.store.layout import ASSETS, CONFIG
 from onward.store.modules import ModuleState
 from onward.store.tracked import restore_part
+from onward.training.blocks import compile_model, recompute_activations, shard
 from onward.training.config import nested, to_yaml
 from onward.training.devices import choose_device
 from onward.training.evaluation import Evaluation
@@ -60,36 +65,34 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.task, self.settings = job.task, job.settings
+        self.group = join()
+        mute(not self.group.is_leader)
         self._fix_what_the_first_start_chose()
-        device = choose_device(self.settings.device)
+        device = choose_device(self.settings.device, self.settings.deterministic, self.group.size)
         self.data = {
             split: data for split in ("train", "valid", "test") if (data := self._data(split)) is not None
         }
-        self.lengths = self.task.lengths(self.data["train"])
-        batching = Batching(self.settings.batch_size, self.settings.max_tokens, lengths=self.lengths)
-        self.plan = Plan(self.data["train"], batching, self.settings.seed)
-
-        seeds.seed_globals(self.settings.seed, "model")
-        self.model = self.task.model()
-        if not isinstance(self.model, nn.Module):
-            raise OnwardError("A task's model() must return an nn.Module. Put several in an nn.ModuleDict.")
-        self.objective = Objective(self.task, self.model.to(device).train(), device, self.settings.precision)
-        self.update = Update(self.objective, self.settings)
+        self.lengths, self.plan = self._plan()
+        self.objective = self._objective(device)
+        self.model = self.objective.model
+        self.update = Update(self.group, self.objective, self.settings)
         self.validation = (
             Validation(self._evaluation("valid"), self.settings.eval) if "valid" in self.data else None
         )
-        self._files: dict[str, bytes] | None = self._files_of_the_run()
+        self._files: dict[str, bytes] | None = self._files_of_the_run() if self.group.is_leader else {}
 
     def train(self, accept_changes: bool, began: float) -> Result:
         settings = self.settings
         with self._open_run(accept_changes, began) as self.run:
-            run = self.run
-            self.total = self.plan.last_step(run._boundary.position, settings.epochs, settings.steps)
-            resume = run._boundary.resume
-            had_ended = resume.manifest and resume.manifest.progress.ended
-            if had_ended and run.step >= self.total and not resume.changes:
+            run, boundary = self.run, self.run._boundary
+            boundary.needs_same_processes = settings.parallel == "fsdp"
+            total = settings.steps
+            if self.plan:
+                total = self.plan.last_step(boundary.position, settings.epochs, settings.steps)
+            had_ended = boundary.resume.manifest and boundary.resume.manifest.progress.ended
+            if had_ended and total is not None and run.step >= total and not boundary.resume.changes:
                 self._whole_best()  # before the log is cut back, which would cost it the test scores
-            with Progress(run.step, self.total) as self._progress:
+            with Progress(run.step, total) as self._progress:
                 for step in run.steps(
                     self.data["train"],
                     settings.batch_size,
@@ -101,21 +104,24 @@ class Trainer:
                     collate=self.objective.collate,
                     workers=settings.workers,
                 ):
-                    rate = settings.optimizer.lr * rate_factor(settings.schedule, run.step, self.total)
+                    rate = settings.optimizer.lr * rate_factor(settings.schedule, run.step, total or 0)
                     self.update.apply(run, step, rate)
                     run.log(lr=Latest(rate), epoch=Latest(run.epoch))
             return self._conclude()
 
-    def _between_steps(self) -> None:
+    def _between_steps(self, is_last: bool) -> None:
         run, boundary = self.run, self.run._boundary
+        if run._log_every.is_due(run.step, run.epoch, run.batch_index):
+            self.update.require_finite_so_far()
         if self._files is not None:  # the first boundary of this start
             forget_outdated_best(run, boundary.resume.changes)
         else:
-            self._progress.show(run.step, boundary.journal.latest.get("train", {}))
-        if self.validation:
+            self._progress.show(run.step, boundary.logbook.latest.get("train", {}))
+        if self.validation and self.validation.is_due(run, is_last):
+            self.update.require_finite_so_far()
             # Left alone, now() would be the last step's, or this one's if the run has just resumed.
             seeds.set_now(seeds.Moment(run.step, run.epoch))
-            self.validation.run_if_due(run, run.step >= self.total, boundary.stops.is_due)
+            self.validation.perform(run, boundary.should_stop)
         if self._files is not None:
             boundary.journal.write_files(self._files)
             self._files = None
@@ -131,9 +137,8 @@ class Trainer:
         if checkpoint := self._whole_best():
             with checkpoint:
                 restore_part(checkpoint, "model", ModuleState("model", self.model).restore_weights)
-            seeds.set_now(
-                seeds.Moment(chosen, checkpoint.manifest.progress.epoch)
-            )  # as when it was validated
+            # As when it was validated.
+            seeds.set_now(seeds.Moment(chosen, checkpoint.manifest.progress.epoch))
         if "test" in self.data:
             scores["test"] = self._evaluation("test").scores()
             run.log("test", checkpoint=chosen, **scores["test"])
@@ -150,7 +155,7 @@ class Trainer:
             return None
         try:
             checkpoint = Checkpoint(folder, best["step"])
-            checkpoint.verify()
+            self.group.on_leader("the best checkpoint", checkpoint.verify)
         except (DamageError, OSError) as error:
             raise RunFailure(
                 f"{folder} has finished, but its best checkpoint (step {best['step']}) is damaged.\n"
@@ -163,7 +168,7 @@ class Trainer:
     def _open_run(self, accept_changes: bool, began: float) -> Run:
         settings = self.settings
         valid = fingerprint(self.data["valid"]) if "valid" in self.data else None
-        identity = self.job.identity() | {"data": self.plan.identity["data"], "validation data": valid}
+        identity = self.job.identity() | {"data": fingerprint(self.data["train"]), "validation data": valid}
         return Run(
             settings.dir,
             seed=settings.seed,
@@ -174,7 +179,16 @@ class Trainer:
             threads=settings.threads,
             time_limit=settings.time_limit,
             accept_changes=accept_changes,
-            _link=TrainerLink(identity, time.monotonic() - began, self._between_steps, self.task),
+            requeue=settings.requeue,
+            _link=TrainerLink(
+                identity,
+                time.monotonic() - began,
+                self._between_steps,
+                self.update.require_finite_so_far,
+                self.task,
+                self.objective.is_sharded,
+                scores_at_end="test" in self.data,
+            ),
             model=self.model,
             optimizer=self.update.optimizer,
             scaler=self.update.scaler,
@@ -182,22 +196,54 @@ class Trainer:
 
     def _fix_what_the_first_start_chose(self) -> None:
         """Before the data is prepared, because a mean over it depends on the thread count too."""
-        newest = next(readable(open_folder(where_to_run(self.settings.dir))), None)
-        earlier = newest.manifest.identity if newest else {}
-        self.settings.slices = self.settings.slices or earlier.get("slices") or 1
-        self.settings.threads = self.settings.threads or earlier.get("threads") or torch.get_num_threads()
-        torch.set_num_threads(self.settings.threads)
+        settings = self.settings
+
+        def choices() -> tuple[int, int]:
+            newest = next(readable(open_folder(where_to_run(settings.dir))), None)
+            earlier = newest.manifest.identity if newest else {}
+            return earlier.get("slices", self.group.size), earlier.get("threads", torch.get_num_threads())
+
+        slices, threads = self.group.on_leader("the start", choices)
+        settings.slices, settings.threads = settings.slices or slices, settings.threads or threads
+        torch.set_num_threads(settings.threads)
 
     def _data(self, split: str) -> Any:
         # One key for all splits, so that a random split made in each call agrees with itself.
         seeds.seed_globals(self.settings.seed, "data")
         data = self.task.data(split)
-        if data is not None or split == "train":
+        if (data is not None or split == "train") and not is_stream(data):
             size_of(data, f"The {split} data")
         return data
 
+    def _plan(self) -> tuple[Any, Plan | None]:
+        """The training examples' lengths, and their plan. A stream has neither."""
+        settings, data = self.settings, self.data["train"]
+        lengths = None if is_stream(data) else self.task.lengths(data)
+        batching = Batching(settings.batch_size, settings.max_tokens, lengths=lengths)
+        if not is_stream(data):
+            return lengths, Plan(data, batching, settings.seed)
+        stream_batch_size(batching)
+        if settings.steps is None and settings.schedule.depends_on_length:
+            raise OnwardError("The schedule needs the run's length, which a stream does not tell. Set steps.")
+        return None, None
+
+    def _objective(self, device: torch.device) -> Objective:
+        settings = self.settings
+        seeds.seed_globals(settings.seed, "model")
+        if not isinstance(model := self.task.model(), nn.Module):
+            raise OnwardError("A task's model() must return an nn.Module. Put several in an nn.ModuleDict.")
+        is_sharded = settings.parallel == "fsdp" and self.group.size > 1
+        if settings.activation_checkpointing:
+            recompute_activations(model)
+        if settings.compile:
+            compile_model(model, by_block=is_sharded)
+        # FSDP moves one block at a time to the device, and keeps only its shard there.
+        through_fsdp = shard(model, device, self.group.size) if is_sharded else None
+        model = model if is_sharded else model.to(device)
+        return Objective(self.task, model.train(), device, settings.precision, through_fsdp)
+
     def _evaluation(self, split: str) -> Evaluation:
-        return Evaluation(self.objective, self.data[split], self.settings)
+        return Evaluation(self.group, self.objective, self.data[split], self.settings)
 
     def _files_of_the_run(self) -> dict[str, bytes]:
         with tempfile.TemporaryDirectory() as directory:

@@ -35,12 +35,13 @@ class Validation:
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", settings.best).lower()
         self._mode = settings.mode or ("min" if _LOWER_IS_BETTER.search(words) else "max")
 
-    def run_if_due(self, run: Run, is_last: bool, should_stop: Callable[[], bool]) -> None:
-        """A validation cut short by a stop leaves no mark, so the resumed run does it first."""
-        is_due = is_last or self._every.is_due(run.step, run.epoch, run.batch_index)
+    def is_due(self, run: Run, is_last: bool) -> bool:
+        is_time = is_last or self._every.is_due(run.step, run.epoch, run.batch_index)
         latest = run.state.get(_VALIDATED)
-        if latest == run.step or not (is_due or latest is None):
-            return
+        return latest != run.step and (is_time or latest is None)
+
+    def perform(self, run: Run, should_stop: Callable[[], bool]) -> None:
+        """A validation cut short by a stop leaves no mark, so the resumed run does it first."""
         if (scores := self._evaluation.scores(should_stop)) is None:
             return
         is_best = self._is_best(scores, run.state.get(BEST))

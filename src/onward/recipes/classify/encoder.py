@@ -1,6 +1,7 @@
 """Everything that touches `transformers`: the tokenizer, the model and their exported files."""
 
 import copy
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -131,7 +132,7 @@ class Encoder:
         return {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
     def _load(self, auto_class: Any, **options: Any) -> Any:
-        source = Path(self.name).expanduser()
+        source = Path(os.path.expanduser(self.name))
         if not source.is_dir() and (self.name.startswith(("/", ".", "~")) or source.exists()):
             raise OnwardError(
                 f"task.model: {self.name} is not a folder. Give a model's folder or its Hub name."

@@ -7,6 +7,10 @@ from onward.tools.drill.differences import Difference
 from onward.tools.drill.starts import Start
 
 Variables = dict[str, list[str]]  # name: [kind, type, summary]
+DEPENDS_ON_PROCESSES = (
+    "Or it depends on the number of processes: run.batches() and FSDP do, and so does any use after the "
+    "slices of a value from inside one. If it passes on one number, that is the cause."
+)
 _SHOWN = 6
 _LIKELIEST_FIRST = ("generator", "stateful", "value")
 
@@ -58,8 +62,23 @@ def why_not_resumable(difference: Difference, resumed_at: int, undisturbed: Star
             if is_rate
             else "Look for what changes as the run goes and is neither given to Run nor kept in run.state."
         )
+    if "the batch" in difference.parts:
+        lines.append(
+            "A batch differs first, so look in the data set and collate, and at the top of the epoch."
+        )
     heading = f"The command is deterministic, but it has untracked state, lost at step {resumed_at}."
     return "\n".join([heading, *lines])
+
+
+def untracked_objects(undisturbed: Start, last: Start) -> list[str]:
+    """Those with a state of their own that ended otherwise, though nothing tracked was affected."""
+    endings = [[row["variables"] for row in s.boundaries() if row["ended"]] for s in (undisturbed, last)]
+    was, now = (dict(ends[-1] if ends else ()) for ends in endings)
+    return [
+        f"But `{name}` ({kind}) is not tracked, and ends otherwise. If it matters, give it to Run."
+        for name, (role, kind, summary) in was.items()
+        if role != "value" and name in now and now[name][2] != summary
+    ][:_SHOWN]
 
 
 def _suspects(run: str, step: int, a: Start, b: Start) -> dict[str, tuple[str, str, str, str]]:

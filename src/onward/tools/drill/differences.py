@@ -10,7 +10,7 @@ from onward.loop.orders import stand_in
 from onward.record.jsonl import METRICS
 from onward.tools.drill.starts import Row, Start
 
-Key = tuple[str, int, bool]
+Key = tuple[str, int, int, bool]
 
 
 class Difference(NamedTuple):
@@ -22,13 +22,13 @@ class Difference(NamedTuple):
 
 
 def key_of(row: Row) -> Key:
-    return row["run"], row["step"], row["ended"]
+    return row["run"], row["step"], row["epoch"], row["ended"]
 
 
 def first_difference(undisturbed: Start, starts: Sequence[Start], whole: bool) -> Difference | None:
     """Unless `whole`, the starts were cut short, and their log may be too."""
     expected = {key_of(row): row["parts"] for row in undisturbed.boundaries()}
-    runs = list(dict.fromkeys(run for run, _, _ in expected))
+    runs = list(dict.fromkeys(run for run, *_ in expected))
     found = [d for run in runs if (d := _in_the_log(run, undisturbed, starts, whole))]
     if in_state := next(_in_the_state(expected, starts), None):
         found.insert(0, in_state)
@@ -37,7 +37,7 @@ def first_difference(undisturbed: Start, starts: Sequence[Start], whole: bool) -
         missed = [key for key in expected if key not in reached][:1]
         found = [
             Difference(run, step, {"the loop": ("gets here", "does not")}, starts[-1])
-            for run, step, _ in missed
+            for run, step, *_ in missed
         ]
     return min(found, key=lambda d: (runs.index(d.run) if d.run in runs else -1, d.step), default=None)
 
@@ -45,7 +45,7 @@ def first_difference(undisturbed: Start, starts: Sequence[Start], whole: bool) -
 def _in_the_state(expected: dict[Key, Row], starts: Sequence[Start]) -> Iterator[Difference]:
     for start in starts:
         for row in start.boundaries():
-            run, step, ended = key = key_of(row)
+            run, step, _, ended = key = key_of(row)
             if key not in expected:
                 ours = "ends" if ended else "goes on"
                 yield Difference(run, step, {"the loop": ("goes on" if ended else "has ended", ours)}, start)

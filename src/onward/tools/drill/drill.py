@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,19 +10,28 @@ from pathlib import Path
 from onward.errors import OnwardError
 from onward.loop.orders import Order, stand_in
 from onward.record.jsonl import METRICS
-from onward.tools.drill.diagnosis import what_differs, why_not_deterministic, why_not_resumable
+from onward.tools.drill.diagnosis import (
+    DEPENDS_ON_PROCESSES,
+    untracked_objects,
+    what_differs,
+    why_not_deterministic,
+    why_not_resumable,
+)
 from onward.tools.drill.differences import Difference, first_difference
 from onward.tools.drill.starts import Start, start
 
 Report = Callable[[str], None]
 
 
-def drill(command: Sequence[str], kills: int, seed: int, report: Report) -> bool:
-    """Whether the killed run equals the undisturbed one. If not, the scratch folder is left to look at."""
+def drill(command: Sequence[str], kills: int, seed: int, processes: Sequence[int], report: Report) -> bool:
+    """Whether the killed run equals the undisturbed one. If not, the scratch folder is left to look at.
+
+    The starts of each run take their numbers of `processes` in turn. With none, the command is run as it is.
+    """
     scratch = Path(tempfile.mkdtemp(prefix="onward-drill-"))
     verdict = None
     try:
-        verdict = _Drill(command, scratch, report).run(kills, random.Random(seed))
+        verdict = _Drill(command, processes, scratch, report).run(kills, random.Random(seed))
         return verdict
     finally:
         if verdict is False:
@@ -31,8 +41,11 @@ def drill(command: Sequence[str], kills: int, seed: int, report: Report) -> bool
 
 
 class _Drill:
-    def __init__(self, command: Sequence[str], scratch: Path, report: Report) -> None:
+    def __init__(
+        self, command: Sequence[str], processes: Sequence[int], scratch: Path, report: Report
+    ) -> None:
         self._command = command
+        self._processes = processes
         self._scratch = scratch
         self._report = report
 
@@ -41,11 +54,13 @@ class _Drill:
         if undisturbed.status:
             raise OnwardError(
                 f"The command fails with no kill (status {undisturbed.status}):\n\n{undisturbed.last_words}"
+                "\n\nIf it uses its run folder by name, use run.dir: the drill puts the run elsewhere."
             )
-        steps = [(row["run"], row["step"]) for row in undisturbed.boundaries() if not row["ended"]]
+        rows = undisturbed.boundaries()
+        steps = list(dict.fromkeys((row["run"], row["step"]) for row in rows if not row["ended"]))
         if not steps:
             raise OnwardError("The command took no step with onward.Run, so there is nothing to drill.")
-        self._report(f"Undisturbed: {len(steps)} steps in {undisturbed.seconds:.1f} s.")
+        self._report(f"Undisturbed: {len(steps)} steps{self._on(0)} in {undisturbed.seconds:.1f} s.")
 
         starts = self._killed_starts(_choose_kills(steps, kills, chance))
         runs = dict.fromkeys(run for run, _ in steps)
@@ -68,6 +83,8 @@ class _Drill:
                 f"\nExact. After {len(starts) - 1} kill{'s' * (len(starts) != 2)}, all tracked state at each "
                 f"of the {len(steps)} steps and all {size:,} bytes of {METRICS} equal the undisturbed run's."
             )
+            for line in untracked_objects(undisturbed, starts[-1]):
+                self._report(line)
         return not (difference or failed)
 
     def _killed_starts(self, orders: list[Order]) -> list[Start]:
@@ -75,7 +92,7 @@ class _Drill:
         for number, order in enumerate([*orders, Order()]):
             starts.append(latest := self._start("killed", number, order))
             if number and (first := next(latest.rows_of(orders[number - 1].run), None)):
-                self._report(f"  The same command went on from step {first['step']}.")
+                self._report(f"  The same command went on from step {first['step']}{self._on(number)}.")
             if not latest.was_killed:
                 break
             assert order.kill_at is not None
@@ -96,10 +113,29 @@ class _Drill:
             cause = why_not_deterministic(unrepeatable, undisturbed, again)
             return f"{what_differs(unrepeatable, 'undisturbed again')}\n\n{cause}"
         cause = why_not_resumable(difference, resumed_at, again, undisturbed)
+        if len(set(self._processes)) > 1:
+            cause += f"\n{DEPENDS_ON_PROCESSES}"
         return f"{what_differs(difference, 'killed')}\n\n{cause}"
 
     def _start(self, series: str, number: int, order: Order) -> Start:
-        return start(self._command, self._scratch / series / f"start-{number + 1}", order)
+        command = list(self._command)
+        if (count := self._count(number)) > 1:
+            torchrun = [
+                sys.executable,
+                "-m",
+                "torch.distributed.run",
+                "--standalone",
+                "--local-addr=127.0.0.1",
+            ]
+            command = [*torchrun, f"--nproc-per-node={count}", "--no-python", *command]
+        return start(command, self._scratch / series / f"start-{number + 1}", order)
+
+    def _count(self, number: int) -> int:
+        return self._processes[number % len(self._processes)] if self._processes else 1
+
+    def _on(self, number: int) -> str:
+        count = self._count(number)
+        return f" on {count} process{'es' * (count > 1)}" if self._processes else ""
 
 
 def _choose_kills(steps: list[tuple[str, int]], kills: int, chance: random.Random) -> list[Order]:

@@ -1,0 +1,33 @@
+"""What a `Run` is told besides its objects."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from onward.loop.intervals import Interval
+
+
+@dataclass
+class TrainerLink:
+    """The little that the trainer needs beyond the public interface."""
+
+    identity: Mapping[str, Any] = field(default_factory=dict)
+    seconds_spent: float = 0.0
+    between_steps: Callable[[bool], None] = lambda is_last: None
+    """Runs at each boundary, after any restore and before any save."""
+    before_save: Callable[[], None] = lambda: None
+    task: object = None
+    is_sharded: bool = False
+    scores_at_end: bool = False
+
+
+@dataclass
+class Options:
+    seed: int
+    save_every: Interval
+    keep: int
+    threads: int | None
+    time_limit: float | None
+    requeue: bool
+    accept_changes: bool
+    leave_out_frozen: bool

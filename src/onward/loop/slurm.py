@@ -1,0 +1,25 @@
+"""What a SLURM job tells its processes, and what they can ask of it."""
+
+import os
+import subprocess
+import time
+
+from onward.record.progress import say
+
+_PATIENCE_SECONDS = 30
+
+
+def seconds_left() -> float | None:
+    """Until the job's end. One that has passed was put off since the job began, and is not known."""
+    end = os.environ.get("SLURM_JOB_END_TIME", "")
+    return left if end.isdecimal() and (left := int(end) - time.time()) > 0 else None
+
+
+def requeue() -> None:
+    if not (job := os.environ.get("SLURM_JOB_ID", "")).isdecimal():
+        return
+    say(f"Asking SLURM to requeue job {job}.")
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True, timeout=_PATIENCE_SECONDS)
+    except (OSError, subprocess.SubprocessError) as error:
+        say(f"Job {job} was not requeued ({error}). The run is saved: submit the same script again.")

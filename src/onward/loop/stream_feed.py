@@ -1,0 +1,86 @@
+"""Steps from a stream. Every process reads the whole batch and collates its own slices of it.
+
+Nothing is read ahead, so at a boundary the stream's state is the run's, and is asked for only by a save.
+"""
+
+import warnings
+from typing import Any
+
+from onward import seeds
+from onward.data.loading import Collate, Loader, Request, one_thread
+from onward.data.plan import Batching, Planned, Position, at_least, fingerprint
+from onward.data.streams import Cursor
+from onward.errors import OnwardError, OnwardWarning
+from onward.loop.feed import Slicing, Steps, Upcoming
+from onward.parallel.slices import Sliced
+
+
+class StreamFeed:
+    def __init__(
+        self,
+        stream: Any,
+        batching: Batching,
+        seed: int,
+        slicing: Slicing,
+        collate: Collate | None,
+        workers: int,
+    ) -> None:
+        self._batch_size = stream_batch_size(batching)
+        self._drop_last = bool(batching.drop_last)
+        self._seed = seed
+        self._slicing = slicing
+        self._collate = collate
+        self._position = Position()
+        self.cursor = Cursor(stream)
+        self.identity = {
+            "data": fingerprint(stream),
+            "batch_size": self._batch_size,
+            "drop_last": self._drop_last,
+        }
+        if workers:
+            message = "A stream is read in the training process, so `workers` has no effect on it."
+            warnings.warn(message, OnwardWarning, stacklevel=1)
+
+    def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps:
+        self._position = start
+        while (until_epoch is None or self._position.epoch < until_epoch) and (
+            until_step is None or self._position.step < until_step
+        ):
+            yield Upcoming(self._position, self._read)
+
+    def _read(self) -> tuple[Planned, Sliced] | None:
+        position = self._position
+        moment = seeds.Moment(position.step, position.epoch)
+        seeds.set_now(moment)
+        with one_thread():
+            rows = self.cursor.read(position.epoch, position.offset, self._batch_size)
+        is_last = len(rows) < self._batch_size
+        if not rows or (is_last and self._drop_last):
+            if not position.offset:
+                raise OnwardError(
+                    f"drop_last leaves nothing of a stream of {len(rows)} examples. Lower batch_size."
+                )
+            self._position = position.next_epoch()
+            return None
+        self._position = position.after(len(rows)).next_epoch() if is_last else position.after(len(rows))
+
+        examples = list(range(position.offset, position.offset + len(rows)))
+        slices = self._slicing.cut(examples)
+        request = Request(
+            "load", position.step, moment, {i: slices[i] for i in self._slicing.own(len(slices))}
+        )
+        (batches,) = Loader(dict(zip(examples, rows, strict=True)), self._collate, self._seed, 0).load(
+            [request]
+        )
+        return Planned(position, examples, is_last), Sliced(slices, batches)
+
+
+def stream_batch_size(batching: Batching) -> int:
+    if any(value is not None for value in (batching.max_tokens, batching.lengths, batching.weights)):
+        raise OnwardError(
+            "A stream gives its examples in its own order, so max_tokens, lengths and weights do not apply. "
+            "Pack or group inside the stream, and weigh several with onward.mix()."
+        )
+    if (batch_size := at_least(1, "batch_size", batching.batch_size)) is None:
+        raise OnwardError("The size of a batch is missing. Give batch_size.")
+    return batch_size

@@ -1,0 +1,135 @@
+"""Joins the processes that torchrun started, and sees that they end together and say why once."""
+
+import atexit
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import uuid
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import torch.distributed as dist
+import xxhash
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
+
+from onward.errors import OnwardError, OnwardWarning, RunFailure
+from onward.parallel.group import FIRST_ERROR, Group, PeerLost
+
+_POLL_SECONDS = 0.1
+_joined: tuple[Any, Group] | None = None
+_is_watching = False
+
+
+def join() -> Group:
+    """All processes of the job, which must all call this. It is just this one unless a launcher says so."""
+    global _joined
+    _end_with_torchrun()
+    if not dist.is_initialized() and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        _connect()
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return Group()
+    if _joined is None or _joined[0] is not dist.group.WORLD:
+        _joined = dist.group.WORLD, _form_group()
+    return _joined[1]
+
+
+def is_first_to_tell(error: BaseException) -> bool:
+    """Whether this process should show the error. One that all meet is shown once, and its echoes never."""
+    if _joined is None:
+        return True
+    notes = _joined[1].notes
+    headline = str(error).partition("\n")[0] if isinstance(error, OnwardError) else type(error).__name__
+    with suppress(RuntimeError):  # the store may have gone with its host
+        is_first = notes.add("errors", 1) == 1
+        if is_first:
+            notes.set(FIRST_ERROR, headline)
+        if isinstance(error, PeerLost):
+            return bool(is_first)
+        return bool(notes.add(xxhash.xxh3_64_hexdigest(ascii(error).encode()), 1) == 1)
+    return True
+
+
+def _connect() -> None:
+    try:
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            # It was listening before this process began. If it is gone, torch would retry for half an hour.
+            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))).close()
+        store, rank, size = next(rendezvous("env://"))
+        store = PrefixStore(_fresh_prefix(store, rank, size), store)
+        dist.init_process_group(store=store, rank=rank, world_size=size)
+    except (OSError, ValueError, dist.DistError) as error:
+        raise RunFailure(
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the other processes cannot be reached: {error}\n"
+            "Start them all with torchrun, or unset WORLD_SIZE to train alone."
+        ) from None
+    atexit.register(_disconnect)
+
+
+def _fresh_prefix(store: Any, rank: int, size: int) -> str:
+    """torchrun's store outlives a restart, and still holds the addresses of the processes that died."""
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"onward/hello/{rank}", own)
+        prefix: str = store.get(f"onward/welcome/{own}").decode()
+        store.add(f"onward/joined/{prefix}", 1)
+        return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"onward/joined/{own}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"not all {size} have started")
+        hellos = store.multi_get([f"onward/hello/{other}" for other in range(1, size)])
+        store.multi_set([f"onward/welcome/{hello.decode()}" for hello in hellos], [own] * len(hellos))
+        time.sleep(_POLL_SECONDS / 10)
+    return own
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _form_group() -> Group:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    channels = [dist.new_group(backend="gloo") for _ in range(2)]
+    prefix = [f"onward/{uuid.uuid4().hex}"]
+    dist.broadcast_object_list(prefix, 0, channels[0])
+    notes = PrefixStore(prefix[0], dist.distributed_c10d._get_default_store())
+    if rank:
+        warnings.filterwarnings("ignore", category=OnwardWarning)
+    show = sys.excepthook
+
+    def show_once(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if is_first_to_tell(error):
+            print(error, file=sys.stderr) if kind is PeerLost else show(kind, error, traceback)
+
+    sys.excepthook = show_once
+    return Group(rank, size, channels[0], notes, Group(rank, size, channels[1], notes))
+
+
+def _end_with_torchrun() -> None:
+    """A SIGKILL leaves torchrun's processes running, since each has a session of its own."""
+    global _is_watching
+    if "TORCHELASTIC_RUN_ID" in os.environ and not _is_watching:
+        _is_watching = True
+        threading.Thread(target=_watch, args=(_ancestors(),), name="onward-watch", daemon=True).start()
+
+
+def _watch(ancestors: tuple[int, str]) -> None:
+    while _ancestors() == ancestors:
+        time.sleep(_POLL_SECONDS)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _ancestors() -> tuple[int, str]:
+    """This process's parent, and its session leader's, which is torchrun even with a script in between."""
+    with suppress(OSError):
+        if (leader := os.getsid(0)) != os.getpid():
+            return os.getppid(), Path(f"/proc/{leader}/stat").read_text().rpartition(") ")[2].split()[1]
+    return os.getppid(), ""

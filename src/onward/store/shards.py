@@ -1,0 +1,50 @@
+"""Tensors that FSDP2 has cut by rows, of which each process holds some."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from onward.errors import OnwardError
+
+
+class Shard(NamedTuple):
+    shape: list[int]
+    """Of the whole."""
+    start: int
+    """Where this process's bytes begin in the whole."""
+    is_copy: bool
+    """Another process holds the same rows, and writes them."""
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "placements")  # importing DTensor to ask would slow every start
+
+
+def local_part(tensor: Any) -> Tensor:
+    return tensor._local_tensor.detach() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def address(tensor: Tensor) -> int:
+    """Where a tensor begins in memory. Even an empty shard has a place of its own."""
+    if not is_sharded(tensor):
+        return tensor.data_ptr()
+    local = local_part(tensor)
+    return local.data_ptr() or local.untyped_storage()._cdata
+
+
+def shard_of(tensor: Any) -> Shard | None:
+    """None where every process holds the whole."""
+    if not is_sharded(tensor) or all(placement.is_replicate() for placement in tensor.placements):
+        return None
+    cuts = [axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+    if len(cuts) > 1 or not tensor.placements[cuts[0]].is_shard(0):
+        raise OnwardError(
+            f"A tracked tensor is laid out as {tensor.placements}. A checkpoint can hold only tensors that "
+            "are cut by rows, as fully_shard() cuts them by default."
+        )
+    mesh, rows = tensor.device_mesh, len(tensor)
+    place = list(mesh.get_coordinate())
+    first_row = min(rows, place.pop(cuts[0]) * -(-rows // mesh.size(cuts[0])))
+    return Shard(
+        list(tensor.shape), first_row * (tensor.numel() // max(1, rows)) * tensor.element_size(), any(place)
+    )
