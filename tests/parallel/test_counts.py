@@ -94,7 +94,7 @@ def awkward(folder, slices, kill_at=None):
                 for batch in step:
                     loss = model(batch)[batch > 2].mean()
                     loss.backward()
-                    run.log(loss=loss, constant=0.1)
+                    run.log(loss=loss)
                     run.log("seen", ids=batch[:, 0].tolist())
                 gradients.append({name: described(p.grad) for name, p in model.named_parameters()})
                 optimizer.step()
@@ -130,7 +130,6 @@ def test_awkward_models_are_the_same_on_any_number(slices, counts):
         assert outcomes.err.count("processes are idle") == (count > slices)
         assert_same_run(f"on{count}", "alone")
     assert {step["unused.weight"] for step in expected} == {None}
-    assert {row["constant"] for row in metrics("alone", "train")} == {0.1}
 
 
 def test_an_awkward_model_resumes_on_other_numbers():

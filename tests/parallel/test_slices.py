@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import onward
-from onward.parallel.ordered_sum import OrderedSum, Subtree
+from onward.parallel.ordered_sum import OrderedSum, Subtree, spans_by_process, sum_rows
 from runs import metrics
 
 
@@ -29,6 +29,10 @@ def test_the_sum_follows_the_tree_and_holds_few_copies(slices):
         assert len(total.subtrees) <= slices.bit_length()
 
     assert total.total()["used"].equal(tree_sum(values))
+    for processes in range(1, slices + 1):
+        spans = [span for spans in spans_by_process(slices, processes) for span in spans]
+        rows = torch.stack([tree_sum(values[first : first + size]) for first, size in spans])
+        assert sum_rows(rows, spans).equal(tree_sum(values))
 
 
 @pytest.mark.parametrize("slices", [1, 3, 4, 11])
@@ -112,3 +116,12 @@ def test_a_buffer_that_changes_in_a_slice_gets_a_warning():
                 model.seen += 1
 
     assert model.seen == 1
+
+
+def test_a_value_that_all_slices_log_alike_is_not_rounded():
+    with onward.Run("run") as run:
+        for step in run.steps(slices=3, steps=1):
+            for _ in step:
+                run.log(rate=0.1)
+
+    assert metrics("run")[0]["rate"] == 0.1

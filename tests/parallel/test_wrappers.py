@@ -183,6 +183,7 @@ def test_fsdp_trains_what_one_process_does():
     together(3, sharded, "run").ok()
 
     for ours, theirs in zip(metrics("run"), metrics("alone"), strict=True):
+        assert ours.pop("split") == theirs.pop("split")
         assert ours == pytest.approx(theirs, rel=1e-6)
 
 
@@ -210,9 +211,13 @@ def test_fsdp_reshards_with_equal_values_and_exports_on_one_process():
 def test_fsdp_takes_loss_scaling_recomputing_and_processes_with_no_slice():
     options = {"task": Toy(), "parallel": "fsdp", "precision": "fp16", "activation_checkpointing": True}
     options |= {"slices": 2, "steps": 9, "checkpoint": {"every": 2}}
-    together(3, train_task, "whole", **options).ok()
-    together(3, train_task, "run", kill_at=("step", 6), **options).killed()
-    together(3, train_task, "run", **options).ok()
+
+    def train(folder, kill_at=None):
+        train_task(folder, kill_at, **options)
+
+    together(3, train, "whole").ok()
+    together(3, train, "run", ("step", 6)).killed()
+    together(3, train, "run").ok()
 
     assert starts("run")[1] > 0
     assert_same_run("run", "whole")

@@ -1,12 +1,13 @@
 """The `onward` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 
 from onward.cli import inspection, training
-from onward.errors import OnwardError
+from onward.errors import OnwardError, OnwardWarning
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (*training.COMMANDS, *inspection.COMMANDS):
@@ -31,6 +32,10 @@ def _onward(
 
 
 def main() -> None:
+    with_source = warnings.formatwarning
+    warnings.formatwarning = lambda message, category, *place: (  # type: ignore[assignment]
+        f"{message}\n" if category is OnwardWarning else with_source(message, category, *place)
+    )
     try:
         app(prog_name="onward")
     except OnwardError as error:

@@ -36,10 +36,11 @@ class Exchange:
         self._unsent: list[_Bucket] = []
         self._bucket_of: dict[int, _Bucket] = {}
         self._totals: dict[int, Tensor] = {}
+        bucket_bytes = BUCKET_BYTES * max(1, group.size // 32)  # so that no message gets too small
         filling: dict[tuple[torch.dtype, torch.device], _Bucket] = {}
         for number, parameter in parameters.items():
             kind = parameter.grad_dtype or parameter.dtype, parameter.device
-            if kind not in filling or filling[kind].length * kind[0].itemsize >= BUCKET_BYTES:
+            if kind not in filling or filling[kind].length * kind[0].itemsize >= bucket_bytes:
                 filling[kind] = _Bucket(*kind)
                 self._unsent.append(filling[kind])
             bucket = self._bucket_of[number] = filling[kind]

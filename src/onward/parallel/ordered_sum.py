@@ -64,6 +64,16 @@ def add(left: Tensor | None, right: Tensor) -> Tensor:
     return right.add_(left) if left.is_sparse and not right.is_sparse else left.add_(right)
 
 
+def sum_rows(rows: Tensor, spans: list[Span]) -> Tensor:
+    """The total of subtrees that stand in the rows of one tensor, which is overwritten."""
+    if len({size for _, size in spans}) > 1:
+        return OrderedSum(Subtree(*span, {0: row}) for span, row in zip(spans, rows, strict=True)).total()[0]
+    while len(rows) > 1:  # the same tree a level at a time: 9 kernels for 512 processes, not 511
+        rows[:-1:2].add_(rows[1::2])
+        rows = rows[::2]
+    return rows[0]
+
+
 def cut(count: int, parts: int) -> list[range]:
     """Runs of nearly equal length, the longer ones first. With too few to go round, the last are empty."""
     size, longer = divmod(count, parts)

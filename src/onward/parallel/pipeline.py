@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from onward.parallel.group import all_gather
-from onward.parallel.ordered_sum import OrderedSum, Span, Subtree
+from onward.parallel.ordered_sum import Span, sum_rows
 
 
 class _Sent(NamedTuple):
@@ -64,9 +64,7 @@ class Pipeline:
         if (sent := self._sent) is None:
             return
         sent.work.wait()
-        spans = (span for spans in self._spans for span in spans)
-        subtrees = (Subtree(*span, {0: row}) for span, row in zip(spans, sent.received, strict=True))
-        own = _bytes(OrderedSum(subtrees).total()[0])
+        own = _bytes(sum_rows(sent.received, [span for spans in self._spans for span in spans]))
         result = _bytes(sent.result)
         if result.is_cpu:  # Gloo's all-gather copies everything twice more
             chunks = result.view(len(self._spans), -1)

@@ -16,6 +16,7 @@ from onward.training.task import Loss
 
 Compute = Callable[[], Any]
 _MOST_SHAPES = 4096
+_OWN_FORWARD = "_onward_own_forward"
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
@@ -34,7 +35,7 @@ def recompute_activations(model: nn.Module) -> None:
             "nn.Sequential, or call torch.utils.checkpoint in its forward()."
         )
     for block in blocks:
-        block.forward = partial(_checkpointed, block)
+        _replace_forward(block, partial(_checkpointed, block, block.forward))
 
 
 def compile_model(model: nn.Module, by_block: bool) -> None:
@@ -44,7 +45,16 @@ def compile_model(model: nn.Module, by_block: bool) -> None:
     config.recompile_limit = config.accumulated_recompile_limit = _MOST_SHAPES
     config.fail_on_recompile_limit_hit = True
     for module in blocks_of(model) if by_block else _outermost(model):
-        module.compile(dynamic=False)
+        # Not module.compile(), which leaves torch's own classes, such as Sequential, uncompiled.
+        _replace_forward(module, torch.compile(partial(_call, module.forward), dynamic=False))
+
+
+def restore_forwards(model: nn.Module) -> None:
+    """Undo the two above, so that the model can be copied and pickled as before."""
+    for module in model.modules():
+        if _OWN_FORWARD in vars(module):
+            del module.forward
+            vars(module).update(vars(module).pop(_OWN_FORWARD))
 
 
 def shard(model: nn.Module, device: torch.device, processes: int) -> Callable[[Compute], Any]:
@@ -83,10 +93,19 @@ class _Root(nn.Module):
         return replace(whole(), terms=terms) if isinstance(whole(), Loss) else terms  # type: ignore[no-any-return]
 
 
-def _checkpointed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    vars(module).setdefault(_OWN_FORWARD, {key: v for key, v in vars(module).items() if key == "forward"})
+    module.forward = forward
+
+
+def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _checkpointed(block: nn.Module, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from torch.utils.checkpoint import checkpoint
 
-    forward = partial(type(block).forward, block, **kwargs)
+    forward = partial(plain, **kwargs)
     if not torch.is_grad_enabled():
         return forward(*args)
     if torch.compiler.is_compiling():

@@ -27,7 +27,7 @@ from onward.store.folder import open_folder
 from onward.store.layout import ASSETS, CONFIG
 from onward.store.modules import ModuleState
 from onward.store.tracked import restore_part
-from onward.training.blocks import compile_model, recompute_activations, shard
+from onward.training.blocks import compile_model, recompute_activations, restore_forwards, shard
 from onward.training.config import nested, to_yaml
 from onward.training.devices import choose_device
 from onward.training.evaluation import Evaluation
@@ -145,6 +145,7 @@ class Trainer:
         say(f"{folder}: finished at step {run.step}.")
         for split, values in scores.items():
             say(f"checkpoint {chosen}  {split}  {format_values(values)}")
+        restore_forwards(self.model)
         return Result(self.model.eval(), run.step, scores)
 
     def _whole_best(self) -> Checkpoint | None:
