@@ -4,11 +4,9 @@ Several processes pass it together. Each may have had a signal, or been told to 
 first `meet` and agree.
 """
 
-import atexit
 import os
 import re
 import signal
-import sys
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -19,6 +17,7 @@ import torch
 from onward.data.plan import Limits, Position
 from onward.errors import OnwardError
 from onward.loop import slurm, team
+from onward.loop.exits import Exit
 from onward.loop.journal import Journal, SilentJournal, explained
 from onward.loop.logbook import Logbook
 from onward.loop.options import Options, TrainerLink
@@ -53,7 +52,7 @@ class Boundary:
         limits = [options.time_limit and options.time_limit - link.seconds_spent, slurm.seconds_left()]
         self.stops = Stops(None if drill else min((s for s in limits if s is not None), default=None))
         self._options = options
-        self._link = link
+        self.link = link
         self._pid = os.getpid()
         if earlier := _open_by_folder.get(folder.key):  # a notebook cell that is run again
             earlier.close()
@@ -88,12 +87,11 @@ class Boundary:
         self._saved_at = time.monotonic()
         self._since_save = 0.0
         self._is_stopping = False
-        self._put_off: BaseException | None = None
         self._kept = dict(manifest.kept) if manifest else {}
         self._is_first = True
         self._has_ended = self._has_failed = False
         _open_by_folder[folder.key] = self
-        atexit.register(self._at_exit)
+        self.exit = Exit(self.close, self.note_failure)
 
     @property
     def is_forked(self) -> bool:
@@ -182,16 +180,10 @@ class Boundary:
         self._has_ended = True
         self.journal.event("finish", self.position.step, **self.journal.pace(self.position.step))
 
-    def put_off(self, error: BaseException) -> None:
-        """For an error that arises where Python cannot raise it. The next call of the `Run` does."""
-        self._put_off = self._put_off or error
-        atexit.unregister(self._at_exit)
-        atexit.register(self._at_exit)
-
-    def raise_put_off(self) -> None:
-        if error := self._put_off:
-            self._put_off = None
-            raise error
+    def require_open(self) -> None:
+        self.exit.raise_put_off()
+        if self.is_closed:
+            raise OnwardError(f"This Run on {self.folder} is closed. Make a new one to go on.")
 
     def note_failure(self, error: BaseException) -> None:
         self._has_failed = True
@@ -207,7 +199,7 @@ class Boundary:
             self.probe.trace(self.position, self.tracked, self._kept, ended=True)
         self.is_closed = True
         del _open_by_folder[self.folder.key]
-        atexit.unregister(self._at_exit)
+        self.exit.cancel()
         with self._held:
             self._held.callback(self.stops.stop_listening)
             self._held.callback(self.saver.close)
@@ -218,19 +210,6 @@ class Boundary:
                 if not self._has_failed:
                     self.logbook.settle_without_a_boundary(self.folder.key)
                     self._mention_unsaved_steps()
-
-    def _at_exit(self) -> None:
-        error = getattr(sys, "last_value", None)  # of an exception that ends the process
-        if isinstance(error, Exception) and not (self._has_ended or hasattr(sys, "ps1")):
-            self.note_failure(error)
-        try:
-            self.close()
-            self.raise_put_off()
-        except (OnwardError, Stopped) as last:  # Python would print it, and exit with 0 all the same
-            if isinstance(last, OnwardError):
-                say(str(last))
-            sys.stdout.flush()
-            os._exit(last.exit_status if isinstance(last, OnwardError) else int(last.code or 1))
 
     def _mention_unsaved_steps(self) -> None:
         if self._saved and self._saved.step < self.position.step:
@@ -258,7 +237,7 @@ class Boundary:
                 self.journal.write_run_file()
             elif self.resume.manifest:
                 self.journal.open()
-        self._link.between_steps(ended)
+        self.link.between_steps(ended)
         if self.probe:
             self._kept |= dict.fromkeys(self._names_to_keep, self.position.step)
             self.probe.trace(self.position, self.tracked, self._kept, ended)
@@ -290,7 +269,7 @@ class Boundary:
         raise Stopped(128 + number)
 
     def _save(self, ended: bool) -> None:
-        self._link.before_save()
+        self.link.before_save()
         progress = self._progress(ended)
         self.saver.save(
             lambda: Manifest(
@@ -302,7 +281,7 @@ class Boundary:
                 environment=self.journal.environment,
                 inexact=self.journal.inexact,
                 processes=self.group.size,
-                is_scored_at_end=self._link.scores_at_end,
+                is_scored_at_end=self.link.scores_at_end,
                 needs_same_processes=self.needs_same_processes,
             )
         )

@@ -34,6 +34,6 @@ class Handle:
         try:
             self._loop.close()
         except BaseException as error:  # which Python would print and ignore
-            self._boundary.put_off(error)
+            self._boundary.exit.put_off(error)
 
     __del__ = close
