@@ -9,6 +9,14 @@ from onward.record.progress import say
 _PATIENCE_SECONDS = 30
 
 
+def job_id() -> str | None:
+    # One task of an array has the array's own number, which would name them all.
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID", ""), os.environ.get("SLURM_ARRAY_TASK_ID", "")
+    if array.isdecimal() and task.isdecimal():
+        return f"{array}_{task}"
+    return job if (job := os.environ.get("SLURM_JOB_ID", "")).isdecimal() else None
+
+
 def seconds_left() -> float | None:
     """Until the job's end. One that has passed was put off since the job began, and is not known."""
     end = os.environ.get("SLURM_JOB_END_TIME", "")
@@ -16,7 +24,7 @@ def seconds_left() -> float | None:
 
 
 def requeue() -> None:
-    if not (job := os.environ.get("SLURM_JOB_ID", "")).isdecimal():
+    if not (job := job_id()):
         return
     say(f"Asking SLURM to requeue job {job}.")
     try:

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from onward.loop import slurm
+from onward.parallel import launch
+
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
@@ -53,15 +56,24 @@ class Stops:
             self._their_handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
 
     def stop_listening(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            while self._their_handlers:
-                number, handler = self._their_handlers.popitem()
-                if signal.getsignal(number) == self._note:
-                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if threading.current_thread() is not threading.main_thread() or not self._their_handlers:
+            return
+        if self.signal not in (None, signal.SIGINT) and (slurm.job_id() or launch.is_under_torchrun()):
+            # Both repeat a signal, and a requeue brings SIGTERM. That must not cut short the requeue or
+            # the user's clean-up. Both follow up with SIGKILL, so nothing can hang on this.
+            self._their_handlers |= dict.fromkeys((signal.SIGTERM, signal.SIGUSR1), signal.SIG_IGN)
+        if self.signal not in (None, signal.SIGTERM):  # which torchrun itself sends before a restart
+            launch.forgo_restarts()
+        while self._their_handlers:
+            number, handler = self._their_handlers.popitem()
+            if signal.getsignal(number) == self._note:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
         # Only Ctrl-C escalates. SLURM sends SIGTERM twice as a matter of course.
         self._interrupts += number == signal.SIGINT
         if number == signal.SIGINT and self.is_urgent:
             raise KeyboardInterrupt
-        self.signal = self.signal or signal.Signals(number)
+        # SIGTERM has the last word, or a job that is cancelled as it saves would requeue itself.
+        if self.signal is None or number == signal.SIGTERM:
+            self.signal = signal.Signals(number)

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import signal
 import socket
 import sys
@@ -56,11 +57,28 @@ def is_first_to_tell(error: BaseException) -> bool:
     return True
 
 
+def is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def forgo_restarts() -> None:
+    """torchrun takes a stop for a failure, and would start the run again with a fresh time limit."""
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and os.environ.get("LOCAL_RANK") == "0":
+        atexit.register(_dismiss_torchrun)
+
+
+def _dismiss_torchrun() -> None:
+    launcher = _ancestors()[-1]
+    with suppress(OSError):
+        # Whoever has adopted an orphan must not get this.
+        if re.search(
+            rb"torchrun\0|torch\.distributed\.run\0", Path(f"/proc/{launcher}/cmdline").read_bytes()
+        ):
+            os.kill(launcher, signal.SIGTERM)
+
+
 def _connect() -> None:
     try:
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            # It was listening before this process began. If it is gone, torch would retry for half an hour.
-            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))).close()
         store, rank, size = next(rendezvous("env://"))
         store = PrefixStore(_fresh_prefix(store, rank, size), store)
         dist.init_process_group(store=store, rank=rank, world_size=size)
@@ -116,20 +134,33 @@ def _form_group() -> Group:
 def _end_with_torchrun() -> None:
     """A SIGKILL leaves torchrun's processes running, since each has a session of its own."""
     global _is_watching
-    if "TORCHELASTIC_RUN_ID" in os.environ and not _is_watching:
+    if is_under_torchrun() and not _is_watching:
         _is_watching = True
         threading.Thread(target=_watch, args=(_ancestors(),), name="onward-watch", daemon=True).start()
+        _require_torchrun()
 
 
-def _watch(ancestors: tuple[int, str]) -> None:
+def _require_torchrun() -> None:
+    """It may have died before the watch began. Its store was listening before this process started."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        try:
+            socket.create_connection((host, port)).close()  # torch would retry for half an hour
+        except OSError as error:
+            raise RunFailure(f"torchrun has ended, or cannot be reached at {host}:{port}: {error}") from None
+
+
+def _watch(ancestors: tuple[int, ...]) -> None:
     while _ancestors() == ancestors:
         time.sleep(_POLL_SECONDS)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _ancestors() -> tuple[int, str]:
+def _ancestors() -> tuple[int, ...]:
     """This process's parent, and its session leader's, which is torchrun even with a script in between."""
     with suppress(OSError):
         if (leader := os.getsid(0)) != os.getpid():
-            return os.getppid(), Path(f"/proc/{leader}/stat").read_text().rpartition(") ")[2].split()[1]
-    return os.getppid(), ""
+            return os.getppid(), int(
+                Path(f"/proc/{leader}/stat").read_bytes().rpartition(b") ")[2].split()[1]
+            )
+    return (os.getppid(),)
