@@ -21,6 +21,14 @@ from onward.tools.drill.differences import Difference, first_difference
 from onward.tools.drill.starts import Start, start
 
 Report = Callable[[str], None]
+_TORCHRUN = (
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--no-python",
+)
 
 
 def drill(command: Sequence[str], kills: int, seed: int, processes: Sequence[int], report: Report) -> bool:
@@ -118,17 +126,10 @@ class _Drill:
         return f"{what_differs(difference, 'killed')}\n\n{cause}"
 
     def _start(self, series: str, number: int, order: Order) -> Start:
-        command = list(self._command)
+        command, directory = self._command, self._scratch / series / f"start-{number + 1}"
         if (count := self._count(number)) > 1:
-            torchrun = [
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                "--standalone",
-                "--local-addr=127.0.0.1",
-            ]
-            command = [*torchrun, f"--nproc-per-node={count}", "--no-python", *command]
-        return start(command, self._scratch / series / f"start-{number + 1}", order)
+            command = [*_TORCHRUN, f"--nproc-per-node={count}", f"--log-dir={directory}", *command]
+        return start(command, directory, order)
 
     def _count(self, number: int) -> int:
         return self._processes[number % len(self._processes)] if self._processes else 1

@@ -1,6 +1,7 @@
 """One start of the drilled command, and the trace that it leaves."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,11 @@ from onward.record.jsonl import read_rows
 Row = dict[str, Any]
 _OUTPUT = "output.txt"
 _SHOWN_LINES = 25
+_PATIENCE_SECONDS = 5
+# torchrun's account of a failure follows the cause, and is long enough to push it out of sight.
+_TORCHRUNS_LOG = re.compile(
+    r"^[WE]\d{4} .* torch/distributed/\S+\] (failed \(exitcode(?s:.*)|.*\n)", re.MULTILINE
+)
 
 
 @dataclass
@@ -27,7 +34,11 @@ class Start:
     seconds: float
 
     def boundaries(self) -> Iterator[Row]:
-        return (row for row in read_rows(self.directory / TRACE) if "parts" in row)
+        rows = (row for row in read_rows(self.directory / TRACE) if "parts" in row)
+        for row, following in pairwise(chain(rows, [{}])):
+            # A process that fails, as when its peer is killed, leaves its loop without having ended it.
+            if following or not (self.status and row["ended"]):
+                yield row
 
     def rows_of(self, run: str) -> Iterator[Row]:
         return (row for row in self.boundaries() if row["run"] == run)
@@ -38,7 +49,8 @@ class Start:
 
     @property
     def last_words(self) -> str:
-        lines = (self.directory / _OUTPUT).read_text(errors="replace").splitlines()
+        output = (self.directory / _OUTPUT).read_text(errors="replace")
+        lines = (_TORCHRUNS_LOG.sub("", output).strip() or output).splitlines()
         return "\n".join(f"  {line}".rstrip() for line in lines[-_SHOWN_LINES:])
 
 
@@ -64,6 +76,10 @@ def start(command: Sequence[str], directory: Path, order: Order) -> Start:
     try:
         return Start(directory, process.wait(), time.monotonic() - began)
     finally:
+        # torchrun's processes are in groups of their own. It passes this on, and they end without a save.
+        with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGHUP)
+            process.wait(_PATIENCE_SECONDS)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
