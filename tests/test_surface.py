@@ -8,7 +8,8 @@ from pathlib import Path
 import onward
 from onward.cli import app
 from onward.training.lookup import recipe_names
-from onward.training.settings import OPERATIONAL, Settings, keys_of
+from onward.training.setting_types import keys_of
+from onward.training.settings import OPERATIONAL, Settings
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 NAMES = "Loss OnwardError Run Task generator mix now seed train"

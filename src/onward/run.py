@@ -110,6 +110,7 @@ class Run:
         weights: Any = None,
         lengths: Any = None,
         max_tokens: int | None = None,
+        epoch_size: int | None = None,
     ) -> Iterator[Any]:
         """The batches still to do, one a step. With no data set, the numbers of the steps.
 
@@ -119,7 +120,7 @@ class Run:
         if not boundary.needs_same_processes:
             prepare_wrappers(group, boundary.tracked.parameters())
         boundary.needs_same_processes = True
-        batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths)
+        batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size)
         feed = self._feed(dataset, batching, Slicing(group, group.size, True), collate, workers)
         return self._loops.start(Course(dataset, feed, 1, self._loops.hand_out_batch), epochs, steps)
 
@@ -139,6 +140,7 @@ class Run:
         weights: Any = None,
         lengths: Any = None,
         max_tokens: int | None = None,
+        epoch_size: int | None = None,
     ) -> Iterator[Step]:
         """Like `batches`, with each batch cut into slices whose gradients are averaged in a fixed order.
 
@@ -156,7 +158,7 @@ class Run:
                 OnwardWarning,
                 stacklevel=2,
             )
-        batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths)
+        batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size)
         feed = self._feed(dataset, batching, Slicing(group, slices, is_sharded), collate, workers)
         hand_out = partial(self._loops.hand_out_step, count)
         return self._loops.start(Course(dataset, feed, slices, hand_out), epochs, steps)
@@ -198,6 +200,10 @@ class Run:
     ) -> Feed:
         if dataset is None:
             return NoFeed(slicing)
+        if is_stream(dataset) and batching.epoch_size:
+            raise OnwardError(
+                "A stream's epoch ends when it does, so epoch_size does not apply. Count in steps."
+            )
         if is_stream(dataset):
             return StreamFeed(dataset, batching, self._seed, slicing, collate, workers)
         workers = at_least(0, "workers", workers) or 0

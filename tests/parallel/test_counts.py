@@ -31,7 +31,7 @@ def digits(folder, kill_after=None):
                 toy.settle(run)
                 if rank() == run._boundary.group.size - 1:
                     die()
-            apply(self, run, *arguments)
+            return apply(self, run, *arguments)
 
         Update.apply = apply_or_die
     command(*DIGITS, f"dir={folder}")

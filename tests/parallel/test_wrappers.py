@@ -157,7 +157,7 @@ def sharded(folder, kill_at=None, steps=8, **settings):
     fixed = {"parallel": "fsdp", "batch_size": 14, "slices": 4, "optimizer": {"clip": 0.5, "lr": 0.02}}
     often = {"checkpoint": {"every": 2}, "log": {"every": 1}}
     onward.train(task, dir=folder, steps=steps, **fixed | often | settings)
-    state = trainers[0].update.optimizer.state
+    state = trainers[0].parts.learners[0].optimizer.state
     held = [t for p in trainers[0].model.parameters() for t in (p, state[p]["exp_avg"])]
     return sum(getattr(tensor, "_local_tensor", tensor).numel() for tensor in held)
 

@@ -33,7 +33,7 @@ def _onward(
 
 def main() -> None:
     with_source = warnings.formatwarning
-    warnings.formatwarning = lambda message, category, *place: (  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, category, *place: (
         f"{message}\n" if category is OnwardWarning else with_source(message, category, *place)
     )
     try:

@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
+from onward.data.epochs import FixedEpochs
 from onward.data.order import Indices, Order, permutation
 from onward.data.streams import is_stream
 from onward.errors import OnwardError
@@ -38,6 +39,7 @@ class Batching(NamedTuple):
     drop_last: bool = False
     weights: Any = None
     lengths: Any = None
+    epoch_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ class Planned(NamedTuple):
 class Plan:
     def __init__(self, dataset: Any, batching: Batching, seed: int) -> None:
         size = size_of(dataset, "The data set")
-        batch_size, max_tokens, shuffle, drop_last, weights, lengths = batching
+        batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size = batching
+        epoch_size = at_least(1, "epoch_size", epoch_size)
         batch_size, max_tokens = at_least(1, "batch_size", batch_size), at_least(1, "max_tokens", max_tokens)
         shuffle, drop_last = _flag("shuffle", shuffle), _flag("drop_last", drop_last)
         self.limits = Limits(batch_size, max_tokens)
@@ -93,17 +96,20 @@ class Plan:
                 f"Example {self._lengths.argmax()} has length {self._lengths.max()}, which no batch of "
                 f"max_tokens={max_tokens} can hold. Raise max_tokens, or shorten the example."
             )
+        passes = Order(size, seed, shuffle, weights)
+        self._order = FixedEpochs(passes, epoch_size) if epoch_size else passes
+        size = self._order.size
         self.epoch_size = size - size % batch_size if drop_last and batch_size else size
         if not self.epoch_size:
             raise OnwardError(
                 f"drop_last leaves nothing of {size} examples at batch_size={batch_size}. Lower batch_size."
             )
-        self._order = Order(size, seed, shuffle, weights)
         self._grouped = self._lengths is not None and (shuffle or weights is not None)
         self._drop_last = drop_last
         self.identity = {
             "data": fingerprint(dataset),
             **self.limits._asdict(),
+            "epoch_size": epoch_size,
             "shuffle": shuffle,
             "drop_last": drop_last,
             "weights": None if weights is None else xxhash.xxh3_64_hexdigest(weights.data),
@@ -136,6 +142,19 @@ class Plan:
             )
         return start.step + sum(1 for _ in islice(self.steps(start, epochs), room))
 
+    def steps_to_see(self, examples: int) -> int:
+        """How many steps from the start it takes to get through so many."""
+        epochs = examples // self.epoch_size
+        start = Position(self.last_step(Position(), epochs, None), epochs, examples=epochs * self.epoch_size)
+        return next(p.position.step for p in self.steps(start, None) if p.position.examples >= examples)
+
+    def position_at(self, step: int) -> Position:
+        start = Position()
+        if not self.limits.max_tokens:  # all epochs then have as many steps
+            epochs, rest = divmod(step, self.last_step(start, 1, None))
+            start = Position(step - rest, epochs, examples=epochs * self.epoch_size)
+        return next(islice(self.steps(start, None), step - start.step, None)).position
+
     def _is_spent(self, offset: int) -> bool:
         smallest = self.limits.batch_size if self._drop_last and self.limits.batch_size else 1
         return offset + smallest > self._order.size
@@ -166,7 +185,7 @@ class Plan:
         examples = self._order.take(epoch, 0, self._order.size)
         per_batch = grouped_by.batch_size or len(examples)
         if grouped_by.max_tokens:
-            typical_length = max(1, int(self._lengths.sum()) // len(examples))
+            typical_length = max(1, int(self._lengths.sum()) // len(self._lengths))
             per_batch = min(per_batch, max(1, grouped_by.max_tokens // typical_length))
         # What drop_last drops is set apart first. Otherwise it would always be a pool's longest.
         whole = len(examples) - len(examples) % per_batch if self._drop_last else len(examples)

@@ -86,7 +86,7 @@ class Boundary:
         self._saved = manifest.progress if manifest else None
         self._saved_at = time.monotonic()
         self._since_save = 0.0
-        self._is_stopping = False
+        self.is_stopping = False
         self._kept = dict(manifest.kept) if manifest else {}
         self._is_first = True
         self._has_ended = self._has_failed = False
@@ -138,7 +138,7 @@ class Boundary:
         everyone = self.group.share(f"{occasion} after step {self.position.step}", own)
         signals, (self._since_save, *_), names, endings, outboxes = zip(*everyone, strict=True)
         self.stops.signal = next(filter(None, signals), self.stops.signal)
-        self._is_stopping = any(signals)
+        self.is_stopping = any(signals)
         self._names_to_keep.update(*names)
         self.ended_for_good = any(endings)
         self.logbook.settle(outboxes)
@@ -146,17 +146,19 @@ class Boundary:
     def should_stop(self) -> bool:
         """For long work between steps. All processes must ask together."""
         self.meet("a validation", has_work_ahead=True)
-        return self._is_stopping
+        return self.is_stopping
 
     def before_step(self) -> None:
         self.saver.check()
         self._arrive(ended=False)
+        if self.ended_for_good:  # by the trainer, just now
+            return
         position = self.position
         is_due = self._options.save_every.is_due(
             position.step, position.epoch, position.batch_index, self._since_save
         )
         is_new = self._saved is None or self._saved.step != position.step
-        if self._is_stopping:
+        if self.is_stopping:
             self._stop()
         if (is_due and is_new) or self._has_news():
             self._save(ended=False)
@@ -169,13 +171,13 @@ class Boundary:
         self.logbook.end_step(self.position.step, ends_window=True)
         self.meet("the end")
         self._arrive(ended=True)
-        if self._is_stopping:
+        if self.is_stopping:
             self._stop()
         if self._saved != self._progress(ended=True) or self._has_news():
             self._save(ended=True)
         self.saver.wait()
         self.meet("the end")
-        if self._is_stopping:  # by a signal during that save, and whatever follows the loop must not begin
+        if self.is_stopping:  # by a signal during that save, and whatever follows the loop must not begin
             self._leave()
         self._has_ended = True
         self.journal.event("finish", self.position.step, **self.journal.pace(self.position.step))
@@ -270,12 +272,12 @@ class Boundary:
 
     def _save(self, ended: bool) -> None:
         self.link.before_save()
-        progress = self._progress(ended)
+        progress, best = self._progress(ended), self.link.best
         self.saver.save(
             lambda: Manifest(
                 log=self.journal.mark(self.logbook.open_window()),
                 progress=progress,
-                kept=dict.fromkeys(sorted(self._names_to_keep), progress.step),
+                kept=dict.fromkeys(sorted(self._names_to_keep), progress.step) | (best() if best else {}),
                 identity=dict(self.resume.identity),
                 hyperparameters=self.resume.hyperparameters.built,
                 environment=self.journal.environment,
@@ -283,7 +285,8 @@ class Boundary:
                 processes=self.group.size,
                 is_scored_at_end=self.link.scores_at_end,
                 needs_same_processes=self.needs_same_processes,
-            )
+            ),
+            names_all_best=best is not None,
         )
         self._names_to_keep.clear()
         self._saved, self._saved_at, self._since_save = progress, time.monotonic(), 0.0

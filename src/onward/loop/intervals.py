@@ -1,6 +1,7 @@
 """How often something is due, and for how long: `100` steps, `"1epoch"`, `"10min"`, `"3h50m"`."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from onward.errors import OnwardError
@@ -38,6 +39,25 @@ def parse_interval(name: str, value: int | float | str, *, may_be_time: bool = F
         "steps (100), epochs (1epoch) or a time (10min)" if may_be_time else "steps (100) or epochs (1epoch)"
     )
     raise OnwardError(f"{name} is {value!r}. Give {forms}.")
+
+
+class Moments(NamedTuple):
+    """At an interval, at listed steps and epochs, or both."""
+
+    every: Interval | None
+    at: list[Interval]
+
+    @classmethod
+    def of(cls, every: int | str | None, at: Iterable[int | str] = ()) -> "Moments":
+        return cls(
+            None if every is None else parse_interval("", every), [parse_interval("", each) for each in at]
+        )
+
+    def include(self, step: int, epoch: int, batch_index: int) -> bool:
+        is_listed = any(
+            step == at.steps if at.steps else (epoch, batch_index) == (at.epochs, 0) for at in self.at
+        )
+        return is_listed or bool(self.every and self.every.is_due(step, epoch, batch_index))
 
 
 def parse_duration(name: str, value: str) -> float:

@@ -65,6 +65,13 @@ class Journal:
                 if self._folder.size(name) != len(contents) or self._folder.read(name) != contents:
                     self._folder.write(name, [contents])
 
+    def write_sample(self, file: str, name: str, step: int, sample: bytes | str) -> None:
+        """A PNG image or a text."""
+        self.write_files({file: sample.encode(errors="replace") if isinstance(sample, str) else sample})
+        if self._log:
+            with explained(self._folder, "write the log of"):
+                self._log.board.add_sample(name, step, sample)
+
     def write_row(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         log = self._opened()
         with explained(self._folder, "write the log of"):

@@ -145,6 +145,8 @@ class Loops:
                     return
                 boundary.position = position
                 boundary.before_step()
+                if boundary.ended_for_good:
+                    return
                 if (loaded := load()) is None:
                     self._count(Planned(position, [], ends_epoch=True), is_step=False)
                     continue

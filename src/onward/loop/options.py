@@ -16,6 +16,8 @@ class TrainerLink:
     between_steps: Callable[[bool], None] = lambda is_last: None
     """Runs at each boundary, after any restore and before any save."""
     before_save: Callable[[], None] = lambda: None
+    best: Callable[[], dict[str, int]] | None = None
+    """All names that begin with "best", with their steps. They move down as better checkpoints come."""
     task: object = None
     is_sharded: bool = False
     scores_at_end: bool = False

@@ -45,15 +45,18 @@ class Saver:
         self._failure: Exception | None = None
         self.last = last
         """The manifest of the newest checkpoint. Up to date after `wait`, in process 0."""
-        self.longest_seconds = 0.0
+        self.longest_seconds = self.stalled_seconds = 0.0
+        self._names_all_best = False
 
-    def save(self, describe: Callable[[], Manifest]) -> None:
+    def save(self, describe: Callable[[], Manifest], names_all_best: bool) -> None:
         """`describe` is called once the state is known to be storable, so a refusal writes nothing."""
         began = time.monotonic()
         self.wait()
         snapshot = self._group.on_each("a save", self._camera.look)
         self._camera.copy(snapshot, divide(self._group, snapshot))
-        arguments = (describe(), snapshot, time.monotonic() - began)
+        self._names_all_best = names_all_best
+        arguments = (describe(), snapshot, stall := time.monotonic() - began)
+        self.stalled_seconds += stall
         self._done.clear()
         threading.Thread(target=self._write, args=arguments, name="onward-writer", daemon=True).start()
 
@@ -135,7 +138,10 @@ class Saver:
         last = self.last
         held = last.kept if last else {}
         if is_finite or last is None:
-            manifest.kept = held | manifest.kept
+            held = {
+                name: s for name, s in held.items() if not (self._names_all_best and name.startswith("best"))
+            }
+            manifest.kept = dict(sorted((held | manifest.kept).items()))
             return
         manifest.kept |= held
         manifest.last_finite_step = last.step if last.last_finite_step is None else last.last_finite_step

@@ -1,10 +1,12 @@
 """The metrics again, as TensorBoard's event files."""
 
+import textwrap
 import time
 from pathlib import Path
 from typing import Any
 
 BOARD = "tensorboard"
+_STRING = 7  # DT_STRING, of TensorFlow's types
 
 
 class Board:
@@ -30,6 +32,18 @@ class Board:
         for name, value in row.items():
             if name != "step" and isinstance(value, int | float) and abs(value) < 1e38:
                 event.summary.value.add(tag=f"{row['split']}/{name}", simple_value=value)
+        self._write(event)
+
+    def add_sample(self, name: str, step: int, sample: bytes | str) -> None:
+        event = self._event(step=step)
+        value = event.summary.value.add(tag=f"samples/{name}")
+        if isinstance(sample, bytes):
+            value.image.encoded_image_string = sample
+        else:
+            value.metadata.plugin_data.plugin_name = "text"
+            value.tensor.dtype = _STRING
+            # TensorBoard reads Markdown, in which what is indented stays text.
+            value.tensor.string_val.append(textwrap.indent(sample, "    ").encode(errors="replace"))
         self._write(event)
 
     def flush(self) -> None:

@@ -22,12 +22,12 @@ class MetricsLog:
         self._file = open(directory / METRICS, "a+b")  # noqa: SIM115
         self._running = xxhash.xxh3_128()
         self.length = self._keep_whole_lines(length)
-        self._board = Board(directory, step)
+        self.board = Board(directory, step)
         # TensorBoard can forget only whole steps, and this step's rows were logged before the checkpoint.
         for row in read_rows(directory / METRICS, last_bytes=2**16):
             if row.get("step") == step and "split" in row:
-                self._board.add(row)
-        self.files = [METRICS, self._board.name]
+                self.board.add(row)
+        self.files = [METRICS, self.board.name]
         self._flushed = 0.0
 
     @property
@@ -40,20 +40,20 @@ class MetricsLog:
         self._file.write(line)
         self._running.update(line)
         self.length += len(line)
-        self._board.add(row)
+        self.board.add(row)
         if split != "train" or time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush()
 
     def flush(self) -> None:
         self._file.flush()
-        self._board.flush()
+        self.board.flush()
         self._flushed = time.monotonic()
 
     def close(self) -> None:
         try:
             self._file.close()
         finally:
-            self._board.close()
+            self.board.close()
 
     def _keep_whole_lines(self, length: int) -> int:
         self._file.seek(0)

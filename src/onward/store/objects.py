@@ -18,14 +18,15 @@ class ObjectState:
 
     get: Callable[[], Any]
     set: Callable[[Any], Any]
+    restores_in_place: bool = False
 
     def encode(self, encoder: Encoder) -> Any:
         return encoder.encode(self.get())
 
     def restore(self, stored: Any, decoder: Decoder) -> None:
         # Only the live tensors can tell which rows of a sharded one are this process's.
-        has_shards = any(entry.pieces for entry in decoder.entries.values())
-        self.set(decoder.decode(stored, self.get() if has_shards else None))
+        is_in_place = self.restores_in_place or any(entry.pieces for entry in decoder.entries.values())
+        self.set(decoder.decode(stored, self.get() if is_in_place else None))
 
 
 class HeldState:
@@ -80,7 +81,7 @@ def object_state(name: str, tracked: Any) -> ObjectState | ValueState:
             f"`{name}` is the class {tracked.__name__}, which cannot be tracked. Build one first."
         )
     if hasattr(tracked, "state_dict") and hasattr(tracked, "load_state_dict"):
-        return ObjectState(tracked.state_dict, tracked.load_state_dict)
+        return ObjectState(tracked.state_dict, tracked.load_state_dict, hasattr(tracked, "restores_in_place"))
     raise OnwardError(
         f"`{name}` is not an argument of Run, and its {type(tracked).__name__} cannot be tracked: that takes "
         "state_dict() and load_state_dict(), a tensor or a seeded generator. Keep plain values in run.state."

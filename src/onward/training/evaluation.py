@@ -33,29 +33,33 @@ class _Turn(NamedTuple):
 
 
 class Evaluation:
-    def __init__(self, group: Group, objective: Objective, dataset: Any, settings: Settings) -> None:
+    def __init__(
+        self, group: Group, objective: Objective, dataset: Any, settings: Settings, only: Any = None
+    ) -> None:
+        """`only` are the numbers of some of the examples."""
         self._group = group
         self._objective = objective
         self._dataset = dataset
         self._settings = settings
         # Batches the size of one slice, which is known to fit in memory.
-        self._batch_size = settings.batch_size and -(-settings.batch_size // (settings.slices or 1))
+        per_slice = settings.batch_size and -(-settings.batch_size // (settings.slices or 1))
+        self._batch_size = settings.eval.batch_size or per_slice
         self._order = None
         if not is_stream(dataset):
+            chosen = np.arange(len(dataset)) if only is None else np.sort(only)
             lengths = objective.task.lengths(dataset)
-            self._order = np.arange(len(dataset)) if lengths is None else np.argsort(lengths, kind="stable")
-            self._batches = self._cut(
-                self._order, None if lengths is None else np.asarray(lengths)[self._order]
-            )
+            by_length = None if lengths is None else np.asarray(lengths)[chosen]
+            self._order = chosen if by_length is None else chosen[np.argsort(by_length, kind="stable")]
+            self._batches = self._cut(self._order, None if by_length is None else np.sort(by_length))
         elif not self._batch_size:
-            raise OnwardError("A stream to validate or test on needs batch_size. Set it beside max_tokens.")
+            raise OnwardError("A stream to validate or test on needs a batch size. Set eval.batch_size.")
 
     def scores(self, should_stop: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
         """None if it was told to stop before the end."""
         objective = self._objective
         own: dict[int, Scored] = {}
         turns = self._streamed() if self._order is None else self._indexed()
-        with _evaluating(objective.model), closing(turns):
+        with evaluating(objective.model), closing(turns):
             for number, examples, batch in turns:
                 if should_stop():
                     return None
@@ -101,8 +105,8 @@ class Evaluation:
 
     def _cut(self, order: Any, lengths: Any) -> list[list[int]]:
         settings = self._settings
-        max_tokens = settings.max_tokens and max(
-            settings.max_tokens // (settings.slices or 1), int(lengths.max())
+        max_tokens = (None if settings.eval.batch_size else settings.max_tokens) and max(
+            (settings.max_tokens or 0) // (settings.slices or 1), int(lengths.max())
         )
         plan = Plan(
             order, Batching(self._batch_size, max_tokens, shuffle=False, lengths=lengths), settings.seed
@@ -111,7 +115,7 @@ class Evaluation:
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

@@ -12,7 +12,9 @@ from onward.store.folder import open_folder
 from onward.store.layout import CONFIG, require_run
 from onward.training.config import interpolated, merged, nested, parse_config, parse_overrides, read_config
 from onward.training.lookup import find_task, name_of
-from onward.training.settings import Settings, keys_of, validated
+from onward.training.phases import length_of
+from onward.training.setting_types import keys_of, validated
+from onward.training.settings import Settings
 from onward.training.task import Task
 from onward.training.task_fields import build_task, settings_model, task_identity, task_values
 
@@ -30,7 +32,7 @@ class Job:
         task = {"name": name_of(type(self.task)), **task_values(self.task)}
         location = self.settings.dir
         resolved = location if "://" in location else os.path.abspath(os.path.expanduser(location))
-        return {"task": task, **self.settings.model_dump(mode="json"), "dir": resolved}
+        return {"task": task, **self.settings.dump(), "dir": resolved}
 
     def identity(self) -> dict[str, Any]:
         return {"task": type(self.task).__name__, **task_identity(self.task), **self.settings.identity()}
@@ -97,6 +99,9 @@ def _settings(task: type[Task], given: Mapping[str, Any], task_keys: list[str]) 
     if isinstance(values["dir"], os.PathLike):
         values["dir"] = os.fspath(values["dir"])
     settings = validated(Settings, values, "", keys_of(Settings) + task_keys)
+    unit, length = length_of(settings.phases)
+    if length and all(given.get(key) is None for key in ("epochs", "steps")):
+        settings = settings.model_copy(update={"epochs": None, "steps": None} | {unit: length})
     if settings.epochs is None and settings.steps is None:
         raise OnwardError("The run has no length. Set epochs or steps.")
     return settings

@@ -35,10 +35,15 @@ class Objective:
         """None for the default, which lets the loader take its short cuts."""
         return None if type(self.task).collate is Task.collate else self.task.collate
 
+    def gathered(self, work: Callable[[], Any]) -> Any:
+        """Work that uses the model. Where that is sharded, all processes must do it together."""
+        return self.through_fsdp(work) if self.through_fsdp else work()
+
     def compute(self, batch: Any) -> Tensor | Loss:
-        compute = partial(self.task.loss, self.model, to_device(batch, self.device))
         with autocast(self.device, self.precision):
-            loss: Tensor | Loss = self.through_fsdp(compute) if self.through_fsdp else compute()
+            loss: Tensor | Loss = self.gathered(
+                partial(self.task.loss, self.model, to_device(batch, self.device))
+            )
         terms = list(loss.terms.values()) if isinstance(loss, Loss) else [loss]
         if not terms or not all(isinstance(term, Tensor) and term.ndim == 0 for term in terms):
             found = [list(term.shape) if isinstance(term, Tensor) else type(term).__name__ for term in terms]

@@ -1,20 +1,124 @@
-"""The learning rate as a function of the step, so there is no scheduler state to lose."""
+"""The learning rate as a function of the step, so there is no scheduler to lose.
+
+Only `plateau` has a state, which lives in `run.state`.
+"""
 
 import math
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from onward.training.settings import ScheduleSettings
+from pydantic import BeforeValidator, Field, model_validator
+
+from onward.errors import OnwardError
+from onward.training.setting_types import Listed, Section, Share, Whole, Word, checked_by, not_a_switch
+
+_DEFAULT_TIMESCALE = 10_000
+_LEAST_GAIN = 1e-4  # as a share of the best score
 
 
-def rate_factor(schedule: ScheduleSettings, step: int, total: int) -> float:
-    """The share of the full rate for the step after `step` finished ones."""
-    warmup = round(schedule.warmup * total if schedule.warmup < 1 else schedule.warmup)
-    if step < warmup:
-        return (step + 1) / (warmup + 1)  # not from 0, which would waste the first batch
-    progress = min(1.0, (step - warmup) / max(1, total - warmup))
-    match schedule.name:
-        case "constant":
-            return 1.0
-        case "linear":
-            return 1.0 - progress
-        case "cosine":
-            return (1.0 + math.cos(math.pi * progress)) / 2
+class Stretch(NamedTuple):
+    amount: float
+    unit: str  # "step", "share" (of the run), "epoch" or "example"
+
+
+def parse_stretch(name: str, value: float | str) -> Stretch:
+    text = re.sub(r"(?<=[0-9])_(?=[0-9])", "", str(value).strip().lower())
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e[+-]?[0-9]{1,2})?) *(%|(step|epoch|example)s?|)", text)
+    if not match or float(match[1]) > (100 if match[2] == "%" else 2**62):
+        raise OnwardError(
+            f"{name} is {value!r}. Give steps (100), a share of the run (0.1 or 10%), epochs (2epochs) or "
+            "examples (50000examples)."
+        )
+    amount = float(match[1])
+    if match[2] == "%":
+        return Stretch(amount / 100, "share")
+    return Stretch(amount, match[3] or ("share" if 0 < amount < 1 else "step"))
+
+
+Length = Annotated[float | str, BeforeValidator(not_a_switch)]
+Name = Literal["constant", "linear", "cosine", "inverse_sqrt", "step", "wsd", "plateau"]
+
+
+class ScheduleSettings(Section):
+    name: Annotated[Name, Word] = "constant"
+    warmup: Annotated[Length, checked_by(parse_stretch, "schedule.warmup")] = 0
+    floor: Share = 0.0
+    decay: Annotated[Length, checked_by(parse_stretch, "schedule.decay")] = 0.1
+    every: Annotated[Length, checked_by(parse_stretch, "schedule.every")] | None = None
+    at: Annotated[list[Annotated[Length, checked_by(parse_stretch, "schedule.at")]], Listed] = []
+    factor: Annotated[Share, Field(gt=0)] = 0.1
+    patience: Whole = 10
+    metric: str | None = None
+
+    @model_validator(mode="after")
+    def _same_spelling_for_the_same_length(self) -> Self:
+        for name in ("warmup", "decay"):
+            if name in self.model_fields_set and re.fullmatch(r"[0-9.e+-]+", str(getattr(self, name))):
+                setattr(self, name, float(getattr(self, name)))
+        return self
+
+    @property
+    def depends_on_length(self) -> bool:
+        lengths = [self.warmup, *([self.every or 0, *self.at] if self.name == "step" else ())]
+        has_shares = any(parse_stretch("", length).unit == "share" for length in lengths)
+        return has_shares or self.name in ("linear", "cosine", "wsd")
+
+
+class Schedule:
+    def __init__(self, settings: ScheduleSettings, total: int, in_steps: Callable[[Stretch], int]) -> None:
+        """`in_steps` converts epochs and examples."""
+
+        def steps(length: float | str) -> int:
+            stretch = parse_stretch("", length)
+            if stretch.unit in ("epoch", "example"):
+                return in_steps(stretch)
+            return math.ceil(round(stretch.amount * (total if stretch.unit == "share" else 1), 6))
+
+        self._settings = settings
+        self._total = total
+        self._warmup = steps(settings.warmup)
+        self._decay_from = (
+            max(self._warmup, total - steps(settings.decay)) if settings.name == "wsd" else self._warmup
+        )
+        self._every = steps(settings.every or 0)
+        self._at = [steps(length) for length in settings.at]
+        if (settings.name == "step") != bool(self._every or self._at):
+            raise OnwardError(
+                "schedule.name=step goes with schedule.every or schedule.at. Set both or neither."
+            )
+
+    def factor(self, step: int, plateaus: int = 0) -> float:
+        """The share of the full rate for the step after `step` finished ones."""
+        settings, floor = self._settings, self._settings.floor
+        warm = min(1.0, step / self._warmup) if self._warmup else 1.0
+        progress = min(1.0, max(0, step - self._decay_from) / max(1, self._total - self._decay_from))
+        match settings.name:
+            case "constant":
+                return warm
+            case "linear":
+                return warm * (floor + (1 - floor) * (1 - progress))
+            case "cosine" | "wsd":
+                return warm * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
+            case "inverse_sqrt":
+                timescale = self._warmup or _DEFAULT_TIMESCALE
+                return warm * max(floor, math.sqrt(timescale / (timescale + max(0, step - self._warmup))))
+            case "step":
+                drops = (self._every and step // self._every) + sum(step >= at for at in self._at)
+                return warm * max(floor, settings.factor**drops)
+            case "plateau":
+                return warm * max(floor, settings.factor**plateaus)
+
+
+def watch_for_plateau(state: dict[str, Any], score: float, mode: str, patience: int) -> bool:
+    """Whether the rate is now to drop: after more than `patience` validations in a row with no real gain."""
+    best = state.get("best")
+    gain = math.inf if best is None else best - score if mode == "min" else score - best
+    if not math.isnan(score) and gain > _LEAST_GAIN * abs(best or 0):
+        state.update(best=score, waited=0)
+        return False
+    state["waited"] = state.get("waited", 0) + 1
+    if state["waited"] <= patience:
+        return False
+    state.update(waited=0, drops=state.get("drops", 0) + 1)
+    return True

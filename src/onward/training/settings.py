@@ -1,30 +1,42 @@
 """The trainer's settings: their types, ranges and defaults, and which of them decide the result."""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from onward.errors import OnwardError, suggestion
 from onward.loop.intervals import parse_duration, parse_interval
 from onward.store.manifest import MAX_SLICES, MAX_THREADS
-
-Model = TypeVar("Model", bound=BaseModel)
+from onward.training.optimizers import OptimizerSettings
+from onward.training.phases import PhaseSettings
+from onward.training.schedules import ScheduleSettings
+from onward.training.setting_types import (
+    Listed,
+    Number,
+    Patterns,
+    Positive,
+    Section,
+    Whole,
+    Word,
+    checked_by,
+    flattened,
+    not_a_switch,
+)
+from onward.training.warm_start.settings import InitSettings
 
 # These may change freely on resume. Every other key is part of the run's identity.
-OPERATIONAL = ("dir", "workers", "device", "time_limit", "requeue", "checkpoint", "log", "nonfinite")
-
-
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    return value
-
-
-def _checked_by(parse: Any, name: str, **options: Any) -> AfterValidator:
-    return AfterValidator(lambda value: parse(name, value, **options) and value)
+OPERATIONAL = (
+    "dir",
+    "init",
+    "workers",
+    "device",
+    "time_limit",
+    "requeue",
+    "checkpoint",
+    "log",
+    "samples",
+    "nonfinite",
+)
 
 
 def _device(name: str) -> str:
@@ -33,57 +45,55 @@ def _device(name: str) -> str:
     return name
 
 
-Whole = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**63)]
-Positive = Annotated[Whole, Field(gt=0)]
-Number = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=0, allow_inf_nan=False)]
-Beta = Annotated[Number, Field(lt=1)]
-Every = Annotated[int | str, BeforeValidator(_not_a_switch)]
-Word = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
-
-
-class OptimizerSettings(Section):
-    name: Annotated[Literal["adamw"], Word] = "adamw"
-    lr: Number = 1e-3
-    weight_decay: Number = 0.01
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    eps: Number = 1e-8
-    clip: Annotated[Number, Field(gt=0)] | None = None
-
-
-class ScheduleSettings(Section):
-    name: Annotated[Literal["constant", "linear", "cosine"], Word] = "constant"
-    warmup: Number = 0  # steps, or below 1 a share of the run
-
-    @property
-    def depends_on_length(self) -> bool:
-        return self.name != "constant" or 0 < self.warmup < 1
+Interval = Annotated[int | str, BeforeValidator(not_a_switch)]
+Mode = Annotated[Literal["min", "max"], Word]
 
 
 class EvalSettings(Section):
-    every: Annotated[Every, _checked_by(parse_interval, "eval.every")] = "1epoch"
-    best: str = "loss"
-    mode: Annotated[Literal["min", "max"] | None, Word] = None
+    every: Annotated[Interval, checked_by(parse_interval, "eval.every")] = "1epoch"
+    at: Annotated[list[Annotated[Interval, checked_by(parse_interval, "eval.at")]], Listed] = []
+    batch_size: Positive | None = None
+    train: bool = False
+    best: str | Annotated[list[str] | dict[str, Mode], Field(min_length=1)] = "loss"
+    mode: Mode | None = None
+    top: Annotated[Positive, Field(le=1000)] = 1
+    patience: Positive | None = None
 
 
 class CheckpointSettings(Section):
-    every: Annotated[Every, _checked_by(parse_interval, "checkpoint.every", may_be_time=True)] = "10min"
+    every: Annotated[Interval, checked_by(parse_interval, "checkpoint.every", may_be_time=True)] = "10min"
     keep: Positive = 3
+    milestones: (
+        Annotated[Interval, checked_by(parse_interval, "checkpoint.milestones")]
+        | list[Annotated[Interval, checked_by(parse_interval, "checkpoint.milestones")]]
+        | None
+    ) = None
     leave_out_frozen: bool = False
 
 
 class LogSettings(Section):
-    every: Annotated[Every, _checked_by(parse_interval, "log.every")] = 10
+    every: Annotated[Interval, checked_by(parse_interval, "log.every")] = 10
+
+
+class SampleSettings(Section):
+    every: Annotated[Interval, checked_by(parse_interval, "samples.every")] | None = "1epoch"
+    at: Annotated[list[Annotated[Interval, checked_by(parse_interval, "samples.at")]], Listed] = []
+
+
+class ModelSettings(Section):
+    """One of several models. What it does not set is as at the top level."""
+
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
+    best: str | None = None
 
 
 class Settings(Section):
     dir: Annotated[str, Field(min_length=1)]
-    seed: Annotated[int, BeforeValidator(_not_a_switch)] = 0
+    seed: Annotated[int, BeforeValidator(not_a_switch)] = 0
     epochs: Whole | None = None
     steps: Whole | None = None
+    epoch_size: Positive | None = None
     batch_size: Positive | None = None
     max_tokens: Positive | None = None
     slices: Annotated[Positive, Field(le=MAX_SLICES)] | None = None
@@ -93,64 +103,53 @@ class Settings(Section):
     deterministic: bool = True
     compile: bool = False
     activation_checkpointing: bool = False
+    init: Annotated[list[InitSettings], Listed] = []
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
+    freeze: Patterns = []
+    ema: Annotated[Number, Field(gt=0, lt=1)] | None = None
+    models: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,80}$")], ModelSettings] = {}
+    phases: list[PhaseSettings] = []
     eval: EvalSettings = Field(default_factory=EvalSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     log: LogSettings = Field(default_factory=LogSettings)
+    samples: SampleSettings = Field(default_factory=SampleSettings)
     nonfinite: Annotated[Literal["stop", "skip"], Word] = "stop"
     device: Annotated[str, Word, AfterValidator(_device)] = "auto"
     workers: Annotated[Whole, Field(le=1024)] = 0
-    time_limit: Annotated[str, _checked_by(parse_duration, "time_limit")] | None = None
+    time_limit: Annotated[str, checked_by(parse_duration, "time_limit")] | None = None
     requeue: bool = False
 
-    def identity(self) -> dict[str, Any]:
-        values = flattened(self.model_dump(mode="json", exclude=set(OPERATIONAL)))
-        every = parse_interval("eval.every", self.eval.every)
-        values["eval.every"] = every.steps or f"{every.epochs}epoch"
-        if not self.schedule.depends_on_length:  # the run can then be made longer at will
-            del values["epochs"], values["steps"]
+    @model_validator(mode="after")
+    def _models_inherit(self) -> Self:
+        for own in self.models.values():
+            for name in ("optimizer", "schedule"):
+                section = getattr(own, name)
+                given = {key: getattr(section, key) for key in section.model_fields_set}
+                setattr(own, name, getattr(self, name).model_copy(update=given))
+        return self
+
+    @property
+    def depends_on_length(self) -> bool:
+        schedules = [self.schedule, *(own.schedule for own in self.models.values())]
+        return any(schedule.depends_on_length for schedule in schedules)
+
+    def dump(self) -> dict[str, Any]:
+        """For `config.yaml`. A model lists only what it does not inherit, so that it goes on inheriting."""
+        values = self.model_dump(mode="json")
+        for own in values["models"].values():
+            for name in ("optimizer", "schedule"):
+                own[name] = {key: value for key, value in own[name].items() if value != values[name][key]}
         return values
 
-
-def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        flat |= (
-            flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-        )
-    return flat
-
-
-def keys_of(model: type[BaseModel], prefix: str = "") -> list[str]:
-    keys = []
-    for name, field in model.model_fields.items():
-        key, kind = f"{prefix}{field.alias or name}", field.annotation
-        keys += keys_of(kind, f"{key}.") if isinstance(kind, type) and issubclass(kind, BaseModel) else [key]
-    return keys
-
-
-def validated(model: type[Model], values: Mapping[str, Any], prefix: str, known: list[str]) -> Model:
-    """`known` are all the keys that a misspelt one may have meant."""
-    try:
-        return model.model_validate(values)
-    except ValidationError as error:
-        # A misspelt key also causes a missing one, and is the more useful of the two to hear about.
-        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise OnwardError(_explained(faults[0], prefix, known)) from None
-
-
-def _explained(fault: ErrorDetails, prefix: str, known: list[str]) -> str:
-    key, given = prefix + ".".join(map(str, fault["loc"])), fault["input"]
-    if fault["type"] == "extra_forbidden":
-        key = next(iter(flattened({key: given})), key)
-        same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
-        cure = f"Did you mean {' or '.join(same_name)}?" if same_name else suggestion(key, known)
-        return f"There is no setting {key}. {cure}"
-    if inside := [other for other in known if other.startswith(f"{key}.")]:
-        return f"{key} is {given!r}, but is a group of settings. Set one of {', '.join(inside)}."
-    if fault["type"] == "missing" and key in known:
-        return f"The setting {key} is missing. Add it to the config, or give {key}=... on the command line."
-    key = next((other for other in known if f"{key}.".startswith(f"{other}.")), key)
-    reason = fault["msg"].replace("Input", "it").removeprefix("Value error, ")
-    return f"{key} is {given!r}, but {reason}."
+    def identity(self) -> dict[str, Any]:
+        values = {key: value for key, value in self.dump().items() if key not in OPERATIONAL}
+        # A key that only one start has would not count as a change, so open mappings stay whole.
+        whole = {"models": values.pop("models"), "eval.best": values["eval"].pop("best")}
+        whole["optimizer.options"] = values["optimizer"].pop("options")
+        values = flattened(values) | whole
+        every = parse_interval("eval.every", self.eval.every)
+        values["eval.every"] = every.steps or f"{every.epochs}epoch"
+        if not self.depends_on_length:  # the run can then be made longer at will
+            del values["epochs"], values["steps"]
+        return values

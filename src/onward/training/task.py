@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from onward.errors import OnwardError
+
 
 @dataclass
 class Loss:
@@ -63,6 +65,31 @@ class Task(ABC):
     def metrics(self, outputs: Mapping[str, Any]) -> Mapping[str, float]:
         """Scores of a whole split, from the joined `Loss.outputs`."""
         return {}
+
+    def initialize(self, model: Any, batch: Any) -> None:  # noqa: B027
+        """Set first weights from the first batch. Called once, for a new run, and never on resume."""
+
+    def sample(self, model: Any) -> Mapping[str, Tensor | str | Sequence[str]]:
+        """Something to look at, by name: text, or images of shape ([N,] C, H, W) with values from 0 to 1."""
+        return {}
+
+    def inputs(self, path: Path) -> Any:
+        """The data set of examples to predict for, in the file's order. It is collated like any other."""
+        raise OnwardError(
+            f"{type(self).__name__} cannot predict. Give it the methods inputs() and predict()."
+        )
+
+    def predict(self, model: Any, batch: Any) -> Mapping[str, Tensor | Sequence[Any]]:
+        """The columns of the output, each with one entry per example."""
+        raise OnwardError(
+            f"{type(self).__name__} cannot predict. Give it the methods inputs() and predict()."
+        )
+
+    def reopen(self, folder: Path) -> None:  # noqa: B027
+        """Read back what `export` wrote, so that a trained model can be used without the training data.
+
+        Called before `model` by `onward eval`, `onward predict` and `onward.load`. The folder does not last.
+        """
 
     def export(self, folder: Path) -> None:  # noqa: B027
         """Write what is needed beside the weights to use the model: a vocabulary, a config.

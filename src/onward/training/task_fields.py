@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, create_model
 from pydantic_core import to_jsonable_python
 
+from onward.training.setting_types import keys_of, validated
 from onward.training.task import Task
 
 _RULES = ConfigDict(
@@ -17,23 +18,26 @@ _RULES = ConfigDict(
 )
 
 
-def settings_model(task: type[Task]) -> type[BaseModel]:
+def settings_model(task: type[Task], may_be_partial: bool = False) -> type[BaseModel]:
     """Its attributes are numbered, since a field may have any name, even one that pydantic uses."""
     hints = _hints(task)
-    definitions: dict[str, Any] = {
-        f"field{number}": (hints[field.name], Field(... if _is_required(field) else None, alias=_key(field)))
-        for number, field in enumerate(_fields(task))
-    }
+    definitions: dict[str, Any] = {}
+    for number, field in enumerate(_fields(task)):
+        default = ... if _is_required(field) and not may_be_partial else None
+        definitions[f"field{number}"] = hints[field.name], Field(default, alias=_key(field))
     return create_model("TaskSettings", __config__=_RULES, **definitions)
 
 
 def build_task(task: type[Task], settings: BaseModel) -> Task:
-    given = {
-        field.name: _resolved(getattr(settings, f"field{number}"))
-        for number, field in enumerate(_fields(task))
-        if f"field{number}" in settings.model_fields_set
-    }
-    return task(**given)
+    return task(**_given(task, settings))
+
+
+def checked_changes(task: Task, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Some of a task's settings, as values of their fields' types by the fields' names."""
+    if not changes:
+        return {}
+    model = settings_model(type(task), may_be_partial=True)
+    return _given(type(task), validated(model, changes, "phases.task.", keys_of(model, "phases.task.")))
 
 
 def task_values(task: Task) -> dict[str, Any]:
@@ -50,6 +54,14 @@ def task_identity(task: Task) -> dict[str, Any]:
         f"task.{_key(field)}": _plain(getattr(task, field.name))
         for field in _fields(type(task))
         if not field.metadata.get("operational") and not _holds_paths(hints[field.name])
+    }
+
+
+def _given(task: type[Task], settings: BaseModel) -> dict[str, Any]:
+    return {
+        field.name: _resolved(getattr(settings, f"field{number}"))
+        for number, field in enumerate(_fields(task))
+        if f"field{number}" in settings.model_fields_set
     }
 
 

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from onward.parallel.group import Group
 from onward.parallel.slices import Step
 from onward.record.window import IfFinite
 from onward.run import Run
+from onward.training.learners import Learner
 from onward.training.nonfinite import LateWatch, not_finite
 from onward.training.objective import Objective, with_total
 from onward.training.settings import Settings
@@ -22,78 +24,95 @@ def syncs_are_costly(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+class Outcome(NamedTuple):
+    examples: list[int]
+    counted: int
+    """The task's largest count, such as its tokens."""
+    loss: float
+    """Not known where the numbers are looked at late."""
+    has_moved: bool
+
+
 class Update:
-    def __init__(self, group: Group, objective: Objective, settings: Settings) -> None:
+    def __init__(
+        self,
+        group: Group,
+        objective: Objective,
+        learners: list[Learner],
+        settings: Settings,
+        needs_loss: bool,
+    ) -> None:
         self._group = group
         self._objective = objective
-        self._parameters = list(objective.model.parameters())
-        self._clip = settings.optimizer.clip
+        self._learners = learners
         self._skips = settings.nonfinite == "skip"
-        if not any(parameter.requires_grad for parameter in self._parameters):
-            raise OnwardError(
-                f"{type(objective.task).__name__}.model() has no parameter that can be trained."
-            )
-        can_fuse = all(parameter.is_floating_point() for parameter in self._parameters)
-        options = settings.optimizer.model_dump(exclude={"name", "clip"})
-        self.optimizer = torch.optim.AdamW(self._parameters, **options, fused=can_fuse or None)
         self.scaler = torch.GradScaler(objective.device.type) if settings.precision == "fp16" else None
         if self.scaler:  # it sets itself up on first use, which a process with no slice never gets to
             self.scaler.scale(torch.zeros((), device=objective.device))
-        can_look_late = can_fuse and not (self._skips or objective.is_sharded)
+        are_fused = all(learner.optimizer.defaults.get("fused") for learner in learners)
+        must_look_at_once = self._skips or needs_loss or objective.is_sharded or not are_fused
         self._watch = None
-        if can_look_late and syncs_are_costly(objective.device):
+        if syncs_are_costly(objective.device) and not must_look_at_once:
             self._watch = LateWatch(group, objective.device, allows_overflow=bool(self.scaler))
 
-    def apply(self, run: Run, step: Step, rate: float) -> None:
+    def apply(self, run: Run, step: Step, rates: Mapping[Learner, float]) -> Outcome:
         # A forward pass that is not finite also poisons batch norm's statistics.
         buffers = Buffers([self._objective.model]) if self._skips else None
-        own_losses = self._backward(run, step)
-        gradients = self._dense_gradients()
-        scaler = self.scaler if gradients else None  # it raises on a step with nothing to learn from
-        if scaler:
-            scaler.unscale_(self.optimizer)
-        norm: Any = torch.nn.utils.get_total_norm(gradients, foreach=True)
-        norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        own_losses, counts = self._backward(run, step)
+        norms = {learner: norm for learner in self._learners if (norm := self._norm(learner)) is not None}
         examples = [example for part in step._examples for example in part]
+        loss = sum(step._notes[index][0] for index in sorted(step._notes))
+        norm = sum(norms.values(), torch.zeros(()))
 
         if self._watch:
             self._watch.note(run.step, examples, own_losses, norm)
-            run.log(grad_norm=IfFinite(norm))
-            vars(self.optimizer)["found_inf"] = self._watch.halt
-            self._step(rate, norm if self._clip else None)
-        else:
-            loss = sum(step._notes[index][0] for index in sorted(step._notes))
-            if not math.isfinite(loss) or not (math.isfinite(norm) or scaler):
-                if buffers is None:
-                    raise not_finite("gradient" if math.isfinite(loss) else "loss", run.step, examples)
-                buffers.put_back()
-                run.state["skipped_steps"] = run.state.get("skipped_steps", 0) + 1
-                run.log("skipped", loss=loss, examples=examples)
-            elif math.isfinite(norm):
-                run.log(grad_norm=norm)
-                self._step(rate, norm if self._clip and norm > self._clip else None)
-        if scaler:
-            scaler.update()  # after an overflow, which skips the step, it halves the scale
-        self.optimizer.zero_grad()
+        has_moved = bool(self._watch) or (math.isfinite(loss) and math.isfinite(norm))
+        if has_moved:
+            for learner, own_norm in norms.items():
+                run.log(
+                    "train", **{learner.column("grad_norm"): IfFinite(own_norm) if self._watch else own_norm}
+                )
+                self._step(learner, rates[learner], own_norm)
+        elif not (self.scaler and math.isfinite(loss)):  # an overflow is routine
+            if buffers is None:
+                raise not_finite("gradient" if math.isfinite(loss) else "loss", run.step, examples)
+            buffers.put_back()
+            run.state["skipped_steps"] = run.state.get("skipped_steps", 0) + 1
+            run.log("skipped", loss=loss, examples=examples)
+        if self.scaler and norms:  # it raises on a step with nothing to learn from
+            self.scaler.update()
+        for learner in norms:
+            learner.optimizer.zero_grad()
+        return Outcome(examples, max(counts.values(), default=0), loss, has_moved)
 
     def require_finite_so_far(self) -> None:
         if self._watch:
             self._watch.check()
 
-    def _step(self, rate: float, norm_to_clip: Tensor | None) -> None:
-        if self._clip and norm_to_clip is not None:
-            torch.nn.utils.clip_grads_with_norm_(self._parameters, self._clip, norm_to_clip, foreach=True)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
-        self.optimizer.step()
+    def _norm(self, learner: Learner) -> Tensor | None:
+        """Of the true gradient: dense, which all optimizers take, and unscaled. None if there is none."""
+        gradients = []
+        for parameter in learner.parameters:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
+                gradients.append(parameter.grad)
+        if not gradients:
+            return None
+        if self.scaler:
+            self.scaler.unscale_(learner.optimizer)
+        norm: Any = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        return norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # type: ignore[no-any-return]
 
-    def _dense_gradients(self) -> list[Tensor]:
-        for parameter in self._parameters:
-            if parameter.grad is not None and parameter.grad.is_sparse:  # which AdamW does not take
-                parameter.grad = parameter.grad.to_dense()
-        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+    def _step(self, learner: Learner, rate: float, norm: Tensor) -> None:
+        if learner.clip and (self._watch or norm > learner.clip):
+            torch.nn.utils.clip_grads_with_norm_(learner.parameters, learner.clip, norm, foreach=True)
+        for group in learner.optimizer.param_groups:
+            group["lr"] = rate * group["lr_scale"]
+        if self._watch:
+            vars(learner.optimizer)["found_inf"] = self._watch.halt
+        learner.optimizer.step()
 
-    def _backward(self, run: Run, step: Step) -> list[Tensor]:
+    def _backward(self, run: Run, step: Step) -> tuple[list[Tensor], Counter[str]]:
         """Each slice adds its share of the whole step's mean, so the slices need no weighing after."""
         objective = self._objective
         counts: Counter[str] = Counter()
@@ -133,4 +152,4 @@ class Update:
                 f"{task}.counts() counts {min(unused)!r}, but {task}.loss() gives no term of that name. "
                 f"Return onward.Loss({{{min(unused)!r}: the sum over those items}}), or drop the count."
             )
-        return losses
+        return losses, counts

@@ -1,68 +1,88 @@
-"""When to validate, and which checkpoint is the best. All that must survive a kill is in `run.state`."""
+"""When to validate, and what follows from the scores. All that must survive a kill is in `run.state`."""
 
-import math
-import re
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any
 
-from onward.errors import OnwardError, suggestion
-from onward.loop.intervals import parse_interval
+from onward.data.order import Order
+from onward.data.streams import is_stream
+from onward.errors import OnwardError
+from onward.loop.intervals import Moments
+from onward.parallel.group import Group
 from onward.record.progress import format_values, say
 from onward.run import Run
+from onward.training.assembly import Assembly
 from onward.training.evaluation import Evaluation
-from onward.training.settings import EvalSettings
+from onward.training.learners import forget_plateau_records
+from onward.training.records import TRAIN_LOSS, Records
+from onward.training.settings import Settings
 
-BEST = "best"
-_VALIDATED = "validated"
-_YARDSTICK = {"validation data", "eval.best", "eval.mode"}
-_LOWER_IS_BETTER = re.compile(
-    r"(?<![a-z])((log)?loss|err|errors?|perplexity|bits|ppl|nll|bp[bcd]|r?mse|mae|wer|cer)(?![a-z])"
-)
-
-
-def forget_outdated_best(run: Run, changed: Collection[str]) -> None:
-    """A score on other data, or of another kind, is no record to beat."""
-    if not _YARDSTICK.isdisjoint(changed):
-        run.state.pop(BEST, None)
-        run.state.pop(_VALIDATED, None)
+_VALIDATED, _LOSSES = "validated", "losses_since_validation"
 
 
 class Validation:
-    def __init__(self, evaluation: Evaluation, settings: EvalSettings) -> None:
-        self._evaluation = evaluation
-        self._every = parse_interval("eval.every", settings.every)
-        self._metric = settings.best
-        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", settings.best).lower()
-        self._mode = settings.mode or ("min" if _LOWER_IS_BETTER.search(words) else "max")
+    def __init__(self, group: Group, parts: Assembly, settings: Settings) -> None:
+        self._parts = parts
+        self._moments = Moments.of(settings.eval.every, settings.eval.at)
+        self.records = Records(settings)
+        watched = [learner.watched_metric(self.records) for learner in parts.learners]
+        metrics = [yardstick.metric for yardstick in self.records.yardsticks.values()]
+        self.needs_train_loss = TRAIN_LOSS in (*watched, *metrics)
+        self._evaluations = {}
+        if "valid" in parts.data:
+            self._evaluations["valid"] = Evaluation(group, parts.objective, parts.data["valid"], settings)
+        elif (self.needs_train_loss and {*watched, *metrics} - {None, TRAIN_LOSS}) or (
+            not self.needs_train_loss and (any(watched) or settings.eval.patience)
+        ):
+            raise OnwardError(
+                "eval.best, eval.patience or schedule.name=plateau needs a validation score, and the task "
+                f"has no validation data. Give it some, or set eval.best={TRAIN_LOSS}."
+            )
+        if settings.eval.train:
+            train, valid = parts.data["train"], parts.data.get("valid")
+            if valid is None or is_stream(train) or is_stream(valid):
+                raise OnwardError(
+                    "eval.train needs training and validation data that have lengths. Leave it out."
+                )
+            chosen = Order(len(train), settings.seed, True, None).take(0, 0, min(len(train), len(valid)))
+            self._evaluations["train_part"] = Evaluation(group, parts.objective, train, settings, chosen)
+
+    def note_loss(self, run: Run, loss: float) -> None:
+        total, steps = run.state.get(_LOSSES, (0.0, 0))
+        run.state[_LOSSES] = total + loss, steps + 1
+
+    def forget_outdated(self, run: Run, changed: Collection[str]) -> None:
+        if self.records.forget_outdated(run.state, changed):
+            run.state.pop(_VALIDATED, None)
+            forget_plateau_records(run.state)
 
     def is_due(self, run: Run, is_last: bool) -> bool:
-        is_time = is_last or self._every.is_due(run.step, run.epoch, run.batch_index)
+        is_time = is_last or self._moments.include(run.step, run.epoch, run.batch_index)
         latest = run.state.get(_VALIDATED)
-        return latest != run.step and (is_time or latest is None)
+        has_work = bool(self._evaluations) or self.needs_train_loss
+        return has_work and latest != run.step and (is_time or latest is None)
 
     def perform(self, run: Run, should_stop: Callable[[], bool]) -> None:
         """A validation cut short by a stop leaves no mark, so the resumed run does it first."""
-        if (scores := self._evaluation.scores(should_stop)) is None:
-            return
-        is_best = self._is_best(scores, run.state.get(BEST))
-        run.log("valid", **scores)
+        rows: dict[str, dict[str, Any]] = {"valid": {}}
+        with self._parts.average.in_place() if self._parts.average else nullcontext():
+            for split, evaluation in self._evaluations.items():
+                if (scores := evaluation.scores(should_stop)) is None:
+                    return
+                rows[split] = scores
+        scores = rows["valid"]
+        if losses := run.state.pop(_LOSSES, None):
+            scores[TRAIN_LOSS] = losses[0] / losses[1]
+        notes = [f"{yardstick} so far" for yardstick in self.records.enter(run.state, run.step, scores)]
+        for learner in self._parts.learners:
+            if learner.hear(run.state, scores, self.records):
+                notes.append(f"{learner.column('lr')} drops")
         run.state[_VALIDATED] = run.step
-        if is_best:
-            run.state[BEST] = {"step": run.step, "by": [self._mode, self._metric], "scores": scores}
-            run.keep(BEST)
-        note = (
-            f"  ({'lowest' if self._mode == 'min' else 'highest'} {self._metric} so far)" if is_best else ""
-        )
-        say(f"step {run.step}  valid  {format_values(scores)}{note}")
-
-    def _is_best(self, scores: dict[str, Any], best: dict[str, Any] | None) -> bool:
-        numbers = [name for name, value in scores.items() if isinstance(value, int | float)]
-        if self._metric not in numbers:
-            raise OnwardError(
-                f"eval.best is {self._metric}, which is no score. {suggestion(self._metric, numbers)}"
-            )
-        score = scores[self._metric]
-        if best is None or best["by"] != [self._mode, self._metric]:
-            return not math.isnan(score)
-        record = best["scores"][self._metric]
-        return bool(score < record if self._mode == "min" else score > record)
+        for name, step in self.records.kept(run.state).items():
+            if step == run.step:
+                run.keep(name)
+        for split, values in rows.items():
+            run.log(split, **values)
+            if values:
+                note = f"  ({', '.join(notes)})" if notes and split == "valid" else ""
+                say(f"step {run.step}  {split}  {format_values(values)}{note}")

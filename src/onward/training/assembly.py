@@ -1,0 +1,174 @@
+"""Builds the data, the model and the optimizers from the settings. Nothing is written yet."""
+
+import math
+import tempfile
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward import seeds
+from onward.data.loading import Loader, Request, one_thread
+from onward.data.plan import Batching, Plan, Position, size_of
+from onward.data.streams import Cursor, is_stream
+from onward.errors import OnwardError
+from onward.loop.orders import where_to_run
+from onward.loop.stream_feed import stream_batch_size
+from onward.parallel.group import Group
+from onward.store.checkpoint import readable, saved_steps
+from onward.store.folder import open_folder
+from onward.store.layout import ASSETS, CONFIG
+from onward.training.averaging import MovingAverage
+from onward.training.blocks import compile_model, recompute_activations, shard
+from onward.training.config import to_yaml
+from onward.training.devices import choose_device, to_device
+from onward.training.job import Job
+from onward.training.learners import learners_of
+from onward.training.objective import Objective
+from onward.training.phases import Freezer, Phases
+from onward.training.schedules import Stretch
+from onward.training.task import Task
+from onward.training.warm_start.loading import WarmStart, warm_start
+
+
+class Assembly:
+    def __init__(self, group: Group, job: Job) -> None:
+        self._group = group
+        self._job = job
+        self._task, self._settings = task, settings = job.task, job.settings
+        self.is_new = self._recall_the_first_start()
+        device = choose_device(settings.device, settings.deterministic, group.size)
+        self.phases = Phases(settings.phases, task)
+        splits = {split: data_of(task, split, settings.seed) for split in ("train", "valid", "test")}
+        self.data = {split: data for split, data in splits.items() if data is not None}
+        self.lengths, self.plan = self._plan()
+        self.training_data = self.data["train"]
+        if self.plan:
+            self.training_data = self.phases.training_data(
+                self.data["train"], lambda changed: data_of(changed, "train", settings.seed)
+            )
+
+        seeds.seed_globals(settings.seed, "model")
+        if not isinstance(model := task.model(), nn.Module):
+            raise OnwardError("A task's model() must return an nn.Module. Put several in an nn.ModuleDict.")
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise OnwardError(f"{type(task).__name__}.model() has no parameter that can be trained.")
+        self.model = model
+        self.objective = Objective(task, model, device, settings.precision)
+        is_sharded = settings.parallel == "fsdp" and group.size > 1
+        # FSDP moves one block at a time to the device, and keeps only its shard there.
+        self.start = self._first_weights(torch.device("cpu") if is_sharded else device)
+        self.freezer = Freezer(model, settings.freeze, self.phases)
+        self.freezer.apply(0)
+        if settings.activation_checkpointing:
+            recompute_activations(model)
+        if settings.compile:
+            compile_model(model, by_block=is_sharded)
+        if is_sharded:
+            self.objective.through_fsdp = shard(model, device, group.size)
+
+        self.learners = learners_of(model, settings)
+        self.plan_schedules(self.last_step(Position()))  # already here, to refuse a mistake
+        if self.start:
+            self.start.give_state(model, [learner.optimizer for learner in self.learners])
+        self.average = MovingAverage(model, settings.ema, self.freezer.ever_trained) if settings.ema else None
+
+    def last_step(self, position: Position) -> int | None:
+        """None for a stream that is read by epochs."""
+        settings = self._settings
+        return self.plan.last_step(position, settings.epochs, settings.steps) if self.plan else settings.steps
+
+    def plan_schedules(self, total: int | None) -> None:
+        for learner in self.learners:
+            learner.plan(total or 0, self._in_steps)
+
+    def first_position(self) -> Position:
+        step = self.start.step if self.start else 0
+        return self.plan.position_at(step) if self.plan else Position(step)
+
+    def files(self) -> dict[str, bytes]:
+        """What the run folder holds beside its checkpoints and logs."""
+        with tempfile.TemporaryDirectory() as directory:
+            self._task.export(Path(directory))
+            paths = [path for path in sorted(Path(directory).rglob("*")) if path.is_file()]
+            files = {f"{ASSETS}/{path.relative_to(directory)}": path.read_bytes() for path in paths}
+        return files | {CONFIG: to_yaml(self._job.config()).encode()}
+
+    def _recall_the_first_start(self) -> bool:
+        """Before the data is prepared, because a mean over it depends on the thread count too."""
+        settings = self._settings
+
+        def choices() -> tuple[bool, int, int]:
+            folder = open_folder(where_to_run(settings.dir))
+            earlier = newest.manifest.identity if (newest := next(readable(folder), None)) else {}
+            slices = earlier.get("slices", self._group.size)
+            return not saved_steps(folder), slices, earlier.get("threads", torch.get_num_threads())
+
+        is_new, slices, threads = self._group.on_leader("the start", choices)
+        settings.slices, settings.threads = settings.slices or slices, settings.threads or threads
+        torch.set_num_threads(settings.threads)
+        return is_new
+
+    def _plan(self) -> tuple[Any, Plan | None]:
+        """The training examples' lengths, and their plan. A stream has neither."""
+        settings, data = self._settings, self.data["train"]
+        lengths = None if is_stream(data) else self._task.lengths(data)
+        batching = Batching(
+            settings.batch_size, settings.max_tokens, lengths=lengths, epoch_size=settings.epoch_size
+        )
+        if not is_stream(data):
+            return lengths, Plan(data, batching, settings.seed)
+        stream_batch_size(batching)
+        if settings.steps is None and settings.depends_on_length:
+            raise OnwardError("The schedule needs the run's length, which a stream does not tell. Set steps.")
+        return None, None
+
+    def _in_steps(self, stretch: Stretch) -> int:
+        if self.plan:
+            per_unit = self.plan.epoch_size if stretch.unit == "epoch" else 1
+            return self.plan.steps_to_see(math.ceil(round(stretch.amount * per_unit, 6)))
+        if stretch.unit == "epoch":
+            raise OnwardError("The schedule counts epochs, whose length a stream does not tell. Give steps.")
+        return math.ceil(stretch.amount / (self._settings.batch_size or 1))
+
+    def _first_weights(self, device: torch.device) -> WarmStart | None:
+        """In one order: the run's own checkpoint, which is restored later; else `init`; else fresh ones."""
+        settings = self._settings
+        self.model.to(device).train()
+        if self.is_new and type(self._task).initialize is not Task.initialize:
+            batch = to_device(self._first_batch(), device)
+            seeds.seed_globals(settings.seed, "initialize")
+            with torch.no_grad():
+                self._task.initialize(self.model, batch)
+        if not settings.init:
+            return None
+        if self.is_new:
+            return warm_start(self.model, settings.init)
+        if settings.checkpoint.leave_out_frozen:  # what the checkpoint leaves out came from there
+            warm_start(self.model, settings.init)
+        return None
+
+    def _first_batch(self) -> Any:
+        seed = self._settings.seed
+        if self.plan:
+            rows, (first,) = self.training_data, islice(self.plan.steps(Position(), None), 1)
+            examples = first.examples
+        else:
+            with one_thread():  # from a stream of its own, which leaves the run's unread
+                rows = Cursor(data_of(self._task, "train", seed)).read(0, 0, self._settings.batch_size or 1)
+            examples = list(range(len(rows)))
+        request = Request("load to initialize", 0, seeds.Moment(0, 0), {0: examples})
+        (slices,) = Loader(rows, self.phases.around(self.objective.collate), seed, 0).load([request])
+        self.phases.leave()
+        return slices[0]
+
+
+def data_of(task: Task, split: str, seed: int) -> Any:
+    # One key for all splits, so that a random split made in each call agrees with itself.
+    seeds.seed_globals(seed, "data")
+    data = task.data(split)
+    if (data is not None or split == "train") and not is_stream(data):
+        size_of(data, f"The {split} data")
+    return data

@@ -1,0 +1,80 @@
+"""Each model's optimizer, schedule and clipping. A task that names no `models` has one of these."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from onward.errors import OnwardError, suggestion
+from onward.training.optimizers import build_optimizer
+from onward.training.records import Records
+from onward.training.schedules import Schedule, Stretch, watch_for_plateau
+from onward.training.settings import ModelSettings, Settings
+
+_PLATEAUS = "plateaus"
+
+
+class Learner:
+    def __init__(
+        self, name: str, settings: Settings | ModelSettings, parameters: list[Any], named: Mapping[str, Any]
+    ) -> None:
+        self.name = name
+        self.parameters = parameters
+        self.optimizer = build_optimizer(settings.optimizer, parameters, named)
+        self.clip = settings.optimizer.clip
+        self._settings = settings
+
+    @property
+    def tracked_as(self) -> str:
+        return f"optimizer_{self.name}" if self.name else "optimizer"
+
+    def column(self, what: str) -> str:
+        return f"{self.name}/{what}" if self.name else what
+
+    def plan(self, total: int, in_steps: Callable[[Stretch], int]) -> None:
+        self._schedule = Schedule(self._settings.schedule, total, in_steps)
+
+    def rate(self, step: int, state: Mapping[Any, Any], lr: float | None, top_level_lr: float) -> float:
+        """`lr` is the phase's. A model with a rate of its own keeps its ratio to the top level's."""
+        own = self._settings.optimizer.lr
+        peak = (
+            own if lr is None else lr if own == top_level_lr or not top_level_lr else own * lr / top_level_lr
+        )
+        return peak * self._schedule.factor(step, state.get(_PLATEAUS, {}).get(self.name, {}).get("drops", 0))
+
+    def watched_metric(self, records: Records) -> str | None:
+        schedule, own = self._settings.schedule, getattr(self._settings, "best", None)
+        return schedule.metric or own or records.first.metric if schedule.name == "plateau" else None
+
+    def hear(self, state: dict[Any, Any], scores: Mapping[str, Any], records: Records) -> bool:
+        """Whether a validation's scores make the rate drop."""
+        if (metric := self.watched_metric(records)) is None:
+            return False
+        yardstick, own = records.yardstick(metric), state.setdefault(_PLATEAUS, {}).setdefault(self.name, {})
+        if metric not in scores and metric == "train_loss":  # before the first step
+            return False
+        return watch_for_plateau(
+            own, yardstick.score(scores), yardstick.mode, self._settings.schedule.patience
+        )
+
+
+def forget_plateau_records(state: dict[Any, Any]) -> None:
+    for own in state.get(_PLATEAUS, {}).values():
+        own.pop("best", None)
+
+
+def learners_of(model: nn.Module, settings: Settings) -> list[Learner]:
+    named, parts = dict(model.named_parameters(remove_duplicate=False)), dict(model.named_children())
+    left, learners = dict.fromkeys(model.parameters()), []
+    for name, own in settings.models.items():
+        if name not in parts:
+            raise OnwardError(
+                f"models has {name}, which is no part of the task's model. {suggestion(name, parts)}"
+            )
+        # A weight that two models share is trained by the first.
+        if not (parameters := [parameter for parameter in parts[name].parameters() if parameter in left]):
+            raise OnwardError(f"models has {name}, which has no parameters of its own. Leave it out.")
+        learners.append(Learner(name, own, parameters, named))
+        for parameter in parameters:
+            del left[parameter]
+    return [Learner("", settings, list(left), named), *learners] if left else learners

@@ -1,0 +1,107 @@
+"""Which checkpoints are the best, and how long since. All of it lives in `run.state`."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from onward.errors import OnwardError, suggestion
+from onward.training.settings import Settings
+
+BEST = "best"
+TRAIN_LOSS = "train_loss"
+_RECORDS, _WAITED = "records", "validations_since_best"
+_LOWER_IS_BETTER = re.compile(
+    r"(?<![a-z])((log)?loss|err|errors?|perplexity|bits|ppl|nll|bp[bcd]|r?mse|mae|wer|cer)(?![a-z])"
+)
+
+
+class Yardstick(NamedTuple):
+    metric: str
+    mode: str
+
+    @classmethod
+    def of(cls, metric: str, mode: str | None = None) -> "Yardstick":
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", metric).lower()
+        return cls(metric, mode or ("min" if _LOWER_IS_BETTER.search(words) else "max"))
+
+    def __str__(self) -> str:
+        return f"{'lowest' if self.mode == 'min' else 'highest'} {self.metric}"
+
+    def score(self, scores: Mapping[str, Any]) -> float:
+        """NaN where there is none yet, which is no record."""
+        numbers = [name for name, value in scores.items() if isinstance(value, int | float)]
+        if self.metric == TRAIN_LOSS and TRAIN_LOSS not in scores:
+            return math.nan
+        if self.metric not in numbers:
+            cure = suggestion(self.metric, [*numbers, TRAIN_LOSS])
+            raise OnwardError(f"eval.best or a schedule names {self.metric}, which is no score. {cure}")
+        return float(scores[self.metric])
+
+
+class Records:
+    def __init__(self, settings: Settings) -> None:
+        best = settings.eval.best
+        modes: Mapping[str, Any] = (
+            best if isinstance(best, dict) else dict.fromkeys([best] if isinstance(best, str) else best)
+        )
+        first, *others = modes
+        self.yardsticks = {BEST: Yardstick.of(first, modes[first] or settings.eval.mode)}
+        """By the name that their best checkpoint is kept under."""
+        for metric in others:
+            self.yardsticks[f"{BEST}-{re.sub(r'[^A-Za-z0-9_.]+', '_', metric)}"] = Yardstick.of(
+                metric, modes[metric]
+            )
+        for name, own in settings.models.items():
+            if own.best:
+                self.yardsticks[f"{BEST}-{name}"] = self.yardstick(own.best)
+        self._top = settings.eval.top
+        self._patience = settings.eval.patience
+
+    @property
+    def first(self) -> Yardstick:
+        return self.yardsticks[BEST]
+
+    def yardstick(self, metric: str) -> Yardstick:
+        return next((y for y in self.yardsticks.values() if y.metric == metric), None) or Yardstick.of(metric)
+
+    def enter(self, state: dict[Any, Any], step: int, scores: dict[str, Any]) -> list[Yardstick]:
+        """Those by which this is now the best. The earlier one wins a tie."""
+        won = []
+        for name, yardstick in self.yardsticks.items():
+            if math.isnan(yardstick.score(scores)):
+                continue
+            sign = 1 if yardstick.mode == "min" else -1
+            entries = [entry for entry in self._ranking(state, name) if entry["step"] != step]
+            entries.append({"step": step, "scores": dict(scores)})
+            entries.sort(key=lambda entry: sign * entry["scores"][yardstick.metric])
+            state.setdefault(_RECORDS, {})[str(yardstick)] = entries[: self._top]
+            won += [yardstick] * (entries[0]["step"] == step)
+        is_best, is_scored = self.yardsticks[BEST] in won, bool(self._ranking(state, BEST))
+        state[_WAITED] = 0 if is_best or not is_scored else state.get(_WAITED, 0) + 1
+        return list(dict.fromkeys(won))
+
+    def best(self, state: Mapping[Any, Any]) -> dict[str, Any] | None:
+        return next(iter(self._ranking(state, BEST)), None)
+
+    def is_out_of_patience(self, state: Mapping[Any, Any]) -> bool:
+        return self._patience is not None and state.get(_WAITED, 0) >= self._patience
+
+    def kept(self, state: Mapping[Any, Any]) -> dict[str, int]:
+        return {
+            f"{name}-{place}" if place > 1 else name: entry["step"]
+            for name in self.yardsticks
+            for place, entry in enumerate(self._ranking(state, name), start=1)
+        }
+
+    def forget_outdated(self, state: dict[Any, Any], changed: Collection[str]) -> bool:
+        """A score on other data is no record to beat. Returns whether the model must be scored afresh."""
+        records, wanted = state.get(_RECORDS, {}), set(map(str, self.yardsticks.values()))
+        for key in [key for key in records if key not in wanted or "validation data" in changed]:
+            del records[key]
+        if is_outdated := not {"validation data", "eval.best", "eval.mode"}.isdisjoint(changed):
+            state.pop(_WAITED, None)
+        return is_outdated
+
+    def _ranking(self, state: Mapping[Any, Any], name: str) -> list[dict[str, Any]]:
+        return list(state.get(_RECORDS, {}).get(str(self.yardsticks[name]), ()))[: self._top]

@@ -1,0 +1,1 @@
+"""A new run's first weights, taken from other runs and files."""
