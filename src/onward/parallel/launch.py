@@ -70,10 +70,8 @@ def forgo_restarts() -> None:
 def _dismiss_torchrun() -> None:
     launcher = _ancestors()[-1]
     with suppress(OSError):
-        # Whoever has adopted an orphan must not get this.
-        if re.search(
-            rb"torchrun\0|torch\.distributed\.run\0", Path(f"/proc/{launcher}/cmdline").read_bytes()
-        ):
+        command = Path(f"/proc/{launcher}/cmdline").read_bytes()
+        if re.search(rb"torchrun\0|torch\.distributed\.run\0", command):  # and not whoever adopts an orphan
             os.kill(launcher, signal.SIGTERM)
 
 
@@ -160,7 +158,6 @@ def _ancestors() -> tuple[int, ...]:
     """This process's parent, and its session leader's, which is torchrun even with a script in between."""
     with suppress(OSError):
         if (leader := os.getsid(0)) != os.getpid():
-            return os.getppid(), int(
-                Path(f"/proc/{leader}/stat").read_bytes().rpartition(b") ")[2].split()[1]
-            )
+            fields = Path(f"/proc/{leader}/stat").read_bytes().rpartition(b") ")[2].split()
+            return os.getppid(), int(fields[1])
     return (os.getppid(),)
