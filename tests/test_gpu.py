@@ -25,7 +25,9 @@ class Net(nn.Module):
         self.read = nn.Linear(64, 50)
 
     def forward(self, tokens):
-        hidden = self.lstm(self.embed(tokens))[0]
+        hidden = self.embed(tokens)
+        if "FORBID_SYNCS" not in os.environ:  # cuDNN syncs to seed its dropout
+            hidden = self.lstm(hidden)[0]
         for layer in self.layers:
             hidden = layer(hidden)
         return self.read(hidden)

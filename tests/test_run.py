@@ -298,3 +298,15 @@ def test_a_name_that_no_folder_can_have_is_bad_input(name):
         onward.Run(name)
 
     assert refusal.value.exit_status == 2
+
+
+def test_several_threads_add_in_one_order_while_the_run_is_open():
+    def gradients():
+        table, rows = torch.zeros(8, requires_grad=True), torch.randint(8, (200_000,))
+        weights = torch.randn(len(rows))
+        alone = torch.autograd.grad(table[rows], table, weights)[0]
+        with onward.Run("run", threads=4):
+            shared = torch.autograd.grad(table[rows], table, weights)[0]
+        return alone.equal(shared), torch.are_deterministic_algorithms_enabled()
+
+    assert call(gradients).ok().value == (True, False)

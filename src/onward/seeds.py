@@ -88,7 +88,9 @@ def seed_globals(run_seed: int, purpose: str, *numbers: int) -> None:
     np.random.seed(np.frombuffer(entropy((run_seed, "numpy", *key), 16), "<u4"))
     random.seed(int.from_bytes(entropy((run_seed, "random", *key), 16), "little"))
     if _ACCELERATOR is not None and torch.utils.data.get_worker_info() is None:
-        _ACCELERATOR.manual_seed(int.from_bytes(entropy((run_seed, "device", *key), 8), "little"))
+        # All devices, since a model may be on one that is not the current one.
+        seed_all = getattr(_ACCELERATOR, "manual_seed_all", _ACCELERATOR.manual_seed)
+        seed_all(int.from_bytes(entropy((run_seed, "device", *key), 8), "little"))
 
 
 def _twister_state(key: tuple[int | str, ...]) -> torch.Tensor:

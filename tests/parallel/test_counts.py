@@ -268,3 +268,41 @@ def test_a_step_that_is_not_finite_in_one_process_is_skipped_or_stopped_by_all()
     assert_same_run("run", "alone")
     assert stopped.statuses == [1] * 3
     assert stopped.err.count(f"loss of step {metrics('alone', 'skipped')[0]['step']} is not finite") == 1
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_slice_may_freeze_and_unfreeze(count):
+    class Thawing(Toy):
+        def loss(self, model, batch):
+            model[0].requires_grad_(onward.now().step % 2 == 1)
+            return super().loss(model, batch)
+
+    def own_loop():
+        weight = nn.Parameter(torch.zeros(()), requires_grad=False)
+        with onward.Run("own", weight=weight) as run:
+            for step in run.steps(slices=4, steps=1):
+                for _ in step:
+                    (weight.requires_grad_() * 1).backward()
+        train_task("run", task=Thawing(), slices=4, steps=4)
+        return weight.grad.item()
+
+    outcomes = together(count, own_loop).ok()
+
+    assert [outcome.value for outcome in outcomes] == [1.0] * count
+    assert not any("own" in stored for stored in manifest("run")["objects"].values())
+
+
+def test_buffers_that_resize_themselves_are_the_same_on_any_number():
+    def train(folder):
+        onward.seed(0)
+        model = nn.Linear(3, 3)
+        model.register_buffer("seen", torch.zeros(1))
+        with onward.Run(folder, model=model, save_every=1) as run:
+            for step in run.steps(toy.rows(), 4, slices=4, steps=3):
+                for batch in step:
+                    model.seen.resize_(len(model.seen) + 1).fill_(batch.sum())
+        return len(model.seen)
+
+    assert call(train, "alone").ok().value == 4
+    together(2, train, "run").ok()
+    assert_same_run("run", "alone")

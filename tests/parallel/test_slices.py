@@ -125,3 +125,17 @@ def test_a_value_that_all_slices_log_alike_is_not_rounded():
                 run.log(rate=0.1)
 
     assert metrics("run")[0]["rate"] == 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("running", "buffer Module.running"), ("weight", "A weight changes")]
+)
+def test_a_change_in_a_later_slice_gets_a_warning_too(name, message):
+    model = nn.Module()
+    model.running, model.weight = nn.Buffer(torch.zeros(())), nn.Parameter(torch.zeros(()))
+
+    with onward.Run("run", model=model) as run, pytest.warns(UserWarning, match=message):
+        for step in run.steps(slices=2, steps=1):
+            for number, _ in enumerate(step):
+                if number:
+                    getattr(model, name).detach().add_(1)

@@ -219,3 +219,12 @@ def test_damage_to_one_processs_own_part_sends_all_back():
 
     assert starts("run") == [0, 3]
     assert len(events("run", "damage")) == 1
+
+
+def test_a_break_by_all_with_a_finish_by_one_names_the_cure():
+    outcomes = together(
+        2, train, "run", in_step=when(5, "all", lambda run: (rank() or run.finish(), "break")[1])
+    )
+
+    assert outcomes.statuses == [1, 0]
+    assert "every process must call run.finish()" in outcomes.err

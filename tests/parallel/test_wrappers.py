@@ -221,3 +221,37 @@ def test_fsdp_takes_loss_scaling_recomputing_and_processes_with_no_slice():
 
     assert starts("run")[1] > 0
     assert_same_run("run", "whole")
+
+
+def test_fsdp_keeps_apart_the_gradients_of_heads_that_different_slices_use():
+    class Heads(onward.Task):
+        def model(self):
+            return nn.ModuleDict({"low": nn.Linear(1, 2), "high": nn.Linear(1, 2)})
+
+        def data(self, split):
+            return torch.tensor([-5.0, 5.0]) if split == "train" else None
+
+        def loss(self, model, target):
+            return (model["low" if target < 0 else "high"](torch.zeros(1)) - target).square().mean()
+
+    def train():
+        onward.train(Heads(), dir="run", steps=20, batch_size=2, parallel="fsdp", optimizer={"lr": 0.3})
+
+    together(2, train).ok()
+    export_run("run", "out", None)
+
+    weights = load_file("out/model.safetensors")
+    assert weights["low.bias"].max() < -3 < 3 < weights["high.bias"].min()
+
+
+def test_ddp_takes_sparse_gradients():
+    def gradient():
+        dist.init_process_group("gloo")
+        model = nn.Sequential(nn.Embedding(4, 1, sparse=True), nn.Flatten(0), nn.PReLU(init=1))
+        wrapper = DistributedDataParallel(model)
+        with onward.Run("run", model=wrapper) as run:
+            for ids in run.batches(torch.tensor([0, 2]), 2, steps=1):
+                wrapper(ids).sum().backward()
+        return model[0].weight.grad.to_dense().flatten().tolist()
+
+    assert [outcome.value for outcome in together(2, gradient).ok()] == [[0.5, 0, 0.5, 0]] * 2

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import onward
 from onward.training import update
+from onward.training.devices import to_device
 from processes import call
 from runs import assert_same_run, manifest, metrics, saved, starts, tensors
 from training.toy import Toy, train, trained
@@ -136,3 +138,17 @@ def test_a_compiled_run_resumes_exactly_with_an_empty_cache(monkeypatch, tmp_pat
     assert starts("run") == [0, 3]
     assert list((tmp_path / "second").rglob("*.so"))
     assert_same_run("run", "whole")
+
+
+def test_every_tensor_of_a_batch_goes_to_the_device():
+    @dataclass(frozen=True)
+    class Pair:
+        left: torch.Tensor
+        right: dict
+
+    batch = [Pair(torch.ones(1), {"ids": (torch.ones(1), "text")})]
+
+    (moved,) = to_device(batch, torch.device("meta"))
+
+    assert (moved.left.is_meta, moved.right["ids"][0].is_meta, moved.right["ids"][1]) == (True, True, "text")
+    assert batch[0].left.is_cpu

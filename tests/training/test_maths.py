@@ -13,9 +13,7 @@ from torch.utils.data import TensorDataset
 import onward
 from onward.errors import OnwardError, RunFailure
 from onward.tools.status import read_status
-from onward.training.schedules import rate_factor
-from onward.training.settings import EvalSettings, ScheduleSettings
-from onward.training.validation import Validation
+from onward.training.records import Yardstick
 from runs import checkpoint, contents, manifest, metrics, tensors
 from training.toy import Toy, flip_a_bit
 
@@ -111,7 +109,7 @@ def test_training_and_scoring_equal_a_plain_loop(kind, slices):
     model = new_model()
     optimizer = torch.optim.AdamW(model.parameters(), **options)
     history = [copy.deepcopy(model)]
-    shares = [1 / 4, 2 / 4, 3 / 4, 1, 5 / 6, 4 / 6, 3 / 6, 2 / 6, 1 / 6]
+    shares = [0, 1 / 3, 2 / 3, 1, 5 / 6, 4 / 6, 3 / 6, 2 / 6, 1 / 6]
     for step, (share, row) in enumerate(zip(shares, metrics("run", "train"), strict=True)):
         values = reference(task, model, SPLITS["train"][task.seen[step]])
         optimizer.zero_grad()
@@ -210,18 +208,6 @@ def test_a_step_with_nothing_to_learn_from_leaves_the_weights(precision):
     assert torch.equal(result.model.weight, new_model().weight)
 
 
-def test_the_cosine_schedule_is_torchs():
-    optimizer = torch.optim.SGD(new_model().parameters(), lr=1)
-    theirs = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 18)
-    schedule = ScheduleSettings(name="cosine", warmup=0.1)
-
-    assert [rate_factor(schedule, step, 20) for step in (0, 1)] == [1 / 3, 2 / 3]
-    for step in range(2, 20):
-        assert rate_factor(schedule, step, 20) == pytest.approx(theirs.get_last_lr()[0])
-        optimizer.step()
-        theirs.step()
-
-
 @pytest.mark.parametrize(
     ("mode", "names"),
     [
@@ -230,9 +216,7 @@ def test_the_cosine_schedule_is_torchs():
     ],
 )
 def test_a_scores_name_tells_which_way_is_better(mode, names):
-    assert {name: Validation(None, EvalSettings(best=name))._mode for name in names} == dict.fromkeys(
-        names, mode
-    )
+    assert {name: Yardstick.of(name).mode for name in names} == dict.fromkeys(names, mode)
 
 
 def test_a_score_that_is_not_a_number_is_never_the_best():

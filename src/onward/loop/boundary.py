@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from onward.data.plan import Limits, Position
-from onward.errors import OnwardError
+from onward.errors import OnwardError, RunFailure
 from onward.loop import slurm, team
+from onward.loop.environment import deterministic_cpu_kernels
 from onward.loop.exits import Exit
 from onward.loop.journal import Journal, SilentJournal, explained
 from onward.loop.logbook import Logbook
@@ -67,6 +68,8 @@ class Boundary:
             threads = group.share("the start", threads)[0]
             self.resume.require({"threads": threads})
             torch.set_num_threads(threads)
+            if threads > 1 and link.is_deterministic and not torch.cuda.is_initialized():
+                held.enter_context(deterministic_cpu_kernels())
             unlike_machines = team.unlike_machines(group)
             self._held = held.pop_all()
         manifest = self.resume.manifest
@@ -113,7 +116,15 @@ class Boundary:
         if self._has_ended:
             self.saver.amend_newest([], ended_for_good=True)
         elif loop_was_left:
+            self.end_after_a_break()
+
+    def end_after_a_break(self) -> None:
+        try:
             self.at_end()
+        except PeerLost as lost:
+            raise RunFailure(
+                f"{lost}\nThe end was not saved. With a `break`, every process must call run.finish()."
+            ) from lost
 
     def before_epochs(self) -> None:
         if self.is_replaying:

@@ -4,7 +4,8 @@ import os
 import platform
 import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,22 @@ def reasons_for_inexactness(was: dict[str, Any], now: dict[str, Any]) -> list[st
     if now["gpu"] and (not strict or torch.backends.cudnn.benchmark):
         reasons.append("the GPU's kernels are not set to be deterministic")
     return reasons
+
+
+@contextmanager
+def deterministic_cpu_kernels() -> Iterator[None]:
+    """With several threads, the backward pass of `x[indices]` adds in whatever order they arrive."""
+    settings: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    if not mode:
+        torch.set_deterministic_debug_mode("warn")
+        settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        if not mode and torch.get_deterministic_debug_mode() == 1:
+            torch.set_deterministic_debug_mode(mode)
+            settings.fill_uninitialized_memory = fills
 
 
 def _processor() -> str:

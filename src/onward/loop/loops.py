@@ -183,7 +183,7 @@ class Loops:
         except GeneratorExit:
             # A `break` and an exception look alike from here. Only finish() tells that all is well.
             if boundary.ended_for_good and not boundary.is_closed:
-                boundary.at_end()
+                boundary.end_after_a_break()
             raise
         finally:
             boundary.stops.stop_listening()

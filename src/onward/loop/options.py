@@ -19,6 +19,7 @@ class TrainerLink:
     best: Callable[[], dict[str, int]] | None = None
     """All names that begin with "best", with their steps. They move down as better checkpoints come."""
     task: object = None
+    is_deterministic: bool = True
     is_sharded: bool = False
     scores_at_end: bool = False
 

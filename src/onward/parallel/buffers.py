@@ -36,8 +36,10 @@ class Buffers:
                 buffer, _, copy = self._copies[number]
                 owner._buffers[name] = buffer
                 # Through .data, so that a graph kept for a later pass does not see a changed version.
-                if 0 not in buffer.stride():  # a broadcast one cannot be written to, so it has not been
-                    buffer.data.resize_as_(copy).copy_(copy)
+                if buffer.shape != copy.shape:
+                    buffer.data = copy.clone()
+                elif 0 not in buffer.stride():  # a broadcast one cannot be written to, so it has not been
+                    buffer.data.copy_(copy)
             elif not isinstance(owner._buffers[name], nn.UninitializedBuffer):
                 owner._buffers[name] = None
 
@@ -54,7 +56,8 @@ class Buffers:
             if not is_statistic:
                 warnings.warn(
                     f"The buffer {type(owner).__name__}.{name} changes inside a slice, and only the first "
-                    "slice's change is kept. To count every slice, update it after the slices.",
+                    "slice's change is kept. Plain attributes that change with it are not put back, which "
+                    "would break exactness. Update it after the slices, or build it at its full size.",
                     OnwardWarning,
                     stacklevel=1,
                 )

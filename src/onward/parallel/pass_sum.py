@@ -36,8 +36,13 @@ class PassSum:
             parameter.grad = None
         self._dense, self._sparse = OrderedSum(), OrderedSum()
         self._used = 0
-        # To send during the backward pass, room is made for every parameter, used or not.
-        self._exchange = self._exchange_for(-1) if overlaps and group.size > 1 else None
+        # To send during the backward pass, room is made for every trainable parameter, used or not.
+        self._early = 0
+        if overlaps and group.size > 1:
+            self._early = sum(
+                parameter.requires_grad << number for number, parameter in enumerate(parameters)
+            )
+        self._exchange = self._exchange_for(self._early) if self._early else None
 
     def take(self, index: int, weight: float) -> None:
         """Take the gradients that a slice has left."""
@@ -59,8 +64,9 @@ class PassSum:
         """Around the last backward pass of this process's last slice, whose weight must be 1."""
         with ExitStack() as hooks:
             for number, parameter in enumerate(self._parameters if self._exchange else ()):
-                send = partial(self._send_early, index, number)
-                hooks.enter_context(parameter.register_post_accumulate_grad_hook(send))
+                if parameter.requires_grad and self._early >> number & 1:
+                    send = partial(self._send_early, index, number)
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(send))
             yield
 
     def holding(self) -> Holding:
@@ -86,9 +92,12 @@ class PassSum:
 
     def _dense_total(self, holdings: list[Holding]) -> Gradients:
         used = reduce(or_, (holding.used for holding in holdings))
-        exchange = self._exchange or self._exchange_for(used)
-        self._send_the_rest(exchange)
-        return {number: total for number, total in exchange.finish().items() if used >> number & 1}
+        totals = self._exchange.finish() if self._exchange else {}
+        if rest := used & ~self._early:
+            exchange = self._exchange_for(rest)
+            self._send_the_rest(exchange)
+            totals |= exchange.finish()
+        return {number: total for number, total in totals.items() if used >> number & 1}
 
     def _sparse_total(self, holdings: list[Holding]) -> Gradients:
         if not any(holding.sparse for holding in holdings):

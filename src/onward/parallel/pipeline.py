@@ -73,8 +73,8 @@ class Pipeline:
                 dist.broadcast(chunk, group=self._process_group, async_op=True, group_src=rank)
                 for rank, chunk in enumerate(chunks)
             ]
-        else:
-            works = [all_gather(result, own, self._process_group, async_op=True)]
+        else:  # from a copy, since until it is done it would keep all that was received alive
+            works = [all_gather(result, own.clone(), self._process_group, async_op=True)]
         self._returning.append((works, sent._replace(work=None, received=result)))
         self._sent = None
 

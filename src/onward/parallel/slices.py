@@ -1,5 +1,6 @@
 """One step's batch as slices: each is seeded, computed and weighted alone, then all are summed."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple, Protocol
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from onward import seeds
-from onward.errors import OnwardError
+from onward.errors import OnwardError, OnwardWarning
 from onward.parallel.buffers import Buffers, Changes
 from onward.parallel.group import Group
 from onward.parallel.ordered_sum import cut
@@ -23,7 +24,8 @@ class SharedState(Protocol):
 
     modules: dict[str, nn.Module]
 
-    def parameters(self) -> list[Tensor]: ...
+    def all_parameters(self) -> list[Tensor]:
+        """Frozen ones too, since a slice may unfreeze one."""
 
     def marks(self) -> dict[str, Any]:
         """A value for each thing that no slice may change, which differs once it has changed."""
@@ -79,11 +81,22 @@ class Step:
     def _pass(self, mode: Mode) -> Iterator[Any]:
         self._require_whole_passes()
         marks = self._shared.marks()
-        parameters, slices = self._shared.parameters(), len(self._examples)
+        parameters, slices = self._shared.all_parameters(), len(self._examples)
         self._sum = None if mode == "sharded" else PassSum(self._group, parameters, slices, mode == "shares")
         is_alone = slices == 1 and self._group.size == 1
         at_start = Buffers(() if is_alone else self._shared.modules.values())
+        watched = (
+            [] if is_alone or mode == "sharded" else [p for p in parameters if not nn.parameter.is_lazy(p)]
+        )
+        versions = [parameter._version for parameter in watched]
         changes = yield from self._own_slices(mode, at_start)
+        if versions != [parameter._version for parameter in watched]:
+            warnings.warn(
+                "A weight changes inside a slice, as with Embedding(max_norm=...), so the result depends on "
+                "the number of processes. Change it after the slices.",
+                OnwardWarning,
+                stacklevel=2,
+            )
         self._slice, self._is_stand_in = None, False
         if changed := [name for name, mark in self._shared.marks().items() if mark != marks[name]]:
             raise OnwardError(
@@ -117,8 +130,9 @@ class Step:
                 self._sum.take(
                     index, 1 if mode == "shares" else self._counts[index] and self._counts[index] / total
                 )
+            changed = at_start.changes()
             if index == 0 and not self._is_stand_in:
-                changes = at_start.changes()
+                changes = changed
                 kept = Buffers(self._shared.modules.values() if len(turns) > 1 else ())
         if turns:
             kept.put_back()

@@ -4,6 +4,7 @@ import gc
 import warnings
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from onward.errors import OnwardError, OnwardWarning
 from onward.parallel.group import Group
-from onward.parallel.ordered_sum import spans_by_process
+from onward.parallel.ordered_sum import OrderedSum, Subtree, spans_by_process
 from onward.parallel.pipeline import Pipeline
 
 _prepared: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
@@ -55,17 +56,24 @@ def prepare_wrappers(group: Group, parameters: list[Tensor]) -> None:
 
 class _Mean:
     def __init__(self, process_group: dist.ProcessGroup) -> None:
+        self.process_group = process_group
         self.processes = process_group.size()
         self.pipeline = Pipeline(spans_by_process(self.processes, self.processes), process_group)
 
 
 def _ordered_mean(mean: _Mean, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
     gradients = bucket.buffer()
-    length = len(gradients)
-    held = gradients.new_empty(1, length + -length % mean.processes)
-    torch.div(gradients, mean.processes, out=held[0, :length])
     future: Future[Tensor] = Future() if gradients.is_cpu else Future(devices=[gradients.device])
-    mean.pipeline.put(held, lambda total: future.set_result(total[:length]))
+    if gradients.is_sparse:
+        parts: list[Any] = [None] * mean.processes
+        dist.all_gather_object(parts, gradients.cpu() / mean.processes, mean.process_group)
+        total = OrderedSum(Subtree(rank, 1, {0: part}) for rank, part in enumerate(parts)).total()[0]
+        future.set_result(total.to(gradients.device))
+    else:
+        length = len(gradients)
+        held = gradients.new_empty(1, length + -length % mean.processes)
+        torch.div(gradients, mean.processes, out=held[0, :length])
+        mean.pipeline.put(held, lambda total: future.set_result(total[:length]))
     if bucket.is_last():
         mean.pipeline.drain()
     return future

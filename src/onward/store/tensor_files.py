@@ -23,7 +23,8 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     if not tensor.numel():
         return memoryview(bytearray())
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+    # By way of DLPack, because .numpy() would forbid the user's tensor ever to be resized.
+    return torch.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)).numpy().data
 
 
 def describe(tensor: Tensor) -> TensorEntry:

@@ -114,6 +114,9 @@ class Tracked:
     def parameters(self) -> list[Tensor]:
         return [parameter for parameter in self._named_parameters() if parameter.requires_grad]
 
+    def all_parameters(self) -> list[Tensor]:
+        return list(self._named_parameters())
+
     def marks(self) -> dict[str, Any]:
         others = {STATE: _mark(self.state, False), "An optimizer": self._gradients.optimizer_steps}
         return self.generator_marks() | others

@@ -73,6 +73,10 @@ def shard(model: nn.Module, device: torch.device, processes: int) -> Callable[[C
         if all(uses[parameter] == count for parameter, count in own.items()):  # else the root holds it
             fully_shard(block, mesh=mesh, reshard_after_forward=True)
     fully_shard(root, mesh=mesh, reshard_after_forward=True)
+    if not hasattr(root, "set_reduce_scatter_unused_params"):
+        raise OnwardError("parallel=fsdp needs torch 2.13 or later. Upgrade it, or use parallel=replicate.")
+    # Or processes whose slices use different heads would add the gradient of one to that of the other.
+    root.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
     return root.through
 
 

@@ -1,6 +1,7 @@
 """Where the model runs, in what precision, and how batches get there."""
 
 import copy
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
@@ -76,6 +77,11 @@ def _mapped(batch: Any, move: Callable[[Any], Any]) -> Any:
         return moved
     if hasattr(batch, "to"):
         return move(batch)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        clone = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(clone, field.name, _mapped(getattr(batch, field.name), move))
+        return clone
     if isinstance(batch, list | tuple):
         items = [_mapped(item, move) for item in batch]
         return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)

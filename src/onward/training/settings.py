@@ -129,6 +129,12 @@ class Settings(Section):
                 setattr(own, name, getattr(self, name).model_copy(update=given))
         return self
 
+    @model_validator(mode="after")
+    def _shards_are_stored(self) -> Self:
+        if self.parallel == "fsdp" and self.checkpoint.leave_out_frozen:
+            raise ValueError("checkpoint.leave_out_frozen does not go with parallel=fsdp. Drop one")
+        return self
+
     @property
     def depends_on_length(self) -> bool:
         schedules = [self.schedule, *(own.schedule for own in self.models.values())]

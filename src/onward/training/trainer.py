@@ -177,6 +177,7 @@ class Trainer:
             before_save=self._before_save,
             best=lambda: self.validation.records.kept(self.run.state),
             task=self.job.task,
+            is_deterministic=settings.deterministic,
             is_sharded=parts.objective.is_sharded,
             scores_at_end="test" in parts.data,
         )
