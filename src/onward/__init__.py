@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from onward.data.mixtures import mix
     from onward.run import Run
     from onward.seeds import generator, now, seed
+    from onward.tools.opening import load
     from onward.training.task import Loss, Task
     from onward.training.trainer import train
 
-__all__ = ["Loss", "OnwardError", "Run", "Task", "generator", "mix", "now", "seed", "train"]
+__all__ = ["Loss", "OnwardError", "Run", "Task", "generator", "load", "mix", "now", "seed", "train"]
 
 # Loaded on first use, so that `onward --help` and `onward status` do not wait for torch.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Run": "onward.run",
     "Task": "onward.training.task",
     "generator": "onward.seeds",
+    "load": "onward.tools.opening",
     "mix": "onward.data.mixtures",
     "now": "onward.seeds",
     "seed": "onward.seeds",

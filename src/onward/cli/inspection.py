@@ -37,17 +37,4 @@ def diff(a: RunFolder, b: RunFolder) -> None:
         raise Exit(1)
 
 
-def export(
-    run: RunFolder,
-    out: Annotated[str, Option(metavar="DIR", help="Where to write.")],
-    checkpoint: Annotated[
-        str | None, Option(metavar="last|best|N", help="By default the best if there is one, else the last.")
-    ] = None,
-) -> None:
-    """Write a checkpoint's weights as model.safetensors, with what is needed to load them."""
-    from onward.tools.export import export_run
-
-    print(export_run(run, out, checkpoint))
-
-
-COMMANDS = (status, check, diff, export)
+COMMANDS = (status, check, diff)

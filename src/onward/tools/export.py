@@ -1,91 +1,71 @@
-"""Writes a checkpoint's weights for use outside Onward."""
+"""Writes a model's weights for use outside Onward, with what is needed to load them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
 
-from torch import Tensor
-
-from onward.errors import DamageError, OnwardError
-from onward.loop.journal import explained
-from onward.store.checkpoint import Checkpoint, pick
+from onward.errors import OnwardError
 from onward.store.folder import PARTIAL, Folder, open_folder
-from onward.store.layout import ASSETS, CONFIG, is_run, require_run
-from onward.store.manifest import FORMAT
-from onward.store.modules import ModuleState
-from onward.store.tensor_files import lay_out, read_tensor
-from onward.store.tracked import restore_part
-from onward.training.job import job_from_name
-from onward.training.trainer import Trainer
-
-_WEIGHTS = "model.safetensors"
-_NOTE = "export.json"
+from onward.store.layout import is_run
+from onward.tools.from_export import read_note
+from onward.tools.opening import opened
+from onward.tools.staging import staged, writing
+from onward.tools.trained import NOTE, SETTINGS, WEIGHTS, Trained, files_under
+from onward.tools.weight_files import Weight, write_weights
+from onward.training.config import to_yaml
+from onward.training.patterns import matching
 
 
-def export_run(location: str, out: str, which: str | None) -> str:
-    folder, target = open_folder(location), open_folder(out)
-    require_run(folder)
-    if target.local.is_file() or is_run(target) or (target.names() and _NOTE not in target.names()):
-        raise OnwardError(f"{out} is in use, and not by an earlier export. Give --out a new or empty folder.")
-    try:
-        with pick(folder, which) as checkpoint:
-            weights = _weight_files(checkpoint)
-    except DamageError as error:
-        raise DamageError(
-            f"{error}.\nNothing was written. `onward check {folder}` lists the whole checkpoints; "
-            "choose one with --checkpoint."
-        ) from None
-
-    with explained(target, "write to"):
-        note = {"format": FORMAT, "step": checkpoint.step, "digest": checkpoint.manifest.digest}
-        target.write(_NOTE, [json.dumps(note, indent=2).encode(), b"\n"])
-        for name in _files_under(folder, ASSETS):
-            target.write(name.removeprefix(f"{ASSETS}/"), [folder.read(name)])
-        if folder.size(CONFIG) is not None:
-            target.write("onward.yaml", [folder.read(CONFIG)])
-        for file, tensors in weights.items():
-            target.write(file, lay_out(file, tensors)[0])
-    return f"Wrote step {checkpoint.step} of {folder} to {target.where(_WEIGHTS)}."
+def export_run(location: str, out: str, which: str | None, only: Sequence[str] = ()) -> str:
+    with opened(location, which) as trained:
+        files, note, part = trained.weight_files(), trained.note, ""
+        if only:
+            whole = files[WEIGHTS]
+            chosen = matching("--only", only, whole)
+            files = {WEIGHTS: {key: weight for key, weight in whole.items() if key in chosen}}
+            note, part = note | {"only": list(only)}, f"{len(chosen)} of the {len(whole)} tensors of "
+        written = write_export(trained, out, files, note)
+        return f"Wrote {part}step {note['step']} of {trained.folder} to {written}."
 
 
-def _weight_files(checkpoint: Checkpoint) -> dict[str, dict[str, Tensor]]:
-    modules = [name for name, stored in checkpoint.manifest.objects.items() if stored.kind == "module"]
-    if not modules:
-        raise OnwardError(f"{checkpoint.folder} tracks no module, so it has no weights to export.")
-    main = "model" if "model" in modules else modules[0]
-    return {
-        _WEIGHTS if name == main else f"{name}.safetensors": _weights(checkpoint, name) for name in modules
-    }
+def write_export(
+    trained: Trained, out: str, files: Mapping[str, Mapping[str, Weight]], note: dict[str, Any]
+) -> str:
+    """Returns where the main weights now are."""
+    target = open_folder(out)
+    earlier = _earlier_files(target, trained)
+    # The task's files describe the whole model. With them, from_pretrained would make up what a part lacks.
+    assets = {} if note.get("only") else trained.assets()
+    assets = {name: path for name, path in assets.items() if name not in (NOTE, SETTINGS, *files)}
+    config = trained.config()
+    note = note | {"weights": list(files), "assets": list(assets)}
+
+    with writing(out), ExitStack() as pending:
+        # The weights come first, since reading them may show damage, and take their names last.
+        for name, weights in files.items():
+            write_weights(pending.enter_context(staged(target, name)), weights)
+        for name in earlier:  # so that a kill leaves no old weights beside a new description
+            target.remove(name)
+        target.write(NOTE, [json.dumps(note, indent=2).encode(), b"\n"])
+        for name, path in assets.items():
+            target.write(name, [trained.folder.read(path)])
+        if config is not None:
+            target.write(SETTINGS, [to_yaml(config).encode()])
+    return target.where(WEIGHTS)
 
 
-def _weights(checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
-    """Tied weights appear under each of their names, so that a strict `load_state_dict` takes the file."""
-    stored = checkpoint.manifest.objects[name]
-    if any(entry.is_left_out for entry in stored.tensors.values()):
-        return _rebuilt_weights(checkpoint, name)
-    nodes = {key: node for key, node in stored.state["weights"].items() if isinstance(node, dict)}
-    if odd := [key for key, node in nodes.items() if node.keys() & {"$sparse", "$complex128"}]:
+def _earlier_files(target: Folder, trained: Trained) -> list[str]:
+    """Those of an earlier export. Whatever else the user has put there stays."""
+    note = read_note(target)
+    is_empty = target.size("") is None and all(name.endswith(PARTIAL) for name in target.names())
+    if is_run(target) or (note is None and not is_empty):
         raise OnwardError(
-            f"{name}.{odd[0]} is sparse or complex128, which safetensors cannot hold. Nothing was written. "
-            "Restore the model with Run(...), and save it in another format from there."
+            f"{target} is in use, and not by an earlier export. Give --out a new or empty folder."
         )
-    names = {key: node["$tensor"]["name"] for key, node in nodes.items() if "$tensor" in node}
-    tensors = {tensor: read_tensor(checkpoint, name, tensor) for tensor in set(names.values())}
-    return {key: tensors[tensor] for key, tensor in names.items()}
-
-
-def _rebuilt_weights(checkpoint: Checkpoint, name: str) -> dict[str, Tensor]:
-    if checkpoint.folder.size(CONFIG) is None:
-        raise OnwardError(
-            f"{checkpoint} leaves out frozen weights that only your script can build. "
-            "There, after Run(...) has restored the model, save it with safetensors.torch.save_model."
-        )
-    model = Trainer(job_from_name(checkpoint.folder.where(""), {"device": "cpu"})).model
-    restore_part(checkpoint, name, ModuleState(name, model).restore_weights)
-    return {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
-
-
-def _files_under(folder: Folder, directory: str) -> Iterator[str]:
-    for name in folder.names(directory):
-        path = f"{directory}/{name}"
-        if not name.endswith(PARTIAL):  # left by a kill
-            yield from [path] if folder.size(path) is not None else _files_under(folder, path)
+    if target.key == trained.folder.key:
+        raise OnwardError(f"--out is {target}, the export that is being read. Choose another folder.")
+    if note is None:
+        return []
+    listed = {WEIGHTS, SETTINGS, *note.get("weights", ()), *note.get("assets", trained.assets())}
+    return [name for name in files_under(target) if name in listed - {NOTE}]

@@ -7,6 +7,7 @@ from onward.record.progress import format_values
 from onward.store.checkpoint import readable, saved_steps
 from onward.store.folder import Folder, open_folder
 from onward.store.layout import is_run, require_run
+from onward.tools.log_search import rows_at
 
 Status = dict[str, Any]
 _TAIL_BYTES = 2**18
@@ -34,13 +35,19 @@ def format_status(status: Status | list[Status]) -> str:
             step: [name for name, at in status["kept"].items() if at == step]
             for step in status["checkpoints"]
         }
-        listed = [f"{step} ({', '.join(held)})" if held else str(step) for step, held in names.items()]
+        listed = {step: f"{step} ({', '.join(held)})" if held else str(step) for step, held in names.items()}
+        scores = {
+            f"  {step} {split}": format_values(values)
+            for step in listed
+            for split, values in status["checkpoint_metrics"][str(step)].items()
+        }
         facts = {
             "run": status["dir"],
             "state": status["state"],
             "step": status["step"],
             "epoch": status["epoch"],
-            "checkpoints": ", ".join(listed) or "none",
+            "checkpoints": ", ".join(listed.values()) or "none",
+            **scores,
             "damaged": ", ".join(map(str, status["damaged"])) or None,
             **{split: format_values(row) for split, row in status["metrics"].items()},
             "not exact": "; ".join(status["inexact"]) or None,
@@ -74,7 +81,23 @@ def _status_of(folder: Folder) -> Status:
         "digest": newest and newest.digest,
         "inexact": newest.inexact if newest else [],
         "metrics": {str(row.pop("split", "")): row for row in rows},
+        "checkpoint_metrics": _scores_of(folder, whole),
     }
+
+
+def _scores_of(folder: Folder, steps: list[int]) -> dict[str, dict[str, dict[str, Any]]]:
+    """By step and split."""
+    scores: dict[str, dict[str, dict[str, Any]]] = {str(step): {} for step in steps}
+    if (folder.local / METRICS).is_file():
+        with open(folder.local / METRICS, "rb") as log:
+            rows = [row for step in steps for row in rows_at(log, step) if row.get("split") != "train"]
+        for row in rows:
+            step, split = row.pop("step"), str(row.pop("split", ""))
+            if split == "test":  # logged at the end, but scored with the best weights
+                step = row.pop("checkpoint", step)
+            if row and str(step) in scores:
+                scores[str(step)].setdefault(split, {}).update(row)
+    return scores
 
 
 def _is_after(row: dict[str, Any], step: int) -> bool:

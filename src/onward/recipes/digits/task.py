@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 from torch import Tensor, nn
 
-from onward.recipes.digits.images import SIDE, Images
+from onward.recipes.digits.images import SIDE, Images, read_images
 from onward.training.task import Loss, Task
 
 
@@ -47,3 +48,10 @@ class Digits(Task):
         return Loss(
             {"loss": nn.functional.cross_entropy(logits, labels, reduction="sum")}, {"accuracy": accuracy}
         )
+
+    def inputs(self, path: Path) -> Tensor:
+        return read_images(path)
+
+    def predict(self, model: nn.Module, batch: Tensor) -> dict[str, Tensor]:
+        probability, digit = model(batch).float().softmax(dim=1).max(dim=1)
+        return {"digit": digit, "probability": probability}

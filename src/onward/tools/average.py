@@ -1,0 +1,82 @@
+"""Exports the mean of some of a run's checkpoints, one tensor at a time."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from onward.errors import DamageError, OnwardError
+from onward.store.checkpoint import Checkpoint, pick, saved_steps
+from onward.store.folder import Folder, open_folder
+from onward.store.layout import require_run
+from onward.tools.export import write_export
+from onward.tools.from_run import FromRun
+from onward.tools.weight_files import Weight
+from onward.training.records import BEST
+
+
+def average_run(location: str, out: str, last: int | None = None, best: int | None = None) -> str:
+    if (last is None) == (best is None):
+        raise OnwardError("Say which checkpoints to average, with either --last N or --best N.")
+    folder = open_folder(location)
+    require_run(folder)
+    steps = _last(folder, last) if last else _best(folder, best or 1)
+    try:
+        with ExitStack() as held:
+            checkpoints = [held.enter_context(Checkpoint(folder, step)) for step in steps]
+            newest = FromRun(checkpoints[-1], held)
+            note = {key: value for key, value in newest.note.items() if key != "digest"}
+            written = write_export(newest, out, _means(newest, checkpoints), note | {"averaged": steps})
+    except DamageError as error:
+        raise DamageError(
+            f"{error}.\nNothing was written. `onward check {folder}` lists the whole checkpoints."
+        ) from None
+    return f"Wrote the mean of steps {', '.join(map(str, steps))} of {folder} to {written}."
+
+
+def _last(folder: Folder, count: int) -> list[int]:
+    if len(steps := saved_steps(folder)) < count:
+        raise OnwardError(
+            f"{folder} holds only {len(steps)} of the {count} checkpoints asked for. Average fewer, or train "
+            f"with checkpoint.keep={count} (keep={count} in your own loop), and save often enough."
+        )
+    return steps[-count:]
+
+
+def _best(folder: Folder, count: int) -> list[int]:
+    kept = pick(folder, "last").manifest.kept
+    names = (f"{BEST}-{place}" if place > 1 else BEST for place in range(1, min(count, len(kept)) + 1))
+    if len(steps := sorted({kept[name] for name in names if name in kept})) < count:
+        raise OnwardError(
+            f"{folder} keeps only {len(steps)} of the {count} best checkpoints asked for. Average fewer, or "
+            f"train with eval.top={count}, and validate often enough."
+        )
+    return steps
+
+
+def _means(newest: FromRun, checkpoints: Sequence[Checkpoint]) -> dict[str, dict[str, Weight]]:
+    sources = [newest.weight_files(checkpoint) for checkpoint in checkpoints]
+    means: dict[str, dict[str, Weight]] = {file: {} for file in sources[-1]}
+    for file, weights in sources[-1].items():
+        for key, weight in weights.items():
+            means[file][key] = weight
+            if "float" not in weight.dtype and "complex" not in weight.dtype:  # a counter or an index
+                continue
+            for checkpoint, source in zip(checkpoints, sources, strict=True):
+                if (other := source.get(file, {}).get(key)) is None or other.shape != weight.shape:
+                    raise OnwardError(
+                        f"{key} has the shape {weight.shape}, but not in {checkpoint}, so it has no mean. "
+                        "Average fewer checkpoints."
+                    )
+            means[file][key] = weight._replace(read=partial(_mean, [source[file][key] for source in sources]))
+    return means
+
+
+def _mean(weights: Sequence[Weight]) -> Tensor:
+    wide = torch.complex128 if "complex" in weights[-1].dtype else torch.float64
+    total = weights[0].read().to(wide, copy=True)
+    for weight in weights[1:]:
+        total += weight.read().to(wide)
+    return total.div_(len(weights))

@@ -1,0 +1,99 @@
+"""Opens a run's checkpoint or an export, for Python and for the commands that use a model."""
+
+import os
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from onward import seeds
+from onward.errors import DamageError, OnwardError
+from onward.parallel.group import Group
+from onward.store.checkpoint import Checkpoint, pick
+from onward.store.folder import Folder, open_folder
+from onward.store.layout import is_run
+from onward.tools.from_export import FromExport, read_note
+from onward.tools.from_run import FromRun
+from onward.tools.trained import NOTE, Trained
+from onward.training.config import nested
+from onward.training.devices import choose_device
+from onward.training.job import Job
+from onward.training.objective import Objective
+
+
+def load(path: str | os.PathLike[str], checkpoint: str | int | None = None, **settings: Any) -> nn.Module:
+    """The model of a run or an export, on the CPU and in eval mode. It needs no training data.
+
+    `checkpoint` is "last", "best", a step or a kept name: by default the best, or else the last.
+    `settings` are as in a config; `task="file.py:Class"` names a task whose file has moved.
+    """
+    with _leaving_no_trace(), opened(path, None if checkpoint is None else str(checkpoint)) as trained:
+        return trained.model(trained.job(nested(settings))).cpu()
+
+
+@contextmanager
+def opened(
+    location: str | os.PathLike[str], which: str | None, group: Group | None = None
+) -> Iterator[Trained]:
+    folder = open_folder(location)
+    with ExitStack() as held, damage_explained(folder):
+        if is_run(folder):
+            # One process chooses, because a live run may save another checkpoint in between.
+            step = (group or Group()).on_leader("the checkpoint", lambda: pick(folder, which).step)
+            yield FromRun(Checkpoint(folder, step), held)
+        elif (note := read_note(folder)) is None:
+            fault = (
+                f"it has no checkpoints, and no readable {NOTE}"
+                if folder.names()
+                else "it is missing or empty"
+            )
+            raise OnwardError(
+                f"{folder} is not a run folder or an export: {fault}. Give the `dir` that the run trained "
+                "in, or the --out of `onward export`."
+            )
+        elif which not in (None, str(note["step"])):
+            raise OnwardError(f"{folder} is an export, which holds one set of weights. Name no checkpoint.")
+        else:
+            yield FromExport(folder, held, note)
+
+
+@contextmanager
+def damage_explained(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except DamageError as error:
+        raise DamageError(
+            f"{error}.\nNothing was written. `onward check {folder}` lists the whole checkpoints; "
+            "choose one with --checkpoint."
+        ) from None
+
+
+def ready_to_use(trained: Trained, job: Job, group: Group) -> Objective:
+    """The model on its device, with `onward.now()` as when it was validated."""
+    settings = job.settings
+    device = choose_device(settings.device, settings.deterministic, group.size)
+    model = trained.model(job).to(device)
+    seeds.set_now(trained.moment)
+    return Objective(job.task, model, device, settings.precision)
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """The caller may be in the middle of a run of its own."""
+    own: Mapping[str, Any] = {
+        name: vars(seeds)[name] for name in ("_seed", "_default_seed", "_moment", "_ACCELERATOR")
+    }
+    threads, states = torch.get_num_threads(), (random.getstate(), np.random.get_state())
+    seeds._ACCELERATOR = None  # its generator could not be saved without starting the driver
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        vars(seeds).update(own)
+        torch.set_num_threads(threads)
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -1,0 +1,147 @@
+"""File in, file out. The batches are validation's, so the bytes do not depend on the number of processes.
+
+Processes take the batches in turn. Process 0 writes each line as soon as all before it are written.
+"""
+
+import os
+from collections.abc import Generator, Mapping, Sized
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from onward import seeds
+from onward.data.plan import size_of
+from onward.data.streams import is_stream
+from onward.errors import OnwardError
+from onward.parallel.launch import join
+from onward.record.jsonl import EVENTS, METRICS
+from onward.record.progress import Progress, mute, say
+from onward.store.folder import Folder, open_folder
+from onward.store.layout import is_run
+from onward.tools.opening import opened, ready_to_use
+from onward.tools.predictions import Format
+from onward.tools.staging import is_local, staged, writing
+from onward.training.devices import autocast, to_device
+from onward.training.evaluation import Evaluation, evaluating
+
+
+class _Predicted(NamedTuple):
+    names: list[str]
+    lines: dict[int, bytes]
+    """By the example's place in the input."""
+
+
+def predict(
+    location: str, source: str, out: str, which: str | None = None, overrides: Mapping[str, Any] | None = None
+) -> None:
+    group = join()
+    mute(not group.is_leader)
+    form, path = Format(out), Path(os.path.expanduser(source))
+    target, name = open_folder(os.path.dirname(out) or "."), os.path.basename(out)
+    _require_usable(path, target, name)
+    with opened(location, which, group) as trained, ExitStack() as held:
+        job = trained.job(overrides or {})
+        seeds.seed_globals(job.settings.seed, "data")
+        data = job.task.inputs(path)
+        total = None if is_stream(data) else size_of(data, f"The input {source}")
+        prediction = _Prediction(group, ready_to_use(trained, job, group), data, job.settings)
+
+        with writing(out):
+            output = _Output(held.enter_context(staged(target, name)), form) if group.is_leader else None
+        with Progress(0, prediction.batches) as progress, closing(prediction.rounds(form)) as rounds:
+            for batches in rounds:
+                if output:
+                    with writing(out):
+                        output.add(batches)
+                    progress.show(output.batches, {"rows": output.rows})
+        if output and total is None and not output.rows:
+            raise OnwardError(f"The input {source} is empty.")
+        with writing(out):
+            held.close()
+    if output:
+        say(f"Wrote {output.rows} {'row' if output.rows == 1 else 'rows'} to {out}.")
+
+
+def _require_usable(source: Path, target: Folder, name: str) -> None:
+    if not os.path.exists(source):
+        raise OnwardError(
+            f"{source} does not exist. Give a local path: a relative one starts from {Path.cwd()}."
+        )
+    out = target.root / name
+    if is_local(target) and os.path.isdir(out):
+        raise OnwardError(f"--out is {out}, which is a folder. Name a file.")
+    if is_local(target) and os.path.exists(out) and out.samefile(source):
+        raise OnwardError(f"--out is the input, {source}, which would be lost. Choose another name.")
+    if name in (METRICS, EVENTS) and is_run(target):
+        raise OnwardError(f"--out is a log of the run {target}, which would be lost. Choose another name.")
+
+
+class _Prediction(Evaluation):
+    @property
+    def batches(self) -> int | None:
+        return None if self._order is None else len(self._batches)
+
+    def rounds(self, form: Format) -> Generator[list[_Predicted], None, None]:
+        """Process 0 gets every process's batch, and the others nothing."""
+        turns = self._streamed() if self._order is None else self._indexed()
+        with evaluating(self._objective.model), closing(turns):
+            for turn in turns:
+                own = self._group.on_each("a prediction", partial(self._predict, form, *turn))
+                yield list(filter(None, self._group.collect(own)))
+
+    def _predict(self, form: Format, number: int, examples: int, batch: Any) -> _Predicted | None:
+        if not examples:
+            return None
+        objective = self._objective
+        seeds.seed_globals(self._settings.seed, "predict", number)
+        with autocast(objective.device, objective.precision):
+            columns = objective.task.predict(objective.model, to_device(batch, objective.device))
+        found = (
+            {name: _length(column) for name, column in columns.items()}
+            if isinstance(columns, Mapping)
+            else {}
+        )
+        if set(found.values()) != {examples}:
+            raise OnwardError(
+                f"{type(objective.task).__name__}.predict() gave {found or type(columns).__name__} for "
+                f"{examples} examples. Return a dict of columns, each with one entry per example."
+            )
+        first = number * (self._batch_size or 1)
+        places = range(first, first + examples) if self._order is None else self._batches[number]
+        named = {str(name): column for name, column in columns.items()}
+        return _Predicted(list(named), dict(zip(places, form.lines(named), strict=True)))
+
+
+def _length(column: Any) -> int | str:
+    is_sequence = isinstance(column, Sized) and not isinstance(column, str | bytes | Mapping)
+    return len(column) if is_sequence and getattr(column, "ndim", 1) else f"one {type(column).__name__}"
+
+
+class _Output:
+    def __init__(self, file: IO[bytes], form: Format) -> None:
+        self._file = file
+        self._form = form
+        self._names: list[str] = []
+        self._early: dict[int, bytes] = {}
+        self._written = 0
+        self.batches = 0
+
+    @property
+    def rows(self) -> int:
+        return self._written + len(self._early)
+
+    def add(self, batches: list[_Predicted]) -> None:
+        for names, lines in batches:
+            if not self._names:
+                self._names = names
+                self._file.write(self._form.header(names))
+            if names != self._names:
+                raise OnwardError(
+                    f"predict() gave the columns {self._names} and then {names}. Give the same each time."
+                )
+            self._early |= lines
+            self.batches += 1
+        while self._written in self._early:
+            self._file.write(self._early.pop(self._written))
+            self._written += 1

@@ -1,0 +1,127 @@
+"""A trained model in a folder: its task, the files that the task wrote, and its weights.
+
+`from_run.py` and `from_export.py` read the two kinds of folder, and `opening.py` tells them apart.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward import seeds
+from onward.errors import OnwardError
+from onward.store.folder import PARTIAL, Folder
+from onward.tools.trust import require_task_outside
+from onward.tools.weight_files import Weight
+from onward.training.config import merged
+from onward.training.job import Job, _job
+
+WEIGHTS = "model.safetensors"
+NOTE = "export.json"
+SETTINGS = "onward.yaml"
+
+# The other settings are left unread: they only concern training, and an optimizer's name is imported.
+_USED = (
+    "task",
+    "seed",
+    "batch_size",
+    "max_tokens",
+    "slices",
+    "threads",
+    "precision",
+    "deterministic",
+    "compile",
+    "workers",
+)
+
+
+class Trained(ABC):
+    def __init__(self, folder: Folder, held: ExitStack, note: dict[str, Any]) -> None:
+        self.folder = folder
+        self.note = note
+        """What `export.json` says, or would."""
+        self._held = held
+
+    @abstractmethod
+    def config(self) -> dict[str, Any] | None:
+        """None for a loop of the user's own."""
+
+    @abstractmethod
+    def assets(self) -> dict[str, str]:
+        """Where each file that `Task.export` wrote now lies, by the name it was given."""
+
+    @abstractmethod
+    def weight_files(self) -> dict[str, dict[str, Weight]]:
+        """The files of an export, each with its weights under the module's own keys."""
+
+    @abstractmethod
+    def fill(self, model: nn.Module) -> None:
+        """Give the trained weights to a model that the task has just built."""
+
+    @property
+    def moment(self) -> seeds.Moment:
+        return seeds.Moment(self.note["step"], self.note.get("epoch", 0))
+
+    def job(self, overrides: Mapping[str, Any]) -> Job:
+        """Its task is reopened, and the thread count is the run's."""
+        if (config := self.config()) is None:
+            raise OnwardError(
+                f"A loop of your own made {self.folder}, so it names no task that could build the model. "
+                "Build it in your script, and load the model.safetensors that `onward export` writes."
+            )
+        tree = merged(self._used_part(config), overrides)
+        if isinstance(task := tree.get("task"), dict) and isinstance(task.get("name"), str):
+            if "name" not in overrides.get("task", {}):
+                require_task_outside(self.folder, task["name"])
+            tree["task"] = task | {"name": _as_imported(task["name"])}
+        job = _job(tree)
+        torch.set_num_threads(job.settings.threads or torch.get_num_threads())
+        job.task.reopen(self._local_copy(self.assets()))
+        return job
+
+    def model(self, job: Job) -> nn.Module:
+        model = self._fresh_model(job)
+        self.fill(model)
+        return model.eval()
+
+    def _fresh_model(self, job: Job) -> nn.Module:
+        seeds.seed_globals(job.settings.seed, "model")
+        return job.task.model()
+
+    def _used_part(self, config: dict[str, Any]) -> dict[str, Any]:
+        tree = {key: config[key] for key in _USED if key in config}
+        if isinstance(section := config.get("eval"), dict):
+            tree["eval"] = {"batch_size": section.get("batch_size")}
+        # The GPU that it trained on need not be here.
+        return tree | {"steps": 0, "device": "cpu" if config.get("device") == "cpu" else "auto"}
+
+    def _local_copy(self, files: Mapping[str, str]) -> Path:
+        directory = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix="onward-")))
+        for name, stored_as in files.items():
+            (directory / name).parent.mkdir(parents=True, exist_ok=True)
+            with self.folder.open(stored_as) as source, open(directory / name, "wb") as copy:
+                shutil.copyfileobj(source, copy)
+        return directory
+
+
+def files_under(folder: Folder, directory: str = "") -> Iterator[str]:
+    for name in folder.names(directory):
+        path = f"{directory}/{name}".lstrip("/")
+        # A kill leaves partial files, and a bucket allows names that would lead out of a folder.
+        if name not in ("", ".", "..") and not name.endswith(PARTIAL):
+            yield from [path] if folder.size(path) is not None else files_under(folder, path)
+
+
+def _as_imported(name: str) -> str:
+    """A script that loads its own run must not be run a second time."""
+    source, _, class_name = name.rpartition(":")
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    return f"__main__:{class_name}" if script and os.path.abspath(script) == source else name

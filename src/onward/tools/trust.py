@@ -1,0 +1,36 @@
+"""A run or an export may come from a stranger, so the task that it names must not lie inside it."""
+
+import os
+import sys
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from onward.errors import OnwardError
+from onward.store.folder import Folder
+
+
+def require_task_outside(folder: Folder, name: str) -> None:
+    source = name.rpartition(":")[0]
+    files = [os.path.expanduser(source)] if source.endswith(".py") else _files_of_module(source)
+    for file in files:
+        # Before and after following links, since one may lead into the folder, or out of it.
+        parents = [*Path(os.path.abspath(file)).parents, *Path(os.path.realpath(file)).parents]
+        if folder.key in map(os.path.realpath, parents):
+            raise OnwardError(
+                f"{folder} names the task {name}, whose code lies inside that folder. It was not run. If you "
+                f"trust {file}, name the task yourself: task.name={name} (in Python, task={name!r})."
+            )
+
+
+def _files_of_module(name: str) -> Iterator[str]:
+    """Those that importing it would run. `importlib.util.find_spec` would import its packages."""
+    search = [*sys.path, os.getcwd()]
+    for part in name.split("."):
+        if not part.isidentifier() or (spec := PathFinder.find_spec(part, search)) is None:
+            return
+        if spec.origin:
+            yield spec.origin
+        # A namespace package's own list is searched again on use, as if it were a top-level one.
+        inner = spec.submodule_search_locations or []
+        search = list(inner) if spec.origin else [os.path.join(place, part) for place in search]
