@@ -1,0 +1,95 @@
+"""Puts saved per-parameter state into the optimizers now configured, if it is what they would keep.
+
+`Optimizer.load_state_dict` is not used: it casts, checks nothing, and brings back the old rate.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from onward.errors import OnwardError
+from onward.store.shards import local_part, shard_of
+from onward.store.values import dtype_name
+
+
+class Moments:
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._homes = {
+            parameter: (optimizer, group)
+            for optimizer in optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        }
+        self._samples: dict[Any, dict[str, Any]] = {}
+
+    def give(self, parameter: Tensor, saved: dict[str, Any], what: str) -> None:
+        optimizer, group = self._homes[parameter]
+        kind = id(group), parameter.dtype, parameter.ndim
+        if kind not in self._samples:
+            self._samples[kind] = _sample_state(optimizer, group, parameter)
+        sample, name = self._samples[kind], type(optimizer).__name__
+        if saved.keys() != sample.keys():
+            raise OnwardError(
+                f"init.state: the optimizer state of {what} is {', '.join(saved) or 'empty'}, but {name} as "
+                f"it is set now keeps {', '.join(sample) or 'none'}. Set the optimizer that trained it, with "
+                "its momentum or amsgrad, or leave out init.state."
+            )
+        state = {}
+        for key, value in saved.items():
+            like = sample[key]
+            if key == "step":  # a number in some optimizers and versions, and a tensor in others
+                state[key] = like.new_tensor(int(value)) if isinstance(like, Tensor) else int(value)
+            elif not isinstance(like, Tensor):
+                state[key] = value
+            else:
+                is_moment = like.shape == _small(parameter)
+                shape = list(parameter.shape if is_moment else torch.as_tensor(value).shape)
+                if (found := _described(value)) != (needed := f"{dtype_name(like)}{shape}"):
+                    raise OnwardError(
+                        f"init.state: {key} of {what} is {found}, but {name} needs {needed}, and state is "
+                        "never cast. Build the model in the type that it had, or leave out init.state."
+                    )
+                state[key] = _laid_out(value, parameter) if is_moment else value.to(like.device, copy=True)
+        if sample:
+            optimizer.state[parameter] = state
+
+
+def _described(value: Any) -> str:
+    return f"{dtype_name(value)}{list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+
+
+def _small(parameter: Tensor) -> tuple[int, ...]:
+    return (2,) * parameter.ndim
+
+
+def _sample_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+    """What a twin of the optimizer keeps after one step on a small stand-in. Nothing else tells."""
+    kind = type(optimizer)
+    stand_in = torch.ones(_small(parameter), dtype=parameter.dtype, device=parameter.device).requires_grad_()
+    gradient = torch.ones_like(stand_in)
+    stand_in.grad = gradient.to_sparse() if kind is torch.optim.SparseAdam else gradient
+    taken = inspect.signature(kind).parameters
+    arguments = {key: value for key, value in optimizer.defaults.items() if key in taken}
+    try:
+        twin = kind([group | {"params": [stand_in]}], **arguments)
+        twin.step()
+    except Exception as error:  # the class is the user's
+        raise OnwardError(
+            f"init.state: a trial step of {kind.__name__}, to learn what state it keeps, failed "
+            f"({type(error).__name__}: {error}). Leave out init.state."
+        ) from error
+    return {key: value for key, value in twin.state[stand_in].items() if value is not None}
+
+
+def _laid_out(whole: Tensor, parameter: Tensor) -> Tensor:
+    """On the parameter's device, with its strides, and sharded as it is."""
+    moment = torch.empty_like(parameter, dtype=whole.dtype)
+    local = local_part(moment)
+    if shard := shard_of(moment):
+        whole = whole.reshape(-1)[shard.start // whole.element_size() :][: local.numel()].view(local.shape)
+    local.copy_(whole)
+    return moment
