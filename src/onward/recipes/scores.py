@@ -1,19 +1,28 @@
 """Classification scores, computed once over a whole split."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 
-def multi_label_scores(predicted: Tensor, true: Tensor) -> dict[str, float]:
-    """Micro, macro and weighted F1 from two boolean tables of examples by classes."""
-    return _f1_scores(hits=(predicted & true).sum(0), predictions=predicted.sum(0), support=true.sum(0))
+def multi_label_scores(predicted: Tensor, true: Tensor, names: Sequence[str] = ()) -> dict[str, float]:
+    """Micro, macro and weighted F1 from two boolean tables of examples by classes.
+
+    Given the classes' names, also each one's own scores, such as `recall/joy`.
+    """
+    counts = (predicted & true).sum(0), predicted.sum(0), true.sum(0)
+    return _f1_scores(*counts) | _class_scores(names, *counts)
 
 
-def single_label_scores(predicted: Tensor, true: Tensor, classes: int) -> dict[str, float]:
-    """Accuracy and the three F1s from two vectors of class ids."""
+def single_label_scores(
+    predicted: Tensor, true: Tensor, classes: int, names: Sequence[str] = ()
+) -> dict[str, float]:
+    """The same, and accuracy, from two vectors of class ids."""
     right = predicted == true
-    hits, predictions, support = (ids.bincount(minlength=classes) for ids in (true[right], predicted, true))
-    return {"accuracy": _ratio(right.sum(), support.sum()).item(), **_f1_scores(hits, predictions, support)}
+    counts = [ids.bincount(minlength=classes) for ids in (true[right], predicted, true)]
+    accuracy = _ratio(right.sum(), counts[2].sum()).item()
+    return {"accuracy": accuracy} | _f1_scores(*counts) | _class_scores(names, *counts)
 
 
 def _f1_scores(hits: Tensor, predictions: Tensor, support: Tensor) -> dict[str, float]:
@@ -24,6 +33,18 @@ def _f1_scores(hits: Tensor, predictions: Tensor, support: Tensor) -> dict[str, 
         "f1_macro": per_class.mean().item(),
         "f1_weighted": _ratio((per_class * support.cpu()).sum(), support.sum()).item(),
     }
+
+
+def _class_scores(
+    names: Sequence[str], hits: Tensor, predictions: Tensor, support: Tensor
+) -> dict[str, float]:
+    columns = {
+        "precision": _ratio(hits, predictions).tolist(),
+        "recall": _ratio(hits, support).tolist(),
+        "f1": _ratio(2 * hits, predictions + support).tolist(),
+        "support": support.tolist(),
+    }
+    return {f"{kind}/{name}": values[i] for i, name in enumerate(names) for kind, values in columns.items()}
 
 
 def _ratio(part: Tensor, count: Tensor) -> Tensor:

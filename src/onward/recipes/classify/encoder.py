@@ -2,11 +2,11 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -25,8 +25,10 @@ _OFFSET_POSITIONS = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta
 class Encoder:
     """A pretrained model, named as on the Hugging Face Hub or by its folder."""
 
-    def __init__(self, name: str, max_length: int | None, pairs: bool) -> None:
+    def __init__(self, name: str, max_length: int | None, pairs: bool, is_pretrained: bool = True) -> None:
+        """Unless `is_pretrained`, models start at random and nothing is read after this call."""
         self.name = name
+        self._is_pretrained = is_pretrained
         transformers = _import_transformers()
         self._config = self._load(transformers.AutoConfig)
         self.tokenizer = self._load(transformers.AutoTokenizer)
@@ -38,6 +40,14 @@ class Encoder:
         if self.tokenizer.pad_token_id is None:
             raise OnwardError(f"task.model: {name} has no padding token. Choose an encoder, such as BERT.")
         self.tokenizer.model_max_length = self._checked_length(max_length, pairs)
+
+    @property
+    def padding(self) -> tuple[int, Literal["left", "right"]]:
+        return self.tokenizer.pad_token_id, self.tokenizer.padding_side
+
+    @property
+    def width(self) -> int:
+        return int(self._config.hidden_size)
 
     def tokens(self, columns: list[list[str]]) -> Arrays:
         """The model's inputs for one column of texts or two, end to end, and each example's `lengths`."""
@@ -57,37 +67,53 @@ class Encoder:
 
     def classifier(self, classes: Classes, bias: Tensor) -> nn.Module:
         """The encoder under a head for the classes. A new output layer starts with the given bias."""
-        model, report = self._load(
-            _import_transformers().AutoModelForSequenceClassification,
-            config=self._classifier_config(classes),
-            dtype=torch.float32,
-            ignore_mismatched_sizes=True,  # a head for other classes; the encoder is checked below
-            output_loading_info=True,
-        )
-        new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-        prefix = f"{model.base_model_prefix}."
-        # A checkpoint from masked-language training has no pooler, which is really part of the head.
-        if lost := sorted(key for key in new if key.startswith(prefix) and ".pooler." not in key):
-            raise OnwardError(
-                f"task.model: {len(lost)} of the encoder's tensors, such as {lost[0]}, are missing from "
-                f"{self.name} or have the wrong shape, and would start at random. "
-                "Check that its weights and its config.json belong together."
-            )
-        name, output = [
-            (name, layer)
-            for name, layer in model.named_modules()
-            if isinstance(layer, nn.Linear) and not name.startswith(prefix)
-        ][-1]
+        auto_class = _import_transformers().AutoModelForSequenceClassification
+        model, new = self._model(auto_class, self._classifier_config(classes))
+        name, output = _output_layer(model)
         is_trained = f"{name}.weight" not in new and self._config.id2label == dict(enumerate(classes.names))
         if not is_trained:
             _restart(output, bias, std=getattr(self._config, "initializer_range", 0.02))
         skip_unread_tokens(model)
         return cast(nn.Module, model.train())
 
-    def export(self, classes: Classes, folder: Path) -> None:
+    def network(self) -> nn.Module:
+        """The encoder alone, for a head that reads every token."""
+        if self._config.is_encoder_decoder:
+            raise OnwardError(f"task.lstm needs an encoder, such as BERT, and {self.name} has a decoder too.")
+        model, _ = self._model(_import_transformers().AutoModel, copy.deepcopy(self._config))
+        if pooler := getattr(model, "pooler", None):
+            pooler.requires_grad_(False)  # only a context goes through it, and no gradient does
+        return cast(nn.Module, model.train())
+
+    def export(self, folder: Path, classes: Classes | None = None) -> None:
+        """With classes, the config is that of `classifier`; without, that of `network`."""
         with _quiet():
-            self._classifier_config(classes).save_pretrained(folder)
+            (self._classifier_config(classes) if classes else self._config).save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
+
+    def _model(self, auto_class: Any, config: Any) -> tuple[Any, set[str]]:
+        """The model, and the names of the tensors that the pretrained weights did not fill."""
+        if not self._is_pretrained:
+            with _quiet():
+                model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+            return model, set(model.state_dict())
+        model, report = self._load(
+            auto_class,
+            config=config,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,  # a head for other classes; the encoder is checked below
+            output_loading_info=True,
+        )
+        new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+        # A checkpoint from masked-language training has no pooler, which is really part of the head.
+        if lost := sorted(key for key in new if key.startswith(prefix) and "pooler" not in key.split(".")):
+            raise OnwardError(
+                f"task.model: {len(lost)} of the encoder's tensors, such as {lost[0]}, are missing from "
+                f"{self.name} or have the wrong shape, and would start at random. "
+                "Check that its weights and its config.json belong together."
+            )
+        return model, new
 
     def _classifier_config(self, classes: Classes) -> Any:
         classifiers = _import_transformers().MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
@@ -147,6 +173,24 @@ class Encoder:
                 f"task.model: cannot load {self.name}: {reason}\n"
                 "Give the name of a model on the Hugging Face Hub, or a folder written by save_pretrained."
             ) from error
+
+
+def logits_and_embedding(classifier: nn.Module, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The embedding is what the output layer reads."""
+    read: list[Tensor] = []
+    with _output_layer(classifier)[1].register_forward_pre_hook(lambda _, given: read.append(given[0])):
+        logits = classifier(**inputs).logits
+    if read[0].ndim != 2:
+        raise OnwardError("This model's head has no one vector for a text. Leave out task.embeddings.")
+    return logits, read[0]
+
+
+def _output_layer(classifier: Any) -> tuple[str, nn.Linear]:
+    return [
+        (name, layer)
+        for name, layer in classifier.named_modules()
+        if isinstance(layer, nn.Linear) and not name.startswith(f"{classifier.base_model_prefix}.")
+    ][-1]
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """A tokenised split, and how its examples are padded into a batch."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,38 +10,65 @@ from torch.nn.utils.rnn import pad_sequence
 from onward.recipes.cache import Arrays, fingerprint
 from onward.recipes.classify.labels import Targets
 
-Example = dict[str, Tensor]
+Example = dict[str, Any]
+"""The model's inputs, with `labels` if they are known and `context`, inputs again, if it is read apart."""
+
+
+class Tokens:
+    """All examples' tokens lie end to end in flat arrays, which loader workers share without copying."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+        self.lengths = arrays["lengths"]
+        self._ends = np.cumsum(self.lengths, dtype=np.int64)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        span = slice(self._ends[index] - self.lengths[index], self._ends[index])
+        inputs = {name: values for name, values in self.arrays.items() if name != "lengths"}
+        return {name: torch.tensor(values[span], dtype=torch.long) for name, values in inputs.items()}
 
 
 class Examples:
-    """All examples' tokens lie end to end in flat arrays, which loader workers share without copying."""
-
-    def __init__(self, tokens: Arrays, targets: Targets, classes: int) -> None:
-        self.lengths = tokens["lengths"]
-        self.targets = targets
-        self.fingerprint = fingerprint({**tokens, "targets": targets, "classes": np.array(classes, np.int64)})
-        self._inputs = {name: values for name, values in tokens.items() if name != "lengths"}
-        self._ends = np.cumsum(self.lengths, dtype=np.int64)
+    def __init__(
+        self, text: Tokens, context: Tokens | None, targets: Targets | None, classes: int, vectors: str | None
+    ) -> None:
+        """`vectors` is the fingerprint of the fixed word vectors that the tokens stand for."""
+        self._text, self._context, self.targets = text, context, targets
+        self.lengths = text.lengths + context.lengths if context else text.lengths
+        content = {**text.arrays, "classes": np.array(classes, np.int64)}
+        if targets is not None:
+            content["targets"] = targets
+        if context:
+            content |= {f"context {name}": values for name, values in context.arrays.items()}
+        if vectors:
+            content["vectors"] = np.array(vectors)
+        self.fingerprint = fingerprint(content)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Example:
-        span = slice(self._ends[index] - self.lengths[index], self._ends[index])
-        inputs = {name: torch.tensor(values[span], dtype=torch.long) for name, values in self._inputs.items()}
-        return {**inputs, "labels": torch.tensor(self.targets[index])}
+        example: Example = self._text[index]
+        if self._context:
+            example["context"] = self._context[index]
+        if self.targets is not None:
+            example["labels"] = torch.tensor(self.targets[index])
+        return example
 
 
-def pad_batch(examples: list[Example], pad_id: int, side: Literal["left", "right"]) -> dict[str, Tensor]:
+def pad_batch(examples: list[Example], pad_id: int, side: Literal["left", "right"]) -> dict[str, Any]:
     def pad(rows: list[Tensor], value: int = 0) -> Tensor:
         return pad_sequence(rows, batch_first=True, padding_value=value, padding_side=side)
 
     columns = {name: [example[name] for example in examples] for name in examples[0]}
-    batch = {
+    batch: dict[str, Any] = {
         "input_ids": pad(columns["input_ids"], pad_id),
         "attention_mask": pad([torch.ones_like(ids) for ids in columns["input_ids"]]),
-        "labels": torch.stack(columns["labels"]),
     }
     if "token_type_ids" in columns:
         batch["token_type_ids"] = pad(columns["token_type_ids"])
+    if "context" in columns:
+        batch["context"] = pad_batch(columns["context"], pad_id, side)
+    if "labels" in columns:
+        batch["labels"] = torch.stack(columns["labels"])
     return batch

@@ -5,13 +5,20 @@ task:
   valid: valid.csv          # null for none
   test: null
   model: distilbert/distilbert-base-uncased   # a name on the Hugging Face Hub, or a folder
+  vectors: null             # a .vec file of fixed word vectors, in the model's place and under the LSTM head
+  lstm: null                # true for an LSTM head, or any of its settings, which are by default:
+  # {width: 256, layers: 1, bidirectional: true, dropout: 0.1, summary: concat, embedding: 128, hidden: []}
   text: text                # a column's name or its number from 0; two for pairs: [premise, hypothesis]
+  context: joined           # a pair is one input; pooled or embedding: the LSTM head reads the first apart
   label: label              # holds names or numbers; several are joined by commas or given as a list
   labels: null              # a file of label names, one a line; null takes them from the training data
+  groups: null              # a JSON file that joins labels into classes: {"positive": ["joy", "love"], ...}
   multi_label: null         # null: true if any training row has several labels
   class_weights: none       # max or sum give rare classes more weight
   threshold: 0.3            # multi-label: a label is predicted above this probability
   max_length: null          # longer texts are cut to this many tokens; null is the model's limit
+  per_class: false          # also score each class: precision/joy, recall/joy, f1/joy, support/joy
+  embeddings: false         # onward predict also writes each text's embedding
   header: null              # these three are worked out from the file when null
   separator: null
   quoted: null

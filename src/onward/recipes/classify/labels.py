@@ -1,17 +1,19 @@
 """From label cells to class ids.
 
 A cell holds a name, a number or a boolean, or several of them, joined by commas or in a list. The classes
-are the lines of the label file if there is one, else the labels of the training data.
+are the lines of the label file if there is one, else the labels of the training data, unless a groups
+file joins them into fewer.
 """
 
 import ast
+import json
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,9 +21,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError, suggestion
+from onward.recipes.classify.groups import read_groups
 
 Targets = NDArray[np.int64] | NDArray[np.bool_]
 
+_FILE = "classes.json"
 _WHOLE_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]*)(\.0*)?")
 _FRACTION = re.compile(r"[+-]?[0-9]*\.[0-9]+")
 
@@ -36,9 +40,12 @@ class LabelColumn:
 
 @dataclass(frozen=True)
 class Classes:
-    names: list[str]
+    labels: list[str]
+    """As the data names them."""
     multi_label: bool
     file: Path | None
+    groups: dict[str, list[int]] | None = None
+    """Each class with the ids of its labels, where labels and classes are not the same."""
 
     @classmethod
     def find(cls, training: LabelColumn, file: Path | None, multi_label: bool | None) -> Self:
@@ -55,11 +62,36 @@ class Classes:
             )
         return cls(names, multi_label, file)
 
+    @classmethod
+    def reopen(cls, folder: Path) -> Self:
+        saved = json.loads((folder / _FILE).read_bytes())
+        file = Path(saved["file"]) if saved["file"] else None
+        return cls(saved["labels"], saved["multi_label"], file, saved["groups"])
+
+    def export(self, folder: Path) -> None:
+        saved = {"labels": self.labels, "multi_label": self.multi_label, "groups": self.groups}
+        (folder / _FILE).write_text(json.dumps(saved | {"file": self.file and self.file.name}, indent=2))
+
+    def grouped(self, path: Path) -> Self:
+        groups = read_groups(path, self.labels, lambda member: self._id(_spell(member), lambda: str(path)))
+        if len(groups) == 1 and not self.multi_label:
+            raise OnwardError(f"{path} puts every label in one group. It takes two or more.")
+        return replace(self, groups=groups)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.groups or self.labels)
+
     def targets(self, column: LabelColumn) -> Targets:
         """A class id per row, or for multi-label a boolean table of rows by classes."""
-        at_commas = self.multi_label or not any("," in name for name in self.names)
-        rows = _split_cells(column, self.names, at_commas)
-        ids = [{self._id(label, column, row) for label in labels} for row, labels in enumerate(rows)]
+        at_commas = self.multi_label or not any("," in name for name in self.labels)
+        ids = [
+            {self._id(label, partial(column.where, row)) for label in labels}
+            for row, labels in enumerate(_split_cells(column, self.labels, at_commas))
+        ]
+        if self.groups:
+            home = {label: index for index, group in enumerate(self.groups.values()) for label in group}
+            ids = [{home[label] for label in present} for present in ids]
         if self.multi_label:
             table = np.zeros((len(ids), len(self.names)), dtype=np.bool_)
             for row, present in enumerate(ids):
@@ -80,29 +112,29 @@ class Classes:
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        """Every spelling that stands for a class. Later entries win."""
+        """Every spelling that stands for a label. Later entries win."""
         ids: dict[str, int] = {}
         # Where the names are numbers themselves (1 to 5 stars), a number cannot also be a line number.
-        if self.file and not any(_WHOLE_NUMBER.fullmatch(name) for name in self.names):
-            ids |= {str(index): index for index in range(len(self.names))}
-        if len(self.names) == 2 and (self.file or self.names == ["0", "1"]):
+        if self.file and not any(_WHOLE_NUMBER.fullmatch(name) for name in self.labels):
+            ids |= {str(index): index for index in range(len(self.labels))}
+        if len(self.labels) == 2 and (self.file or self.labels == ["0", "1"]):
             ids |= {"false": 0, "true": 1}
-        ids |= {name.casefold(): index for index, name in enumerate(self.names)}
-        return ids | {name: index for index, name in enumerate(self.names)}
+        ids |= {name.casefold(): index for index, name in enumerate(self.labels)}
+        return ids | {name: index for index, name in enumerate(self.labels)}
 
-    def _id(self, label: str, column: LabelColumn, row: int) -> int:
+    def _id(self, label: str, where: Callable[[], str]) -> int:
         for spelling in (label, label.casefold()):
             if spelling in self._ids:
                 return self._ids[spelling]
-        hint = suggestion(label, self.names)
+        hint = suggestion(label, self.labels)
         if self.file is None:
             raise OnwardError(
-                f"{column.where(row)}: the label {label!r} is not in the training data. {hint} "
+                f"{where()}: the label {label!r} is not in the training data. {hint} "
                 "If it is a class of its own, list all classes in a file and give it as task.labels."
             )
-        if _WHOLE_NUMBER.fullmatch(label) and "0" in self._ids and "0" not in self.names:
-            hint = f"Its lines are numbered from 0 to {len(self.names) - 1}."
-        raise OnwardError(f"{column.where(row)}: the label {label!r} is not in {self.file}. {hint}")
+        if _WHOLE_NUMBER.fullmatch(label) and "0" in self._ids and "0" not in self.labels:
+            hint = f"Its lines are numbered from 0 to {len(self.labels) - 1}."
+        raise OnwardError(f"{where()}: the label {label!r} is not in {self.file}. {hint}")
 
 
 def _read_names(file: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """The loss of each example, and what the training set's class counts add to it."""
 
+from functools import lru_cache
 from typing import Literal
 
 import torch
@@ -18,6 +19,13 @@ def class_weights(kind: Weighting, counts: Tensor) -> Tensor | None:
     return torch.where(counts > 0, counts.sum() / (len(counts) * counts), 1.0)
 
 
+@lru_cache(maxsize=8)
+def class_weights_on(device: torch.device, kind: Weighting, counts: tuple[float, ...]) -> Tensor | None:
+    """Remembered, because a copy to a GPU makes the host wait for all the work queued there."""
+    weights = class_weights(kind, torch.tensor(counts, dtype=torch.float32))
+    return None if weights is None else weights.to(device)
+
+
 def log_odds(counts: Tensor, examples: int) -> Tensor:
     """Half an example on each side keeps a class finite that is never or always present."""
     return torch.log((counts + 0.5) / (examples - counts + 0.5))
@@ -25,8 +33,6 @@ def log_odds(counts: Tensor, examples: int) -> Tensor:
 
 def example_losses(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
     """Targets are class ids (single-label) or a boolean table of examples by classes (multi-label)."""
-    if weights is not None:
-        weights = weights.to(logits)
     if targets.ndim == 1:
         return functional.cross_entropy(logits, targets, weights, reduction="none")
     cells = functional.binary_cross_entropy_with_logits(logits, targets.to(logits), weights, reduction="none")

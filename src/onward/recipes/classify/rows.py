@@ -10,6 +10,7 @@ from typing import Any
 from onward.errors import OnwardError
 from onward.recipes.classify.labels import LabelColumn
 from onward.recipes.tables import Table, read_table
+from onward.recipes.tables.files import read_lines
 
 Column = str | int
 
@@ -23,17 +24,40 @@ class Rows:
 
 def read_rows(path: Path, text: Sequence[Column], label: Column, **layout: Any) -> Rows:
     """`layout` holds the options of `read_table`."""
-    settings = ["task.text"] if len(text) == 1 else ["task.text[0]", "task.text[1]"]
-    columns = {**dict(zip(settings, text, strict=True)), "task.label": label}
+    columns = {**_by_setting(text), "task.label": label}
     are_defaults = list(columns.values()) == ["text", "label"]
     table = read_table(path, columns, headerless=_text_then_label_numbers if are_defaults else None, **layout)
     *text_cells, label_cells = table.columns
-    texts = [[_text(cell, table, row) for row, cell in enumerate(cells)] for cells in text_cells]
+    texts = _texts(text_cells, table)
     for row, parts in enumerate(zip(*texts, strict=True)):
         # One half of a pair may be empty: not every text has a context.
         if not any(part.strip() for part in parts):
             raise OnwardError(f"{table.where(row)}: the text is empty. Fill it in or remove the row.")
     return Rows(texts, LabelColumn(path, label_cells, table.where))
+
+
+def read_texts(path: Path, text: Sequence[Column], **layout: Any) -> list[list[str]]:
+    """The texts to predict for. An empty one is kept, so that the answers line up with the file's rows."""
+    if len(text) == 1 and path.name.lower().removesuffix(".gz").endswith(".txt"):
+        lines = "".join(read_lines(path, layout["encoding"])).rstrip().split("\n")
+        is_table = any(mark in lines[0] for mark in ("\t", layout["separator"] or "\t"))
+        if any(lines) and not is_table:
+            return [lines]
+
+    def first_column(first_row: list[str]) -> tuple[int] | None:
+        is_alone = layout["header"] is False and len(first_row) == 1
+        return (0,) if len(text) == 1 and (is_alone or _text_then_label_numbers(first_row)) else None
+
+    table = read_table(path, _by_setting(text), headerless=first_column, **layout)
+    return _texts(table.columns, table)
+
+
+def _by_setting(text: Sequence[Column]) -> dict[str, Column]:
+    return dict(zip(["task.text"] if len(text) == 1 else ["task.text[0]", "task.text[1]"], text, strict=True))
+
+
+def _texts(columns: list[list[Any]], table: Table) -> list[list[str]]:
+    return [[_text(cell, table, row) for row, cell in enumerate(cells)] for cells in columns]
 
 
 def _text_then_label_numbers(first_row: list[str]) -> tuple[int, int] | None:

@@ -3,41 +3,59 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, compress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import torch
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 
 from onward.errors import OnwardError
 from onward.recipes.classify import losses
-from onward.recipes.classify.encoder import Encoder
-from onward.recipes.classify.examples import Example, Examples, pad_batch
-from onward.recipes.classify.labels import Classes
-from onward.recipes.classify.rows import Column, Rows, read_rows
+from onward.recipes.classify.encoder import Encoder, logits_and_embedding
+from onward.recipes.classify.examples import Example, Examples, Tokens, pad_batch
+from onward.recipes.classify.labels import Classes, Targets
+from onward.recipes.classify.lstm import Context, LstmClassifier, LstmSettings
+from onward.recipes.classify.rows import Column, read_rows, read_texts
+from onward.recipes.classify.words import WordVectors
 from onward.recipes.scores import multi_label_scores, single_label_scores
 from onward.training.task import Loss, Task
 
 # How the files are read is no part of a run's identity: the data's fingerprint covers the effect.
 _READING = {"operational": True}
+# Not at the top of the export, where from_pretrained would take the LSTM's weights for a broken encoder's.
+_LSTM_ENCODER = "encoder"
+
+Source = Encoder | WordVectors
+
+
+def _switch(value: Any) -> Any:
+    """`task.lstm=true` stands for the default sizes."""
+    return ({} if value else None) if isinstance(value, bool) else value
 
 
 @dataclass
 class Classify(Task):
-    """Fine-tune a pretrained encoder to give a text, or a pair of texts, one label or several."""
+    """Give a text, or a pair of texts, one label or several, with a pretrained encoder or word vectors."""
 
     train: Path
     valid: Path | None = None
     test: Path | None = None
     pretrained: str = field(default="distilbert/distilbert-base-uncased", metadata={"setting": "model"})
+    vectors: Path | None = None
+    lstm: Annotated[LstmSettings | None, BeforeValidator(_switch)] = None
     text: Column | list[Column] = field(default="text", metadata=_READING)
+    context: Context = "joined"
     label: Column = field(default="label", metadata=_READING)
     labels: Path | None = None
+    groups: Path | None = None
     multi_label: bool | None = None
     class_weights: losses.Weighting = "none"
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.3
     max_length: Annotated[int, Field(gt=0)] | None = None
+    per_class: bool = False
+    embeddings: bool = field(default=False, metadata={"operational": True})
     header: bool | None = field(default=None, metadata=_READING)
     separator: str | None = field(default=None, metadata=_READING)
     quoted: bool | None = field(default=None, metadata=_READING)
@@ -59,68 +77,145 @@ class Classify(Task):
             raise OnwardError(f"task.text and task.label both name the column {self.label!r}. Change one.")
         if Path(self.pretrained).is_dir():
             self.pretrained = str(Path(self.pretrained).absolute())
+        if (lstm := _switch(self.lstm)) is not None or self.vectors:  # word vectors have no other head
+            lstm = LstmSettings.model_validate(lstm or {})
+        self.lstm = lstm
+        if self.context != "joined" and (len(self._text_columns) != 2 or not self.lstm):
+            raise OnwardError(
+                f"task.context is {self.context}, which needs the LSTM head and two columns. "
+                "Set task.lstm=true and task.text=[CONTEXT,TEXT]."
+            )
+        self._reopened: tuple[Classes, Source] | None = None
 
     def data(self, split: str) -> Examples | None:
         if split == "train":
-            return self._training[1]
-        path = {"valid": self.valid, "test": self.test}[split]
-        return self._examples(self._read(path), self._classes) if path else None
+            return self._training[2]
+        if not (path := {"valid": self.valid, "test": self.test}[split]):
+            return None
+        rows = read_rows(Path(path), self._text_columns, self.label, **self._layout)
+        return self._examples(rows.texts, self._classes.targets(rows.labels), self._classes, self._source)
+
+    def inputs(self, path: Path) -> Examples:
+        texts = read_texts(Path(path), self._text_columns, **self._layout)
+        return self._examples(texts, None, self._classes, self._source)
 
     def lengths(self, dataset: Examples) -> Sequence[int]:
         lengths: list[int] = dataset.lengths.tolist()
         return lengths
 
-    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
-        tokenizer = self._encoder.tokenizer
-        return pad_batch(examples, tokenizer.pad_token_id, tokenizer.padding_side)
+    def collate(self, examples: list[Example]) -> dict[str, Any]:
+        pad_id, side = self._source.padding
+        return pad_batch(examples, pad_id, "right" if self.lstm else side)
 
-    def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Loss:
+    def model(self) -> nn.Module:
+        classes, source = self._classes, self._source
+        bias = torch.zeros(len(classes.names))
+        if classes.multi_label and not self._reopened:
+            # From zero, the first steps would go into learning that nearly every answer is no, and that
+            # would drown what the rare classes' few examples say.
+            bias = losses.log_odds(self._counts, len(self._training[2]))
+        if self.lstm:
+            return LstmClassifier(source.network(), source.width, self.lstm, self.context, bias)
+        assert isinstance(source, Encoder)
+        return source.classifier(classes, bias)
+
+    def loss(self, model: nn.Module, batch: Mapping[str, Any]) -> Loss:
         inputs = dict(batch)
         targets = inputs.pop("labels")
         logits = model(**inputs).logits.float()
-        weights = losses.class_weights(self.class_weights, self._counts) if model.training else None
+        weights = None
+        if model.training:
+            weights = losses.class_weights_on(logits.device, self.class_weights, tuple(self._counts.tolist()))
         total = losses.example_losses(logits, targets, weights).sum()
         return Loss({"loss": total}, outputs={"logits": logits.detach(), "labels": targets})
 
     def metrics(self, outputs: Mapping[str, Tensor]) -> dict[str, float]:
-        logits, targets = outputs["logits"], outputs["labels"]
+        decided, targets, names = self._decide(outputs["logits"]), outputs["labels"], self._classes.names
         if self._classes.multi_label:
-            return multi_label_scores(logits.sigmoid() > self.threshold, targets)
-        return single_label_scores(logits.argmax(dim=1), targets, len(self._classes.names))
+            return multi_label_scores(decided, targets, names if self.per_class else ())
+        return single_label_scores(decided, targets, len(names), names if self.per_class else ())
+
+    def predict(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor | Sequence[Any]]:
+        inputs = {name: value for name, value in batch.items() if name != "labels"}
+        if self.embeddings:
+            logits, embedding = model(**inputs) if self.lstm else logits_and_embedding(model, inputs)
+        else:
+            logits = model(**inputs).logits
+        logits, names = logits.detach().float().cpu(), self._classes.names
+        decided = self._decide(logits).tolist()
+        columns: dict[str, Tensor | Sequence[Any]]
+        if self._classes.multi_label:
+            columns, chances = {"label": [list(compress(names, row)) for row in decided]}, logits.sigmoid()
+        else:
+            columns, chances = {"label": [names[index] for index in decided]}, logits.softmax(dim=1)
+        columns |= {f"p/{name}": chances[:, index] for index, name in enumerate(names)}
+        return columns | ({"embedding": embedding.detach().float()} if self.embeddings else {})
 
     def export(self, folder: Path) -> None:
-        self._encoder.export(self._classes, folder)
+        self._classes.export(folder)
+        if isinstance(self._source, WordVectors):
+            self._source.export(folder)
+        elif self.lstm:
+            self._source.export(folder / _LSTM_ENCODER)
+        else:
+            self._source.export(folder, self._classes)
 
-    def model(self) -> nn.Module:
-        bias = torch.zeros_like(self._counts)
-        if self._classes.multi_label:
-            # From zero, the first steps would go into learning that nearly every answer is no, and that
-            # would drown what the rare classes' few examples say.
-            bias = losses.log_odds(self._counts, len(self._training[1]))
-        return self._encoder.classifier(self._classes, bias)
+    def reopen(self, folder: Path) -> None:
+        try:
+            classes = Classes.reopen(folder)
+            words = WordVectors.reopen(folder, self.max_length) if self.vectors else None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise OnwardError(
+                f"The classes or the words that were saved with the model cannot be read: {error}. "
+                "Resume the run, which writes them again, and export it anew."
+            ) from error
+        name = str(folder / _LSTM_ENCODER if self.lstm else folder)
+        self._reopened = classes, words or Encoder(name, self.max_length, self._is_pair, is_pretrained=False)
 
-    def _read(self, path: Path) -> Rows:
-        layout = {name: getattr(self, name) for name in ("header", "separator", "quoted", "encoding")}
-        return read_rows(Path(path), self._text_columns, self.label, **layout)
+    def _decide(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() > self.threshold if self._classes.multi_label else logits.argmax(dim=1)
 
-    def _examples(self, rows: Rows, classes: Classes) -> Examples:
-        targets = classes.targets(rows.labels)  # first, so that a bad label is told before any download
-        return Examples(self._encoder.tokens(rows.texts), targets, len(classes.names))
+    def _examples(
+        self, texts: list[list[str]], targets: Targets | None, classes: Classes, source: Source
+    ) -> Examples:
+        is_apart = self.context != "joined"
+        context = Tokens(source.tokens(texts[:1])) if is_apart else None
+        text = Tokens(source.tokens(texts[1:] if is_apart else texts))
+        vectors = source.fingerprint if isinstance(source, WordVectors) else None
+        return Examples(text, context, targets, len(classes.names), vectors)
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self.pretrained, self.max_length, pairs=len(self._text_columns) == 2)
-
-    @cached_property
-    def _training(self) -> tuple[Classes, Examples]:
-        rows = self._read(self.train)
+    def _training(self) -> tuple[Classes, Source, Examples]:
+        rows = read_rows(Path(self.train), self._text_columns, self.label, **self._layout)
         classes = Classes.find(rows.labels, Path(self.labels) if self.labels else None, self.multi_label)
-        return classes, self._examples(rows, classes)
+        if self.groups:
+            classes = classes.grouped(Path(self.groups))
+        targets = classes.targets(rows.labels)  # first, so that a bad label is told before any download
+        source = (
+            WordVectors.read(Path(self.vectors), chain(*rows.texts), self.max_length)
+            if self.vectors
+            else Encoder(self.pretrained, self.max_length, self._is_pair)
+        )
+        return classes, source, self._examples(rows.texts, targets, classes, source)
 
     @property
     def _classes(self) -> Classes:
-        return self._training[0]
+        return (self._reopened or self._training)[0]
+
+    @property
+    def _source(self) -> Source:
+        return (self._reopened or self._training)[1]
+
+    @property
+    def _is_pair(self) -> bool:
+        return len(self._text_columns) == 2 and self.context == "joined"
+
+    @property
+    def _layout(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("header", "separator", "quoted", "encoding")}
 
     @cached_property
     def _counts(self) -> Tensor:
-        return torch.tensor(self._classes.counts(self._training[1].targets), dtype=torch.float32)
+        classes, _, examples = self._training
+        assert examples.targets is not None
+        return torch.tensor(classes.counts(examples.targets), dtype=torch.float32)
