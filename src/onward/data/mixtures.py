@@ -1,13 +1,18 @@
-"""Several data sets as one, in fixed proportions. Each is gone through whole before any of it repeats."""
+"""Several data sets as one, in fixed proportions. Each is gone through whole before any of it repeats.
+
+Which example comes when is part of the run folder's format: tests pin it.
+"""
 
 import math
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import accumulate
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from onward import seeds
@@ -16,100 +21,158 @@ from onward.data.plan import at_least, fingerprint, size_of
 from onward.data.streams import Cursor, is_stream
 from onward.errors import OnwardError
 
+# Draws are turned into indices in blocks, since a NumPy call for each would cost more than most examples.
+_BLOCK = 1024
+
 
 def mix(datasets: Sequence[Any], weights: Sequence[float], size: int | None = None) -> Any:
     """Training data that draws on `datasets` in proportion to `weights`.
 
     An epoch has `size` examples, by default as many as all have together. If any is a stream, so is the
-    mixture, and it never ends.
+    mixture, and without a size it never ends.
     """
-    is_each_positive = all(isinstance(weight, Real) and 0 < weight < math.inf for weight in weights)
-    if not (isinstance(datasets, list | tuple) and 0 < len(datasets) == len(weights) and is_each_positive):
-        raise OnwardError(f"mix() takes a list of data sets and a positive weight for each, not {weights!r}.")
-    exact = [Fraction(float(weight)) for weight in weights]
-    shares = [weight / sum(exact) for weight in exact]
-    if not any(map(is_stream, datasets)):
-        return _IndexedMixture(datasets, shares, at_least(1, "size", size))
-    if size is not None:
-        raise OnwardError("A mixture with a stream has no epochs, and so no size. Give the run steps=.")
-    return _StreamMixture(datasets, shares)
+    if not (isinstance(datasets, list | tuple) and datasets):
+        raise OnwardError("mix() takes a list of one or more data sets, and a list of their weights.")
+    numbers = weights.tolist() if hasattr(weights, "tolist") else weights
+    is_one_each = isinstance(numbers, list | tuple) and len(numbers) == len(datasets)
+    if not (is_one_each and all(isinstance(w, Real) and 0 < float(w) < math.inf for w in numbers)):
+        raise OnwardError(
+            f"mix() takes a positive weight for each of its {len(datasets)} data sets, not {weights!r}."
+        )
+    streams = [id(dataset) for dataset in datasets if is_stream(dataset)]
+    if len(set(streams)) < len(streams):
+        raise OnwardError("mix() was given the same stream twice. Give it once, with the weights added.")
+    exact = [Fraction(float(weight)) for weight in numbers]
+    # Rounded, so that 1:2 and 0.1:0.2 are the same mixture.
+    shares = [float(f"{float(weight / sum(exact)):.12g}") for weight in exact]
+    return (StreamMixture if streams else IndexedMixture)(datasets, shares, at_least(1, "size", size), ())
 
 
 class _Mixture:
-    def __init__(self, datasets: Sequence[Any], shares: list[Fraction]) -> None:
-        self._datasets = list(datasets)
+    def __init__(
+        self, datasets: Sequence[Any], shares: list[float], size: int | None, key: tuple[int, ...]
+    ) -> None:
+        self.size = size
+        self.proportions = ":".join(f"{share:.12g}" for share in shares)
+        self._shares = shares
+        self._key = key
+        # A mixture inside is built again with a key of its own, so that no two data sets share a seed.
+        self._datasets: list[Any] = [
+            type(part)(part._datasets, part._shares, part.size, (*key, number))
+            if isinstance(part, _Mixture)
+            else part
+            for number, part in enumerate(datasets)
+        ]
         self._sizes = {
             number: size_of(dataset, f"Data set {number} of the mixture")
             for number, dataset in enumerate(datasets)
             if not is_stream(dataset)
         }
-        parts = [
-            (fingerprint(dataset), f"{float(share):.12g}")
-            for dataset, share in zip(datasets, shares, strict=True)
-        ]
+        parts = [(fingerprint(d), d.proportions if isinstance(d, _Mixture) else None) for d in datasets]
         self.fingerprint = f"mixture {xxhash.xxh3_64_hexdigest(ascii(parts).encode())}"
 
-    def _drawn(self, number: int, draw: int) -> Any:
-        """What an indexed data set gives when it is asked for the `draw`-th time in the run."""
-        seed = int.from_bytes(seeds.entropy((seeds.current_seed(), "mixture", number), 8), "little")
-        epoch, position = divmod(draw, self._sizes[number])
-        (index,) = Order(self._sizes[number], seed, True, None).take(epoch, position, position + 1)
-        return self._datasets[number][int(index)]
+    def _order(self, number: int) -> Order:
+        key: tuple[int | str, ...] = (seeds.current_seed(), "mixture", *self._key, number)
+        return Order(self._sizes[number], int.from_bytes(seeds.entropy(key, 8), "little"), True, None)
+
+    def _fetch(self, number: int, passes: int, indices: list[int]) -> list[Any]:
+        dataset = self._datasets[number]
+        if isinstance(dataset, IndexedMixture):  # whose epochs are this mixture's passes through it
+            return dataset.in_epoch(passes, indices)
+        fetch_many = getattr(dataset, "__getitems__", None)
+        return list(fetch_many(indices)) if fetch_many else [dataset[index] for index in indices]
 
 
-class _IndexedMixture(_Mixture):
+class IndexedMixture(_Mixture):
     """Each data set has a run of the indices, which the run's own shuffle then mixes."""
 
-    def __init__(self, datasets: Sequence[Any], shares: list[Fraction], size: int | None) -> None:
-        super().__init__(datasets, shares)
+    def __init__(
+        self, datasets: Sequence[Any], shares: list[float], size: int | None, key: tuple[int, ...]
+    ) -> None:
+        super().__init__(datasets, shares, size, key)
         size = size or sum(self._sizes.values())
-        self._starts = [round(size * share) for share in accumulate(shares, initial=Fraction())]
+        sums = list(accumulate(map(Fraction, shares), initial=Fraction()))
+        self._starts = [round(size * part / sums[-1]) for part in sums]
         if len(set(self._starts)) < len(self._starts):
             raise OnwardError(f"An epoch of {size} examples has no room for the smallest weight. Raise size.")
-        self.fingerprint += f" of {size}"
+        self.fingerprint += f" of {size} at {self.proportions}"
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        if not 0 <= index < len(self):
-            raise IndexError(index)
-        number = bisect_right(self._starts, index) - 1
-        start, stop = self._starts[number : number + 2]
-        return self._drawn(number, seeds.now().epoch * (stop - start) + index - start)
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        return self.in_epoch(seeds.now().epoch, indices)
+
+    def in_epoch(self, epoch: int, indices: Sequence[int]) -> list[Any]:
+        wanted: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
+        for slot, index in enumerate(map(int, indices)):
+            if not 0 <= index < self._starts[-1]:
+                raise IndexError(index)
+            number = bisect_right(self._starts, index) - 1
+            start, stop = self._starts[number : number + 2]
+            passes, position = divmod(epoch * (stop - start) + index - start, self._sizes[number])
+            wanted[number, passes][slot] = position
+        rows: dict[int, Any] = {}
+        for (number, passes), positions in wanted.items():
+            drawn = self._order(number).at(passes, np.array(list(positions.values())))
+            rows.update(zip(positions, self._fetch(number, passes, drawn.tolist()), strict=True))
+        return [rows[slot] for slot in range(len(rows))]
 
 
-class _StreamMixture(_Mixture):
+class StreamMixture(_Mixture):
     """The next example comes from whichever data set is furthest behind its share."""
 
-    def __init__(self, datasets: Sequence[Any], shares: list[Fraction]) -> None:
-        super().__init__(datasets, shares)
-        self._shares = [float(share) for share in shares]
-        self._draws = [0] * len(shares)
-        streams = [number for number in range(len(shares)) if number not in self._sizes]
-        self._cursors = {number: Cursor(datasets[number], (number,)) for number in streams}
-        self._places = dict.fromkeys(streams, (0, 0))  # pass and offset
+    def __init__(
+        self, datasets: Sequence[Any], shares: list[float], size: int | None, key: tuple[int, ...]
+    ) -> None:
+        super().__init__(datasets, shares, size, key)
+        self.fingerprint += f" of {size}" if size else ""
+        self._epoch = self._given = 0  # examples of this epoch
+        self._draws = [0] * len(shares)  # since the weights were set
+        self._places = [(0, 0)] * len(shares)  # pass and offset
+        self._cursors = {
+            number: Cursor(dataset, (*key, number))
+            for number, dataset in enumerate(self._datasets)
+            if number not in self._sizes
+        }
+        self._blocks: dict[int, tuple[tuple[int, int, int], list[int]]] = {}
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._given = epoch, 0
 
     def __iter__(self) -> Iterator[Any]:
-        while True:
+        while self.size is None or self._given < self.size:
             total = sum(self._draws) + 1
-            number = max(range(len(self._draws)), key=lambda n: total * self._shares[n] - self._draws[n])
-            row = (
-                self._streamed(number)
-                if number in self._cursors
-                else self._drawn(number, self._draws[number])
-            )
+            owed = [total * share - draws for share, draws in zip(self._shares, self._draws, strict=True)]
+            number = owed.index(max(owed))
+            row = self._streamed(number) if number in self._cursors else self._indexed(number)
             self._draws[number] += 1
+            self._given += 1
             yield row
+        self._given = 0
 
     def state_dict(self) -> dict[str, Any]:
-        states = {number: cursor.state() for number, cursor in self._cursors.items()}
-        return {"draws": list(self._draws), "places": dict(self._places), "states": states}
+        return {
+            "epoch": self._epoch,
+            "given": self._given,
+            "proportions": self.proportions,
+            "draws": list(self._draws),
+            "places": list(self._places),
+            "streams": {number: cursor.state() for number, cursor in self._cursors.items()},
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._draws, self._places = list(state["draws"]), dict(state["places"])
         for number, cursor in self._cursors.items():
-            cursor.resume(state["states"][number])
+            if self._places[number] != state["places"][number]:  # or a `break` would cost a search for it
+                cursor.resume(state["streams"][number])
+        self._epoch, self._given, self._places = state["epoch"], state["given"], list(state["places"])
+        # New weights hold from here on. They do not make up for the past.
+        is_reweighted = state["proportions"] != self.proportions
+        self._draws = [0 if is_reweighted else draws for draws in state["draws"]]
 
     def _streamed(self, number: int) -> Any:
         passes, offset = self._places[number]
@@ -117,3 +180,13 @@ class _StreamMixture(_Mixture):
             passes, offset = passes + 1, 0
         self._places[number] = passes, offset + 1
         return rows[0]
+
+    def _indexed(self, number: int) -> Any:
+        passes, offset = self._places[number]
+        start = offset - offset % _BLOCK
+        label = seeds.current_seed(), passes, start
+        if number not in self._blocks or self._blocks[number][0] != label:
+            self._blocks[number] = label, self._order(number).take(passes, start, start + _BLOCK).tolist()
+        (row,) = self._fetch(number, passes, [self._blocks[number][1][offset - start]])
+        self._places[number] = (passes, offset + 1) if offset + 1 < self._sizes[number] else (passes + 1, 0)
+        return row

@@ -4,6 +4,8 @@ Only integer hashing is used, because NumPy does not promise that its samplers s
 versions. The order is part of the run folder's format: tests pin it.
 """
 
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,7 +30,11 @@ class Order:
 
     def take(self, epoch: int, start: int, stop: int) -> Indices:
         """The examples at positions `start` up to `stop` of an epoch."""
-        positions = np.arange(start, stop, dtype=np.uint64)
+        return self.at(epoch, np.arange(start, min(stop, self.size)))
+
+    def at(self, epoch: int, places: Indices) -> Indices:
+        """The examples at any positions of an epoch."""
+        positions = places.astype(np.uint64)
         if self._cumulative is not None:
             (key,) = _keys(1, self.seed, "draw", epoch)
             uniform = (_hashed(positions, key) >> np.uint64(11)) * 2.0**-53
@@ -37,13 +43,18 @@ class Order:
         if not self.shuffle:
             return positions.astype(np.int64)
         if self.size <= _SORTED_UP_TO:
-            return permutation(self.size, self.seed, "shuffle", epoch)[start:stop]
+            return _small_shuffle(self.size, self.seed, epoch)[places]
         return _feistel(positions, self.size, _keys(_ROUNDS, self.seed, "shuffle", epoch))
 
 
 def permutation(size: int, seed: int, purpose: str, epoch: int) -> Indices:
     (key,) = _keys(1, seed, purpose, epoch)
     return np.argsort(_hashed(np.arange(size, dtype=np.uint64), key), kind="stable")
+
+
+@lru_cache(maxsize=256)  # a mixture asks for a few examples of each of its data sets at every step
+def _small_shuffle(size: int, seed: int, epoch: int) -> Indices:
+    return permutation(size, seed, "shuffle", epoch)
 
 
 def _feistel(positions: Words, size: int, keys: Words) -> Indices:

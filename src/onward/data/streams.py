@@ -1,10 +1,16 @@
 """Data that can only be read in order. Its place is its own `state_dict`, or else a count to read past."""
 
 import copy
+import inspect
 import warnings
-from itertools import islice, pairwise
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from onward import seeds
@@ -15,86 +21,188 @@ _PROTOCOL = ("state_dict", "load_state_dict")
 
 def is_stream(dataset: Any) -> bool:
     is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    can_be_one = hasattr(dataset, "__iter__") and not isinstance(dataset, DataLoader | set | frozenset)
+    can_be_one = hasattr(dataset, "__iter__") and not isinstance(dataset, DataLoader | set | frozenset | type)
     # A stream of torch's may have a length, and inherits a __getitem__ that only raises.
     return isinstance(dataset, IterableDataset) or (can_be_one and not is_indexed)
 
 
 class Cursor:
-    """Reads a stream, one pass after another. The global generators are seeded by the place in it."""
+    """Reads a stream, one pass after another. The global generators are seeded by the place in it.
 
-    def __init__(self, stream: Any, key: tuple[int, ...] = ()) -> None:
+    `key` sets a stream apart from the run's training data, which has none and is read once a step.
+    """
+
+    def __init__(self, stream: Any, key: tuple[int, ...] = (), seed: int | None = None) -> None:
         self._stream = stream
+        self._name = f"The stream {type(stream).__name__}"
         self._key = key
-        self._rows: Any = None
-        self._pass = -1
-        self._saved: dict[str, Any] | None = None
+        self._seed = seed
         self._has_state = _is_stateful(stream) and not _forgets_its_buffer(stream)
+        self._saved: dict[str, Any] | None = None
+        self._pass: int | None = None
+        self._rows: Any = None  # None too once the pass has ended: some iterators would start over
+        self._sizes: list[tuple[int, int]] = []  # from which offset on this pass was read how many at a time
+        if getattr(getattr(stream, "_distributed", None), "world_size", 1) > 1:
+            raise OnwardError(
+                f"{self._name} is split by node. Give every process the whole stream: Onward shares out "
+                "each batch."
+            )
 
     def resume(self, state: dict[str, Any] | None) -> None:
-        self._rows, self._saved = None, state
+        self._pass, self._rows, self._sizes, self._saved = None, None, [], state
 
-    def state(self) -> dict[str, Any] | None:
+    def state(self) -> dict[str, Any]:
         if self._saved is not None:  # some streams report a loaded state only once they have been read
             return self._saved
-        holders = {"stream": self._stream} if self._has_state else {}
+        state: dict[str, Any] = {"sizes": list(self._sizes)}
+        if self._has_state:
+            state["stream"] = _without_leftovers(self._stream.state_dict())
         if self._rows is not self._stream and _is_stateful(self._rows):
-            holders["iterator"] = self._rows
-        return {name: holder.state_dict() for name, holder in holders.items()} or None
+            state["iterator"] = self._rows.state_dict()
+        return state
 
     def read(self, number: int, offset: int, count: int) -> list[Any]:
         """Rows from `offset` on in pass `number`. Fewer than `count` end the pass."""
-        is_resumed = self._saved is not None
-        if self._rows is None or number != self._pass:
-            self._open(number, offset, count)
-        rows = self._next(offset, count)
-        if not rows and not offset and is_resumed:  # what was loaded was the end of the pass before
-            self._open(number, offset, count)
-            rows = self._next(offset, count)
-        if not rows and not offset:
-            cure = (
-                "Check its source." if not number else "Give one that can be iterated again, not a generator."
-            )
-            raise OnwardError(
-                f"The stream {type(self._stream).__name__} is empty in pass {number + 1}. {cure}"
-            )
-        return rows
+        if number != self._pass:
+            # Copied, because the stream will go on to change what it is given.
+            saved, self._saved, self._pass = copy.deepcopy(self._saved) or {}, None, number
+            if not (offset and saved.get("sizes")):  # data that was changed in mid-epoch begins too
+                return self._begin(number, offset, count, saved)
+            self._find_place(number, offset, saved)
+        if self._rows is None:
+            return []
+        if self._sizes[-1][1] != count:
+            self._sizes.append((offset, count))
+        return self._next(number, offset, count)
 
-    def _open(self, number: int, offset: int, count: int) -> None:
-        saved, self._saved, self._pass = copy.deepcopy(self._saved) or {}, None, number
-        seeds.seed_globals(seeds.current_seed(), "open stream", *self._key, number)
+    def break_off(self) -> None:
+        """Leave the stream as a restart would, since many begin a pass differently when just loaded."""
+        rows, self._rows = self._rows, None
+        if inspect.isgenerator(rows) and rows is not self._stream:
+            rows.close()
+        if rows is not None and self._has_state:
+            self._stream.load_state_dict(copy.deepcopy(self._stream.state_dict()))
+
+    def _begin(self, number: int, offset: int, count: int, saved: dict[str, Any]) -> list[Any]:
+        stream = self._stream
+        if number and inspect.isgenerator(stream) and inspect.getgeneratorstate(stream) != "GEN_CREATED":
+            raise self._used_up(number)
+        self._sizes = [(offset, count)]
+        is_loaded = self._has_state and "stream" in saved and not _same(saved["stream"], stream.state_dict())
+        if is_loaded:  # before set_epoch, since this state is of the pass before
+            stream.load_state_dict(copy.deepcopy(saved["stream"]))
+        for is_first_try in (True, False):  # the stream may still stand at the end of that pass
+            self._set_pass(number)
+            self._rows = iter(stream)
+            if rows := self._next(number, offset, count):
+                return rows
+            is_on_its_own = is_first_try and is_loaded and not hasattr(stream, "set_epoch")
+            if is_on_its_own and not _same(saved["stream"], stream.state_dict()):
+                _warn(
+                    f"{self._name} ended its last pass a second time after load_state_dict(), which changed "
+                    "its state, so this run may differ from an undisturbed one. Where the stream counts "
+                    "a pass as done, have it reset its position too."
+                )
+        raise self._used_up(number) if number else OnwardError(f"{self._name} is empty. Check its source.")
+
+    def _find_place(self, number: int, offset: int, saved: dict[str, Any]) -> None:
+        stream, is_loaded = self._stream, self._has_state and "stream" in saved
+        self._sizes = saved["sizes"]
+        self._set_pass(number)
+        if is_loaded:
+            stream.load_state_dict(copy.deepcopy(saved["stream"]))
+        self._rows = rows = iter(stream)
+        # Making an iterator may have reset the stream, or drawn from its generator.
+        if is_loaded and _is_stateful(rows) and not _same(saved["stream"], stream.state_dict()):
+            stream.load_state_dict(saved["stream"])
+        if "iterator" in saved and _is_stateful(rows):
+            rows.load_state_dict(saved["iterator"])
+        elif not is_loaded:
+            self._read_past(number, offset)
+
+    def _read_past(self, number: int, offset: int) -> None:
+        """In the same portions as the first time, so that the stream draws the same random numbers."""
+        lack = "does not save its shuffle buffer" if _is_stateful(self._stream) else "has no state_dict()"
+        done = offset - self._sizes[0][0]
+        _warn(
+            f"{self._name} {'had no state_dict() when it was saved' if self._has_state else lack}, so "
+            f"{done:,} examples are read again to find its place. That takes as long as reading them did "
+            "the first time."
+        )
+        spans = [
+            range(start, stop, size) for (start, size), (stop, _) in pairwise([*self._sizes, (offset, 0)])
+        ]
+        now = seeds.now()
+        reads = ((start, span.step) for span in spans for start in span)
+        for step, (start, count) in enumerate(reads, now.step - sum(map(len, spans))):
+            if not self._key:
+                seeds.set_now(seeds.Moment(step, now.epoch))
+            if len(self._next(number, start, count)) < count:
+                raise OnwardError(
+                    f"{self._name} ends before example {done:,}, where the run stands. Give the same data "
+                    "as before."
+                )
+        seeds.set_now(now)
+
+    def _set_pass(self, number: int) -> None:
+        self._seed_globals("open stream", number)
         if hasattr(self._stream, "set_epoch"):
             self._stream.set_epoch(number)
-        if "stream" in saved:
-            self._stream.load_state_dict(saved["stream"])
-        self._rows = iter(self._stream)
-        if offset and "iterator" in saved:
-            self._rows.load_state_dict(saved["iterator"])
-        elif offset and not saved:
-            self._read_past(offset, count)
 
-    def _read_past(self, offset: int, count: int) -> None:
-        lack = "does not save its shuffle buffer" if _is_stateful(self._stream) else "has no state_dict()"
-        warnings.warn(
-            f"The stream {type(self._stream).__name__} {lack}, so {offset:,} examples are read again "
-            "to find its place. That takes as long as it did the first time.",
-            OnwardWarning,
-            stacklevel=1,
+    def _next(self, number: int, offset: int, count: int) -> list[Any]:
+        self._seed_globals("read stream", number, offset)
+        # islice would call iter() on it, and a stream that is its own iterator may take that for a new pass.
+        rows: list[Any] = []
+        with suppress(StopIteration):
+            while len(rows) < count:
+                rows.append(next(self._rows))
+        if len(rows) < count:
+            self._rows = None
+        return rows
+
+    def _seed_globals(self, purpose: str, *numbers: int) -> None:
+        seed = seeds.current_seed() if self._seed is None else self._seed
+        seeds.seed_globals(seed, purpose, *self._key, *numbers)
+
+    def _used_up(self, number: int) -> OnwardError:
+        return OnwardError(
+            f"{self._name} does not start again for pass {number + 1}. Give an object whose __iter__ starts "
+            "over each time, not a generator or an iterator."
         )
-        for start, stop in pairwise([0, *range(offset % count or count, offset + 1, count)]):
-            if len(self._next(start, stop - start)) < stop - start:
-                raise OnwardError(
-                    f"The stream {type(self._stream).__name__} ends before example {offset:,}, where the run "
-                    "stands. Give the same data as before."
-                )
 
-    def _next(self, offset: int, count: int) -> list[Any]:
-        seeds.seed_globals(seeds.current_seed(), "read stream", *self._key, self._pass, offset)
-        return list(islice(self._rows, count))
+
+def _warn(message: str) -> None:
+    warnings.warn(message, OnwardWarning, stacklevel=2)
 
 
 def _is_stateful(holder: Any) -> bool:
     return all(hasattr(holder, method) for method in _PROTOCOL)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Mapping):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple | deque):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, torch.Tensor):
+        return torch.equal(a.cpu(), b.cpu())
+    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)
+
+
+def _without_leftovers(state: Any) -> Any:
+    """A Hugging Face stage that reads ahead resumes from its source's previous state. It also reports a
+    current one, which it never uses, and which differs after a resume: equal runs would look unequal."""
+    if type(state) is not dict:
+        return state
+    clean = {key: _without_leftovers(value) for key, value in state.items()}
+    if "examples_iterable" in clean and clean.get("previous_state"):
+        clean["examples_iterable"] = clean["previous_state"]
+    for sources in clean.keys() & {"ex_iterables", "previous_states"}:
+        if type(clean[sources]) is list:
+            clean[sources] = list(map(_without_leftovers, clean[sources]))
+    return clean
 
 
 def _forgets_its_buffer(stream: Any) -> bool:

@@ -4,10 +4,12 @@ Nothing is read ahead, so at a boundary the stream's state is the run's, and is 
 """
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 from onward import seeds
 from onward.data.loading import Collate, Loader, Request, one_thread
+from onward.data.mixtures import StreamMixture
 from onward.data.plan import Batching, Planned, Position, at_least, fingerprint
 from onward.data.streams import Cursor
 from onward.errors import OnwardError, OnwardWarning
@@ -26,27 +28,41 @@ class StreamFeed:
         workers: int,
     ) -> None:
         self._batch_size = stream_batch_size(batching)
+        if batching.drop_last not in (None, False, True):
+            raise OnwardError(f"drop_last must be True or False, not {batching.drop_last!r}.")
         self._drop_last = bool(batching.drop_last)
         self._seed = seed
         self._slicing = slicing
-        self._collate = collate
+        self._loader = Loader(None, collate, seed, 0)
         self._position = Position()
-        self.cursor = Cursor(stream)
+        self.cursor = Cursor(stream, seed=seed)
+        mixture = stream if isinstance(stream, StreamMixture) else None
+        self._is_endless = mixture is not None and mixture.size is None
         self.identity = {
             "data": fingerprint(stream),
             "batch_size": self._batch_size,
             "drop_last": self._drop_last,
+            # Apart from the data, so that each data set keeps its place when new weights are accepted.
+            "weights": mixture and mixture.proportions,
         }
-        if workers:
+        if at_least(0, "workers", workers):
             message = "A stream is read in the training process, so `workers` has no effect on it."
             warnings.warn(message, OnwardWarning, stacklevel=1)
 
     def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps:
+        if self._is_endless and until_step is None:
+            raise OnwardError(
+                "A mixture with a stream never ends. Give the run steps=, or give mix() a size."
+            )
         self._position = start
         while (until_epoch is None or self._position.epoch < until_epoch) and (
             until_step is None or self._position.step < until_step
         ):
-            yield Upcoming(self._position, self._read)
+            try:
+                yield Upcoming(self._position, self._read)
+            except GeneratorExit:
+                self.cursor.break_off()
+                raise
 
     def _read(self) -> tuple[Planned, Sliced] | None:
         position = self._position
@@ -69,9 +85,7 @@ class StreamFeed:
         request = Request(
             "load", position.step, moment, {i: slices[i] for i in self._slicing.own(len(slices))}
         )
-        (batches,) = Loader(dict(zip(examples, rows, strict=True)), self._collate, self._seed, 0).load(
-            [request]
-        )
+        (batches,) = replace(self._loader, dataset=dict(zip(examples, rows, strict=True))).load([request])
         return Planned(position, examples, is_last), Sliced(slices, batches)
 
 
