@@ -93,3 +93,38 @@ def test_a_weight_that_safetensors_cannot_hold_is_not_dropped_in_silence(odd):
 
     with pytest.raises(OnwardError, match=r"model\.odd is sparse or complex128"):
         export_run("run", "out", None)
+
+
+class Narrow(Toy):
+    def model(self):
+        return super().model().bfloat16()
+
+
+def test_the_moving_average_is_written_in_the_weights_own_type():
+    model = train(Narrow(), dir="run", steps=3, ema=0.9, precision="bf16").model
+    export_run("run", "out", None)
+
+    assert_holds("out/model.safetensors", model)
+
+
+def test_a_part_keeps_its_keys_and_loses_the_files_that_describe_the_whole(best):
+    export_run("run", "whole", None)
+    export_run("whole", "out", None)
+    assert Path("out/notes/classes.txt").exists()
+    Path("out/README").write_text("mine")
+
+    assert "Wrote 4 of the 9 tensors" in export_run("whole", "out", None, ["0", "*.bias"])
+
+    part = load_file("out/model.safetensors")
+    assert part.keys() == {"0.weight", "0.bias", "1.bias", "3.bias"}
+    assert all(torch.equal(tensor, best.state_dict()[key]) for key, tensor in part.items())
+    assert {path.name for path in contents("out")} == {
+        "README",
+        "export.json",
+        "model.safetensors",
+        "onward.yaml",
+    }
+    with pytest.raises(OnwardError, match="--only has 'encoder', which matches no tensor"):
+        export_run("run", "other", None, ["0", "encoder"])
+    with pytest.raises(OnwardError, match="the export that is being read"):
+        export_run("whole", "./whole", None, ["0"])

@@ -1,12 +1,16 @@
+import io
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
+from onward.record.jsonl import to_line
+from onward.tools.log_search import rows_at
 from onward.tools.status import format_status, read_status
 from processes import onward
-from runs import checkpoint, contents, saved
+from runs import checkpoint, contents, metrics, saved
 from training.toy import trained
 
 
@@ -70,3 +74,34 @@ def test_a_folder_without_runs_is_refused(runs):
 
     assert "is not a run folder" in outcome.refused()
     assert outcome.out == ""
+
+
+def test_each_checkpoint_comes_with_its_own_scores(runs):
+    status = read_status(runs / "done")
+    scores, (test,) = status["checkpoint_metrics"], metrics(runs / "done", "test")
+
+    assert {step: list(splits) for step, splits in scores.items()} == {
+        "14": ["valid", "test"],
+        "24": [],
+        "27": [],
+        "28": ["valid"],
+    }
+    assert scores["14"]["test"] == {"loss": test["loss"], "closeness": 0}
+    assert re.search(r"\n  28 valid +loss [0-9.]+  closeness -14\n", format_status(status))
+
+
+def test_a_steps_rows_are_found_without_reading_the_log():
+    class Counted(io.BytesIO):
+        lines = 0
+
+        def __next__(self):
+            self.lines += 1
+            return super().__next__()
+
+    rows = [{"step": step, "split": split} for step in range(0, 20_000, 2) for split in ("train", "valid")]
+    log = Counted(b"".join(map(to_line, rows[:9])) + b"torn\n" + b"".join(map(to_line, rows[9:])) + b'{"st')
+
+    for step in (0, 8, 9, 12_346, 19_998, 20_000):
+        assert rows_at(log, step) == [row for row in rows if row["step"] == step]
+    assert 0 < log.lines < 200
+    assert rows_at(io.BytesIO(), 0) == []

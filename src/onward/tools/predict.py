@@ -115,7 +115,7 @@ class _Prediction(Evaluation):
 
 def _length(column: Any) -> int | str:
     is_sequence = isinstance(column, Sized) and not isinstance(column, str | bytes | Mapping)
-    return len(column) if is_sequence and getattr(column, "ndim", 1) else f"one {type(column).__name__}"
+    return len(column) if is_sequence and getattr(column, "ndim", 1) > 0 else f"one {type(column).__name__}"
 
 
 class _Output:

@@ -1,0 +1,89 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+from torch import nn
+
+from onward import OnwardError, Run, load, train
+from onward.tools.average import average_run
+from onward.tools.evaluate import evaluate
+from processes import call, onward
+from runs import checkpoint, contents, manifest
+from training.toy import Toy, flip_a_bit
+
+
+def stored(step, owner):
+    """By the model's keys."""
+    nodes = manifest("run", step)["objects"][owner]["state"]["weights"]
+    tensors = load_file(checkpoint("run", step) / f"{owner}.safetensors")
+    return {key: tensors[node["$tensor"]["name"]] for key, node in nodes.items()}
+
+
+@pytest.mark.parametrize(
+    ("choice", "steps", "ema"), [({"last": 3}, [9, 12, 13], None), ({"best": 3}, [2, 4, 6], 0.9)]
+)
+def test_the_mean_is_numpys(choice, steps, ema):
+    train(Toy(peak=4), dir="run", steps=13, eval={"every": 2, "top": 3}, ema=ema)
+
+    assert f"steps {', '.join(map(str, steps))} of run" in average_run("run", "out", **choice)
+
+    sources = [stored(step, "model") | (stored(step, "ema") if ema else {}) for step in steps]
+    averaged, model = load_file("out/model.safetensors"), load("out")
+    assert averaged.keys() == sources[-1].keys()
+    assert averaged.pop("1.num_batches_tracked") == steps[-1]
+    for key, mean in averaged.items():
+        expected = np.mean([source[key] for source in sources], axis=0, dtype=np.float64).astype(np.float32)
+        assert mean.tobytes() == expected.tobytes() == model.state_dict()[key].numpy().tobytes()
+    assert json.loads(Path("out/export.json").read_text())["averaged"] == steps
+    assert evaluate("out")["loss"] != evaluate("run", which=str(steps[-1]))["loss"]
+
+
+def test_frozen_weights_that_were_left_out_are_built_again():
+    model = train(Toy(frozen=True), dir="run", steps=6, checkpoint={"leave_out_frozen": True}).model
+    average_run("run", "out", last=3)
+
+    assert torch.equal(load("out")[0].weight, model[0].weight)
+    assert torch.equal(load("run")[0].weight, model[0].weight)
+
+
+def test_a_refusal_names_the_cure_and_writes_nothing():
+    train(Toy(peak=7), dir="run", steps=9)
+    flip_a_bit(checkpoint("run", 7) / "model.safetensors")
+    before = contents(".")
+
+    for choice, message in [
+        ({}, "either --last N or --best N"),
+        ({"last": 1, "best": 1}, "either --last N or --best N"),
+        ({"last": 9}, "checkpoint.keep=9"),
+        ({"last": 2}, "does not match its checksum"),
+    ]:
+        with pytest.raises(OnwardError, match=message):
+            average_run("run", "out/deep", **choice)
+    assert "eval.top=2" in onward("average", "run", "--best", 2, "--out", "out").refused()
+    assert contents(".") == before
+    assert not Path("out").exists()
+
+
+def peak_growth():
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    average_run("small", "out", last=2)  # which pages in the code
+    before = peak()
+    average_run("large", "out", last=2)
+    return peak() - before
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
+def test_memory_holds_one_tensor_and_not_the_model():
+    tensor_bytes, count = 2**20, 64
+    for folder, size in (("small", 1), ("large", tensor_bytes // 4)):
+        with Run(folder, model=nn.ParameterList(torch.ones(size) for _ in range(count))) as run:
+            list(run.batches(steps=1))
+
+    assert call(peak_growth).ok().value < 16 * tensor_bytes
+    assert Path("out/model.safetensors").stat().st_size > count * tensor_bytes

@@ -1,0 +1,104 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from onward import OnwardError, load, train
+from onward.tools.predict import predict
+from onward.tools.predictions import Format
+from processes import command, onward, together
+from runs import contents
+from tools.using import WORDS, Words, train_words
+
+
+@pytest.fixture
+def run():
+    train_words("run")
+    Path("words.txt").rename("new.txt")
+
+
+def rows_of(path, separator=","):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file, delimiter=separator))
+
+
+def test_each_format_keeps_the_order_and_every_bit_of_the_numbers(run):
+    for out in ("a.csv", "deep/a.TSV", "a.jsonl"):
+        predict("run", "new.txt", out, overrides={"eval": {"batch_size": 1}})
+    rows = list(map(json.loads, Path("a.jsonl").read_text().splitlines()))
+    task, model = Words(), load("run")
+    task.letters = "abcd"
+
+    assert [row["word"] for row in rows] == WORDS != sorted(WORDS, key=len)
+    for row in rows:
+        expected = task.predict(model, task.collate([row["word"]]))["embedding"][0]
+        assert torch.equal(torch.tensor(row["embedding"]), expected)
+    assert rows_of("a.csv") == rows_of("deep/a.TSV", "\t")
+    assert [json.loads(row["embedding"]) for row in rows_of("a.csv")] == [row["embedding"] for row in rows]
+
+
+@pytest.mark.parametrize("streams", ["false", "true"])
+def test_the_bytes_are_the_same_on_any_number_of_processes(run, streams):
+    predict("run", "new.txt", "one.csv", overrides={"task": {"streams": streams}})
+    team = together(3, command, "predict", "run", "new.txt", "--out", "three.csv", f"task.streams={streams}")
+
+    assert team.ok().err.count("Wrote 18 rows to three.csv.") == 1
+    assert Path("three.csv").read_bytes() == Path("one.csv").read_bytes()
+    assert [row["word"] for row in rows_of("one.csv")] == WORDS
+
+
+@pytest.mark.parametrize(("file", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
+def test_text_stays_text_and_numbers_stay_numbers(file, separator):
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1", "\r=1"]
+    others = ["-1", "", 'a "b",\tc;=1', "two\nlines", "a\rb", "naïve 🙂"]
+    values = [-1, np.float32(-0.1), torch.tensor(-0.5).bfloat16(), True, None, ["=a", "é"], {"k": np.int8(1)}]
+    form = Format(file)
+    lines = form.lines({"=name": formulas + others + values})
+    Path(file).write_bytes(form.header(["=name"]) + b"".join(lines))
+
+    assert [row["'=name"] for row in rows_of(file, separator)] == [
+        *(f"'{formula}" for formula in formulas),
+        *others,
+        *("-1", "-0.1", "-0.5", "true", "", '["=a", "é"]', '{"k": 1}'),
+    ]
+    assert Format("a.jsonl").lines({"a": ["=1"], "b": [float("nan")]}) == [b'{"a": "=1", "b": "NaN"}\n']
+
+
+def test_a_refusal_leaves_every_file_as_it_was(run):
+    Path("old.csv").write_text("precious")
+    Path("link.csv").symlink_to("old.csv")
+    Path("folder.csv").mkdir()
+    Path("empty.txt").touch()
+    Path("late.txt").write_text("a\n" * 9 + "!")
+    before = contents(".")
+
+    for source, out, message in [
+        ("old.csv", "./old.csv", "is the input"),
+        ("link.csv", "old.csv", "is the input"),
+        ("new.txt", "a.xlsx", "ends in .csv, .tsv or .jsonl"),
+        ("new.txt", "folder.csv", "is a folder"),
+        ("new.txt", "run/metrics.jsonl", "is a log of the run"),
+        ("missing.txt", "old.csv", "does not exist"),
+        ("empty.txt", "old.csv", "is empty"),
+        ("late.txt", "old.csv", "each with one entry per example"),
+    ]:
+        with pytest.raises(OnwardError, match=message):
+            predict("run", source, out)
+    assert contents(".") == before
+
+
+def test_digits_reads_rows_of_pixels():
+    from onward.recipes.digits.images import _bundled_rows
+
+    train("digits", dir="run", steps=50, threads=1)
+    rows = _bundled_rows()[::9]
+    np.savetxt("in.csv", rows[:, :-1], "%d", ",", header="pixels", comments="")
+    np.savetxt("labelled.csv", rows, "%d", ",")
+
+    predict("run", "in.csv", "out.csv")
+
+    assert np.mean([int(row["digit"]) for row in rows_of("out.csv")] == rows[:, -1]) > 0.6
+    assert "line 1: give 64 numbers" in onward("predict", "run", "labelled.csv", "--out", "a.csv").refused()
