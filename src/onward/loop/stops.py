@@ -62,8 +62,8 @@ class Stops:
             # Both repeat a signal, and a requeue brings SIGTERM. That must not cut short the requeue or
             # the user's clean-up. Both follow up with SIGKILL, so nothing can hang on this.
             self._their_handlers |= dict.fromkeys((signal.SIGTERM, signal.SIGUSR1), signal.SIG_IGN)
-        if self.signal not in (None, signal.SIGTERM):  # which torchrun itself sends before a restart
-            launch.forgo_restarts()
+        if self.signal:
+            launch.forgo_restarts(self.signal)
         while self._their_handlers:
             number, handler = self._their_handlers.popitem()
             if signal.getsignal(number) == self._note:

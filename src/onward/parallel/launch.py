@@ -61,8 +61,11 @@ def is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def forgo_restarts() -> None:
+def forgo_restarts(cause: signal.Signals) -> None:
     """torchrun takes a stop for a failure, and would start the run again with a fresh time limit."""
+    # If it passed the signal on, it is ending already. SIGTERM is also how it prepares a restart.
+    if cause is signal.SIGTERM or cause.name in os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", ""):
+        return
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and os.environ.get("LOCAL_RANK") == "0":
         atexit.register(_dismiss_torchrun)
 
