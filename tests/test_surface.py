@@ -12,20 +12,30 @@ from onward.training.setting_types import keys_of
 from onward.training.settings import OPERATIONAL, Settings
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-NAMES = "Loss OnwardError Run Task generator mix now seed train"
-TASK = "collate counts data defaults export lengths loss metrics model"
+NAMES = "Loss OnwardError Run Task generator load mix now seed train"
+TASK = (
+    "collate counts data defaults export initialize inputs lengths loss metrics model predict reopen sample"
+)
 RUN = "batch_index batches close dir epoch epochs finish keep log state step steps"
-COMMANDS = "check diff drill export init status train"
+COMMANDS = "average check diff drill eval export init predict status train"
 IDENTITY = """
-    seed epochs steps batch_size max_tokens slices threads precision
+    seed epochs steps epoch_size batch_size max_tokens slices threads precision
     parallel deterministic compile activation_checkpointing
-    optimizer.name optimizer.lr optimizer.weight_decay optimizer.betas optimizer.eps optimizer.clip
-    schedule.name schedule.warmup eval.every eval.best eval.mode
+    optimizer.name optimizer.lr optimizer.weight_decay optimizer.betas optimizer.eps optimizer.momentum
+    optimizer.options optimizer.clip optimizer.groups.match optimizer.groups.lr_scale
+    optimizer.groups.weight_decay
+    schedule.name schedule.warmup schedule.floor schedule.decay schedule.every schedule.at schedule.factor
+    schedule.patience schedule.metric freeze ema models.best
+    phases.steps phases.epochs phases.lr phases.freeze phases.task
+    eval.every eval.at eval.batch_size eval.train eval.best eval.mode eval.top eval.patience
 """
 FREE = """
-    dir checkpoint.every checkpoint.keep checkpoint.leave_out_frozen log.every
-    nonfinite device workers time_limit requeue
+    dir init.from init.checkpoint init.only init.skip init.rename init.state
+    checkpoint.every checkpoint.keep checkpoint.milestones checkpoint.leave_out_frozen log.every
+    samples.every samples.at nonfinite device workers time_limit requeue
 """
+# A model's own optimizer and schedule have the keys of the top level's.
+KEYS = [key for key in keys_of(Settings) if not key.startswith(("models.optimizer.", "models.schedule."))]
 
 
 def public(thing):
@@ -35,24 +45,27 @@ def public(thing):
 def test_the_public_names():
     assert (public(onward), public(onward.Task), public(onward.Run)) == (NAMES, TASK, RUN)
     assert all(inspect.getdoc(getattr(onward, name)) for name in NAMES.split())
-    assert sorted(command.callback.__name__ for command in app.registered_commands) == COMMANDS.split()
+    assert (
+        sorted(command.name or command.callback.__name__ for command in app.registered_commands)
+        == COMMANDS.split()
+    )
     assert recipe_names() == ["classify", "digits"]
 
 
 def test_the_settings_and_which_may_change_freely():
-    free = [key for key in keys_of(Settings) if key.partition(".")[0] in OPERATIONAL]
+    free = [key for key in KEYS if key.partition(".")[0] in OPERATIONAL]
 
     assert free == FREE.split()
-    assert [key for key in keys_of(Settings) if key not in free] == IDENTITY.split()
+    assert [key for key in KEYS if key not in free] == IDENTITY.split()
 
 
 def test_the_docs_name_each_setting_method_and_command():
     for page, form, names in [
-        ("settings.md", "`{}`", keys_of(Settings)),
+        ("settings.md optimizing.md warm-starts.md", "`{}`", KEYS),
         ("trainer.md", "`{}", TASK.split()),
         ("commands.md", "onward {}", COMMANDS.split()),
     ]:
-        text = (DOCS / page).read_text()
+        text = "".join((DOCS / name).read_text() for name in page.split())
         assert [name for name in names if form.format(name) not in text] == [], page
 
 

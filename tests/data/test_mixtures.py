@@ -284,3 +284,9 @@ def test_mixtures_that_cannot_be_trained_on_are_refused():
         train("empty", onward.mix([[1], Plain(0, 0)], [1, 1]), steps=1)
     with pytest.raises(OnwardError, match="does not start again"):
         train("once", onward.mix([[1], (n for n in range(2))], [1, 1]), steps=2)
+
+
+@pytest.mark.parametrize("extra", [{"lengths": [1] * 4}, {"weights": [1] * 4}, {"epoch_size": 2}], ids=str)
+def test_what_goes_by_index_is_refused_on_a_mixture(extra):
+    with onward.Run("run") as run, pytest.raises(onward.OnwardError, match="Give mix"):
+        run.batches(onward.mix([range(2), range(2)], [1, 1]), 2, epochs=1, **extra)

@@ -360,7 +360,7 @@ class Streamed(onward.Task):
         return nn.Sequential(nn.Linear(1, 4), nn.Dropout(0.2), nn.Linear(4, 1))
 
     def data(self, split):
-        return {"train": Buffered(18), "valid": Noisy(7), "test": OwnIterator(5)}[split]
+        return {"train": Buffered(18), "valid": Buffered(7), "test": OwnIterator(5)}[split]
 
     def loss(self, model, batch):
         if model.training and onward.now().step == self.kill_at:

@@ -139,7 +139,7 @@ def test_the_best_score_is_forgotten_when_the_yardstick_changes(editions, settin
     onward.train(Toy(peak=7), dir="run", steps=9)
     onward.train(Toy(peak=7, editions=editions), dir="run", steps=14, accept_changes=True, **settings)
 
-    assert manifest("run")["kept"] == {"best": best}
+    assert manifest("run")["kept"] == ({} if editions == {"valid": None} else {"best": best})
     assert metrics("run", "test")[-1]["checkpoint"] == best
 
 

@@ -58,6 +58,7 @@ def test_the_plateau_is_that_of_torch(mode, patience):
     scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, mode, 0.5, patience, eps=0)
     schedule, state = Schedule(ScheduleSettings(name="plateau", factor=0.5), TOTAL, None), {}
     walk = torch.randn(60, generator=torch.Generator().manual_seed(1)).mul(0.0004).cumsum(0).exp()
+    walk = 2 - walk if mode == "max" else walk
 
     for score in walk.tolist():
         scheduler.step(score)

@@ -86,6 +86,8 @@ class _Mixture:
 class IndexedMixture(_Mixture):
     """Each data set has a run of the indices, which the run's own shuffle then mixes."""
 
+    is_drawn_anew = True  # an index means another example in each epoch
+
     def __init__(
         self, datasets: Sequence[Any], shares: list[float], size: int | None, key: tuple[int, ...]
     ) -> None:

@@ -3,6 +3,7 @@
 The batches are fixed by the settings. Processes take them in turn, and process 0 adds them up in order.
 """
 
+import copy
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import count
@@ -14,6 +15,7 @@ from torch import nn
 
 from onward import seeds
 from onward.data.loading import Loader, Request, one_thread
+from onward.data.mixtures import StreamMixture
 from onward.data.plan import Batching, Plan, Position
 from onward.data.streams import Cursor, is_stream
 from onward.errors import OnwardError
@@ -53,6 +55,10 @@ class Evaluation:
             self._batches = self._cut(self._order, None if by_length is None else np.sort(by_length))
         elif not self._batch_size:
             raise OnwardError("A stream to validate or test on needs a batch size. Set eval.batch_size.")
+        elif isinstance(dataset, StreamMixture) and dataset.size is None:
+            raise OnwardError("A mixture of streams never ends, so it cannot be scored. Give mix() a size.")
+        else:  # a stream's state may carry over from one pass to the next
+            self._start = copy.deepcopy(Cursor(dataset).state())
 
     def scores(self, should_stop: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
         """None if it was told to stop before the end."""
@@ -87,7 +93,8 @@ class Evaluation:
                 yield _Turn(number, len(self._batches[number]) if number <= last else 0, slices[0])
 
     def _streamed(self) -> Generator[_Turn, None, None]:
-        cursor, size = Cursor(self._dataset), self._batch_size or 1
+        cursor, size = Cursor(self._dataset, (-1,), self._settings.seed), self._batch_size or 1
+        cursor.resume(self._start)
         for first in count(0, self._group.size):
             batches = []
             for number in range(first, first + self._group.size):

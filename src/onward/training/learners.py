@@ -10,6 +10,7 @@ from onward.training.optimizers import build_optimizer
 from onward.training.records import Records
 from onward.training.schedules import Schedule, Stretch, watch_for_plateau
 from onward.training.settings import ModelSettings, Settings
+from onward.training.warm_start.moments import _sample_state as sample_state
 
 _PLATEAUS = "plateaus"
 
@@ -41,6 +42,16 @@ class Learner:
             own if lr is None else lr if own == top_level_lr or not top_level_lr else own * lr / top_level_lr
         )
         return peak * self._schedule.factor(step, state.get(_PLATEAUS, {}).get(self.name, {}).get("drops", 0))
+
+    def drop_state_that_lacks_something(self) -> bool:
+        """As after amsgrad has been turned on."""
+        state = self.optimizer.state
+        for group in self.optimizer.param_groups:
+            for parameter in [parameter for parameter in group["params"] if state.get(parameter)][:1]:
+                if sample_state(self.optimizer, group, parameter).keys() - state[parameter].keys():
+                    state.clear()
+                    return True
+        return False
 
     def watched_metric(self, records: Records) -> str | None:
         schedule, own = self._settings.schedule, getattr(self._settings, "best", None)

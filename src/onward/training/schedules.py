@@ -42,7 +42,7 @@ Name = Literal["constant", "linear", "cosine", "inverse_sqrt", "step", "wsd", "p
 
 class ScheduleSettings(Section):
     name: Annotated[Name, Word] = "constant"
-    warmup: Annotated[Length, checked_by(parse_stretch, "schedule.warmup")] = 0
+    warmup: Annotated[Length, checked_by(parse_stretch, "schedule.warmup")] = 0.0
     floor: Share = 0.0
     decay: Annotated[Length, checked_by(parse_stretch, "schedule.decay")] = 0.1
     every: Annotated[Length, checked_by(parse_stretch, "schedule.every")] | None = None

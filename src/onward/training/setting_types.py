@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from onward.errors import OnwardError, suggestion
 
 Model = TypeVar("Model", bound=BaseModel)
+_REPEATS = ("models.", "phases.")  # whose keys repeat others' names
 
 
 def not_a_switch(value: Any) -> Any:
@@ -82,6 +83,8 @@ def _explained(fault: ErrorDetails, prefix: str, known: list[str]) -> str:
     if fault["type"] == "extra_forbidden":
         key = next(iter(flattened({key: given})), key)
         same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+        if not key.startswith(_REPEATS):
+            same_name = [other for other in same_name if not other.startswith(_REPEATS)]
         cure = f"Did you mean {' or '.join(same_name)}?" if same_name else suggestion(key, known)
         return f"There is no setting {key}. {cure}"
     if fault["type"] == "value_error" and isinstance(given, Mapping):  # of settings that do not go together

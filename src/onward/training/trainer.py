@@ -111,6 +111,11 @@ class Trainer:
         if self._files is not None:  # the first boundary of this start
             changes = boundary.resume.changes
             self.validation.forget_outdated(run, changes)
+            for learner in parts.learners if {"optimizer.options", "models"} & changes.keys() else ():
+                if learner.drop_state_that_lacks_something():
+                    say(
+                        f"`{learner.tracked_as}` starts afresh: its new options need state that it has not kept."
+                    )
             if not parts.is_new:
                 parts.freezer.resume(
                     parts.phases.number(), has_changed=bool({"freeze", "phases"} & changes.keys())
@@ -162,6 +167,7 @@ class Trainer:
         total = parts.last_step(boundary.position)
         parts.plan_schedules(total)
         is_over = boundary.ended_for_good or (total is not None and run.step >= total)
+        is_over |= self.settings.epochs is not None and run.epoch >= self.settings.epochs
         if manifest and manifest.progress.ended and is_over and not changes:
             whole_best(run, records.best(run.state))  # before the log is cut back, and loses the test scores
         return total
