@@ -69,6 +69,15 @@ def test_code_inside_the_folder_runs_only_if_the_user_names_it(name, file, direc
     assert Path("ran").exists()
 
 
+def test_no_module_is_imported_from_within_the_folder(monkeypatch):
+    train_words("run")
+    monkeypatch.chdir("run")
+
+    with pytest.raises(OnwardError, match="The working directory lies inside"):
+        load(".")
+    load(".", task="tools.using:Words")
+
+
 def test_a_script_that_loads_its_own_run_is_not_run_again():
     Path("mine.py").write_text(
         "import onward, training.toy\n"

@@ -21,6 +21,12 @@ def require_task_outside(folder: Folder, name: str) -> None:
                 f"{folder} names the task {name}, whose code lies inside that folder. It was not run. If you "
                 f"trust {file}, name the task yourself: task.name={name} (in Python, task={name!r})."
             )
+    # The working directory joins the search path, so the module's own imports could find code there.
+    if source and not source.endswith(".py") and Path.cwd().is_relative_to(folder.key):
+        raise OnwardError(
+            f"The working directory lies inside {folder}, so importing {name} could run code "
+            f"from it. Work from another directory, or name the task yourself: task.name={name}"
+        )
 
 
 def _files_of_module(name: str) -> Iterator[str]:
