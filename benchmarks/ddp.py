@@ -125,7 +125,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    dist.init_process_group()
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     DEVICE = (
         torch.device("cuda", dist.get_node_local_rank()) if torch.cuda.is_available() else torch.device("cpu")
     )

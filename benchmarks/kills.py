@@ -26,6 +26,7 @@ CONTEXT.set_forkserver_preload(
         "onward.training.trainer",
         "onward.recipes.digits",
         "torch._dynamo",
+        "torch.profiler._cupti_monitor",
         "tensorboard.summary.writer.record_writer",
     ]
 )

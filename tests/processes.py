@@ -19,16 +19,8 @@ from unittest.mock import patch
 
 import cloudpickle
 
-_PRELOADED = [
-    "processes",
-    "pytest",
-    "torch._dynamo",
-    "onward.recipes.digits",
-    "onward.cli",
-    "onward.training.trainer",
-]
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([*_PRELOADED, "tensorboard.summary.writer.record_writer"])
+_context.set_forkserver_preload(["preloaded"])
 _running = set()
 
 KILLED = -signal.SIGKILL

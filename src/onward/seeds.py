@@ -6,7 +6,9 @@ How a key becomes a generator's state is part of the run folder's format: tests 
 import hashlib
 import operator
 import random
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +31,7 @@ class Moment(NamedTuple):
 
 _seed = _default_seed = 0
 _moment = Moment(0, 0)
+_ACCELERATOR: Any
 
 
 def seed(value: int) -> None:
@@ -91,6 +94,23 @@ def seed_globals(run_seed: int, purpose: str, *numbers: int) -> None:
         # All devices, since a model may be on one that is not the current one.
         seed_all = getattr(_ACCELERATOR, "manual_seed_all", _ACCELERATOR.manual_seed)
         seed_all(int.from_bytes(entropy((run_seed, "device", *key), 8), "little"))
+
+
+@contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """For work that seeds, when the caller may be in the middle of a run of its own."""
+    global _seed, _default_seed, _moment, _ACCELERATOR
+    own, threads = (_seed, _default_seed, _moment, _ACCELERATOR), torch.get_num_threads()
+    python, numpy = random.getstate(), np.random.get_state()
+    _ACCELERATOR = None  # its generator could not be saved without starting the driver
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        _seed, _default_seed, _moment, _ACCELERATOR = own
+        torch.set_num_threads(threads)
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _twister_state(key: tuple[int | str, ...]) -> torch.Tensor:

@@ -208,7 +208,7 @@ class Boundary:
     def close(self) -> None:
         if self.is_closed or self.is_forked:
             return
-        if self.probe and not (self._has_ended or self._is_first):  # the loop was left by `break`
+        if self.probe and not (self._has_ended or self._is_first or self._has_failed):  # left by `break`
             self.probe.trace(self.position, self.tracked, self._kept, ended=True)
         self.is_closed = True
         del _open_by_folder[self.folder.key]

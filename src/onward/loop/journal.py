@@ -49,6 +49,10 @@ class Journal:
     def is_open(self) -> bool:
         return self._log is not None
 
+    def start_at(self, step: int) -> None:
+        """For a new run that takes over another's step."""
+        self._first_step = step
+
     def open(self) -> None:
         self._opened()
 

@@ -11,10 +11,12 @@ import time
 import uuid
 import warnings
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import xxhash
 from torch._C._distributed_c10d import PrefixStore
@@ -25,7 +27,8 @@ from onward.parallel.group import FIRST_ERROR, Group, PeerLost
 
 _POLL_SECONDS = 0.1
 _joined: tuple[Any, Group] | None = None
-_is_watching = False
+_is_watching = _has_failed = False
+_LONGEST_WAIT = timedelta(hours=12)  # a death is noticed at once, and a long validation is no fault
 
 
 def join() -> Group:
@@ -43,6 +46,8 @@ def join() -> Group:
 
 def is_first_to_tell(error: BaseException) -> bool:
     """Whether this process should show the error. One that all meet is shown once, and its echoes never."""
+    global _has_failed
+    _has_failed = True
     if _joined is None:
         return True
     notes = _joined[1].notes
@@ -82,7 +87,9 @@ def _connect() -> None:
     try:
         store, rank, size = next(rendezvous("env://"))
         store = PrefixStore(_fresh_prefix(store, rank, size), store)
-        dist.init_process_group(store=store, rank=rank, world_size=size)
+        # Left to choose, a CUDA build would take NCCL alone, even for a model on the CPU.
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     except (OSError, ValueError, dist.DistError) as error:
         raise RunFailure(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the other processes cannot be reached: {error}\n"
@@ -110,13 +117,14 @@ def _fresh_prefix(store: Any, rank: int, size: int) -> str:
 
 
 def _disconnect() -> None:
-    if dist.is_initialized():
+    # After an error the others may be inside a collective, which NCCL would wait for.
+    if dist.is_initialized() and not (_has_failed and torch.cuda.is_initialized()):
         dist.destroy_process_group()
 
 
 def _form_group() -> Group:
     rank, size = dist.get_rank(), dist.get_world_size()
-    channels = [dist.new_group(backend="gloo") for _ in range(2)]
+    channels = [dist.new_group(backend="gloo", timeout=_LONGEST_WAIT) for _ in range(2)]
     prefix = [f"onward/{uuid.uuid4().hex}"]
     dist.broadcast_object_list(prefix, 0, channels[0])
     notes = PrefixStore(prefix[0], dist.distributed_c10d._get_default_store())

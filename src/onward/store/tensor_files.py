@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from onward.errors import OnwardError
 from onward.store.checkpoint import Checkpoint
@@ -24,7 +25,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
         return memoryview(bytearray())
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     # By way of DLPack, because .numpy() would forbid the user's tensor ever to be resized.
-    return torch.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)).numpy().data
+    return from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)).numpy().data
 
 
 def describe(tensor: Tensor) -> TensorEntry:

@@ -1,13 +1,10 @@
 """Opens a run's checkpoint or an export, for Python and for the commands that use a model."""
 
 import os
-import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 
 from onward import seeds
@@ -31,7 +28,7 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None, **se
     `checkpoint` is "last", "best", a step or a kept name: by default the best, or else the last.
     `settings` are as in a config; `task="file.py:Class"` names a task whose file has moved.
     """
-    with _leaving_no_trace(), opened(path, None if checkpoint is None else str(checkpoint)) as trained:
+    with seeds.leaving_no_trace(), opened(path, None if checkpoint is None else str(checkpoint)) as trained:
         return trained.model(trained.job(nested(settings))).cpu()
 
 
@@ -79,21 +76,3 @@ def ready_to_use(trained: Trained, job: Job, group: Group) -> Objective:
     model = trained.model(job).to(device)
     seeds.set_now(trained.moment)
     return Objective(job.task, model, device, settings.precision)
-
-
-@contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """The caller may be in the middle of a run of its own."""
-    own: Mapping[str, Any] = {
-        name: vars(seeds)[name] for name in ("_seed", "_default_seed", "_moment", "_ACCELERATOR")
-    }
-    threads, states = torch.get_num_threads(), (random.getstate(), np.random.get_state())
-    seeds._ACCELERATOR = None  # its generator could not be saved without starting the driver
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        vars(seeds).update(own)
-        torch.set_num_threads(threads)
-        random.setstate(states[0])
-        np.random.set_state(states[1])

@@ -22,7 +22,7 @@ from onward.store.folder import PARTIAL, Folder
 from onward.tools.trust import require_task_outside
 from onward.tools.weight_files import Weight
 from onward.training.config import merged
-from onward.training.job import Job, _job
+from onward.training.job import Job, job_from_tree
 
 WEIGHTS = "model.safetensors"
 NOTE = "export.json"
@@ -82,7 +82,7 @@ class Trained(ABC):
             if "name" not in overrides.get("task", {}):
                 require_task_outside(self.folder, task["name"])
             tree["task"] = task | {"name": _as_imported(task["name"])}
-        job = _job(tree)
+        job = job_from_tree(tree)
         torch.set_num_threads(job.settings.threads or torch.get_num_threads())
         job.task.reopen(self._local_copy(self.assets()))
         return job

@@ -47,13 +47,13 @@ def job_from_name(what: str, overrides: Mapping[str, Any], interpolate: bool = F
     path = Path(os.path.expanduser(what))
     if what.lower().endswith((".yaml", ".yml", ".json")) or (path.is_file() and path.suffix != ".py"):
         tree = read_config(path)
-        return _job(
+        return job_from_tree(
             interpolated(merged(tree, overrides)) if interpolate else merged(interpolated(tree), overrides)
         )
     if "://" in what or (path.is_dir() and (path / CONFIG).is_file()) or ("/" in what and ":" not in what):
-        return _job(merged(_stored_config(what), overrides))
+        return job_from_tree(merged(_stored_config(what), overrides))
     tree = merged({"task": {"name": what}}, overrides)
-    return _job(interpolated(tree) if interpolate else tree)
+    return job_from_tree(interpolated(tree) if interpolate else tree)
 
 
 def job_from_task(task: Task, values: Mapping[str, Any]) -> Job:
@@ -73,7 +73,7 @@ def _stored_config(location: str) -> dict[str, Any]:
     return parse_config(text, folder.where(CONFIG)) | {"dir": location}
 
 
-def _job(tree: dict[str, Any]) -> Job:
+def job_from_tree(tree: dict[str, Any]) -> Job:
     values = tree.pop("task", None)
     if not isinstance(values, Mapping) or not isinstance(values.get("name"), str):
         raise OnwardError("The setting task.name is missing. Give a recipe, file.py:Class or module:Class.")

@@ -10,7 +10,7 @@ from onward.training.optimizers import build_optimizer
 from onward.training.records import Records
 from onward.training.schedules import Schedule, Stretch, watch_for_plateau
 from onward.training.settings import ModelSettings, Settings
-from onward.training.warm_start.moments import _sample_state as sample_state
+from onward.training.warm_start.moments import sample_state
 
 _PLATEAUS = "plateaus"
 

@@ -113,9 +113,7 @@ class Trainer:
             self.validation.forget_outdated(run, changes)
             for learner in parts.learners if {"optimizer.options", "models"} & changes.keys() else ():
                 if learner.drop_state_that_lacks_something():
-                    say(
-                        f"`{learner.tracked_as}` starts afresh: its new options need state that it has not kept."
-                    )
+                    say(f"`{learner.tracked_as}` starts afresh: its new options need other state.")
             if not parts.is_new:
                 parts.freezer.resume(
                     parts.phases.number(), has_changed=bool({"freeze", "phases"} & changes.keys())
@@ -157,6 +155,7 @@ class Trainer:
         manifest, changes = boundary.resume.manifest, boundary.resume.changes
         if manifest is None:
             boundary.position = parts.first_position()
+            boundary.journal.start_at(run.step)
             say(
                 parts.start.report
                 if parts.start

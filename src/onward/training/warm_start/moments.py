@@ -30,7 +30,7 @@ class Moments:
         optimizer, group = self._homes[parameter]
         kind = id(group), parameter.dtype, parameter.ndim
         if kind not in self._samples:
-            self._samples[kind] = _sample_state(optimizer, group, parameter)
+            self._samples[kind] = sample_state(optimizer, group, parameter)
         sample, name = self._samples[kind], type(optimizer).__name__
         if saved.keys() != sample.keys():
             raise OnwardError(
@@ -66,7 +66,7 @@ def _small(parameter: Tensor) -> tuple[int, ...]:
     return (2,) * parameter.ndim
 
 
-def _sample_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+def sample_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
     """What a twin of the optimizer keeps after one step on a small stand-in. Nothing else tells."""
     kind = type(optimizer)
     stand_in = torch.ones(_small(parameter), dtype=parameter.dtype, device=parameter.device).requires_grad_()

@@ -1,0 +1,27 @@
+"""What every test process would otherwise do for itself. It starts no thread, so forking stays safe."""
+
+from contextlib import suppress
+from importlib import import_module
+
+from pydantic import BaseModel
+
+for name in (
+    "processes",
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor",
+    "torch.profiler._cupti_monitor",
+    "tensorboard.summary.writer.record_writer",
+    "tensorboard.compat.proto.event_pb2",
+    "onward.cli",
+    "onward.recipes.digits",
+    "onward.training.trainer",
+):
+    with suppress(ImportError):
+        import_module(name)
+
+for module in ("onward.store.manifest", "onward.training.settings"):
+    for model in vars(import_module(module)).values():
+        if isinstance(model, type) and issubclass(model, BaseModel) and model is not BaseModel:
+            model.model_rebuild()
