@@ -63,7 +63,10 @@ class Process:
                 cloudpickle.register_pickle_by_value(module)
         job = cloudpickle.dumps((function, args, kwargs))
         self._process = _context.Process(target=_child, args=(job, dict(os.environ), self._files))
-        self._process.start()
+        # The server is not told this process's sys.path, so it would not find what to preload.
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+        with patch.dict(os.environ, PYTHONPATH=path):
+            self._process.start()
         self.pid = self._process.pid
         _running.add(self)
 
