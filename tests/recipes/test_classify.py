@@ -4,7 +4,6 @@ import gzip
 import json
 import math
 import pickle
-import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -22,11 +21,12 @@ from safetensors.torch import load_file, save_file
 from sklearn.utils.class_weight import compute_class_weight
 from torch.nn import functional
 
-from onward.errors import OnwardError
 from onward.recipes.cache import cached_arrays
 from onward.recipes.classify import Classify
 from onward.recipes.classify.encoder import Encoder
-from onward.recipes.classify.losses import class_weights, example_losses
+from onward.recipes.classify.losses import class_weights, class_weights_on, example_losses
+from onward.recipes.classify.rows import read_texts
+from recipes.classifying import export, logits_of, refusal, reopened_model, whole_batch, write_vectors
 from runs import DATA, needs_data
 from tiny_encoder import make_tiny_encoder
 
@@ -96,29 +96,10 @@ def write_table(path, texts, cells):
     return path
 
 
-def whole_batch(task):
-    return task.collate(list(task.data("train")))
-
-
-def logits_of(task, model, batch):
-    return task.loss(model.eval(), batch).outputs["logits"]
-
-
 def labels_of(task, split="train"):
     """Each row's label names: one for single-label, a list for multi-label."""
     names, targets = task._classes.names, task.data(split).targets
     return [names[row] if row.ndim == 0 else [names[index] for index in row.nonzero()[0]] for row in targets]
-
-
-def export(task, model, folder):
-    folder.mkdir()
-    task.export(folder)
-    save_file(model.state_dict(), folder / "model.safetensors")
-    return folder
-
-
-def refusal(message):
-    return pytest.raises(OnwardError, match=re.escape(message))
 
 
 # Settings
@@ -227,6 +208,44 @@ def test_bad_input_is_refused_with_its_place_and_cause(classify, settings, messa
         task = classify(**settings)
         for split in ("train", "valid", "test"):
             task.data(split)
+
+
+# Groups
+
+
+def groups(content):
+    Path("groups.json").write_text(content if isinstance(content, str) else json.dumps(content))
+    return Path("groups.json")
+
+
+def test_groups_come_first_and_other_labels_stay_apart(classify):
+    task = classify(MULTI, groups=groups({"strong": ["Joy", "anger"]}))
+    assert task._classes.names == ["strong", "calm"]
+    assert labels_of(task) == [["strong"], ["strong"], ["strong"], ["strong", "calm"]]
+
+
+def test_groups_take_line_numbers_and_may_leave_one_class_to_a_row(classify):
+    joined = groups({"up": [0, "c"], "b": ["b"]})
+    task = classify(["0,2", "1", "3"], names=["a", "b", "c", "d"], groups=joined, multi_label=False)
+    assert labels_of(task) == ["up", "b", "d"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"up": ["jyo"]}, "groups.json: the label 'jyo' is not in the training data. Did you mean joy?"),
+        ({"up": ["joy"], "down": ["joy"]}, "'joy' is in both 'up' and 'down'"),
+        ({"calm": ["joy"]}, "has the name of a label that is in no group"),
+        ({"all": ["joy", "calm", "anger"]}, "puts every label in one group"),
+        ({"joy": "up"}, "needs a name and a list of labels"),
+        ('{"up": ["joy"], "up": ["calm"]}', "'up' is there 2 times"),
+        ('{\n"up": [joy]}', "groups.json, line 2"),
+        (["joy"], "holds no groups"),
+    ],
+)
+def test_a_bad_groups_file_is_refused(classify, content, message):
+    with refusal(message):
+        classify(groups=groups(content)).data("train")
 
 
 # Tokens, fingerprints and the cache
@@ -341,6 +360,23 @@ def test_class_weights_count_in_training_only(classify, cells, training):
     torch.testing.assert_close(loss.terms["loss"] / 4, expected)
 
 
+def test_class_weights_go_to_a_device_once_and_still_follow_a_phase():
+    device, counts = torch.device("meta"), (3.0, 1.0)
+    assert class_weights_on(device, "max", counts) is class_weights_on(device, "max", counts)
+    assert class_weights_on(device, "max", counts).device == device
+    assert class_weights_on(device, "none", counts) is None
+
+
+@both_kinds
+def test_each_class_is_scored_on_request(classify, cells):
+    task = classify(cells, per_class=True)
+    outputs = task.loss(task.model(), whole_batch(task)).outputs
+    scores, plain = task.metrics(outputs), classify(cells).metrics(outputs)
+
+    assert (scores["support/calm"], len(scores)) == (1, len(plain) + 12)
+    assert scores.items() >= plain.items()
+
+
 def test_the_threshold_decides_multi_label_predictions(classify):
     outputs = {
         "logits": torch.tensor([[0.4, 0.2, 0.9]]).logit(),
@@ -453,7 +489,98 @@ def test_a_missing_extra_names_the_install_command(classify, monkeypatch):
         classify().data("train")
 
 
+# Prediction
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "settings"),
+    [
+        ("in.csv", 'id,text\n1,"good, not bad"\n2,\n3,text\n', {}),
+        ("in.jsonl", '{"text": "good, not bad"}\n{"text": null}\n{"text": "text"}\n', {}),
+        ("in.txt", "good, not bad\r\n\r\ntext\r\n\r\n", {}),
+        ("in.txt", "text\tlabel\ngood, not bad\tnew\n\tnew\ntext\tnew\n", {}),
+        ("in.tsv", "good, not bad\t3,4\tx\n\t1\ty\ntext\t2\tz\n", {}),
+        ("in.tsv", "1\tgood, not bad\n2\t\n3\ttext\n", {"text": 1}),
+    ],
+    ids=["csv", "jsonl", "lines", "table in txt", "goemotions", "by number"],
+)
+def test_texts_to_predict_for_need_no_labels_and_keep_their_rows(file, content, settings):
+    Path(file).write_bytes(content.encode())
+    layout = {"header": None, "separator": None, "quoted": None, "encoding": "utf-8"}
+    assert read_texts(Path(file), [settings.get("text", "text")], **layout) == [["good, not bad", "", "text"]]
+
+
+@pytest.mark.parametrize("name", ["in.tsv", "in.csv"])
+def test_a_lone_column_is_read_without_a_header_only_when_told(classify, name):
+    task = classify()
+    task.data("train")
+    Path(name).write_text("good\nthe film\n")
+    with refusal("has no column 'text'"):
+        task.inputs(Path(name))
+    task.header = False
+    assert task.lengths(task.inputs(Path(name))) == [3, 4]
+
+
+@both_kinds
+def test_predictions_follow_the_logits(classify, cells):
+    task = classify(cells, embeddings=True, threshold=0.45)
+    model = task.model()
+    logits = logits_of(task, model, whole_batch(task))
+    columns = task.predict(model, task.collate(list(task.inputs(task.train))))
+
+    names = ["anger", "calm", "joy"]
+    chances = logits.sigmoid() if cells is MULTI else logits.softmax(dim=1)
+    several = [[names[index] for index in range(3) if row[index] > 0.45] for row in chances]
+    assert list(columns) == ["label", "p/anger", "p/calm", "p/joy", "embedding"]
+    assert columns["label"] == (several if cells is MULTI else [names[row.argmax()] for row in chances])
+    torch.testing.assert_close(torch.stack([columns[f"p/{name}"] for name in names], dim=1), chances)
+    torch.testing.assert_close(model.classifier(columns["embedding"]), logits)
+
+
+@pytest.mark.parametrize("kind", ["default", "lstm", "vectors"])
+def test_an_export_is_all_that_scoring_and_predicting_need(classify, encoder_copy, tmp_path, kind):
+    heads = {"lstm": {"lstm": {"width": 4}}, "vectors": {"vectors": write_vectors(tmp_path / "words.vec")}}
+    settings = {"names": ["joy", "anger", "calm"], "groups": groups({"strong": [0, 1]}), "max_length": 6}
+    task = classify(MULTI, valid=["2", "0,1"], model=encoder_copy, **settings, **heads.get(kind, {}))
+    task.embeddings, task.class_weights = True, "max"
+    Path("new.txt").write_text("a very unheard-of film it was\n\nbad\n")
+
+    def results(task, model):
+        valid = task.loss(model, task.collate(list(task.data("valid"))))
+        columns = task.predict(model, task.collate(list(task.inputs(Path("new.txt")))))
+        return columns.pop("label"), [valid.terms, valid.outputs, columns]
+
+    model = task.model().eval()
+    labels, numbers = results(task, model)
+    folder = export(task, model, tmp_path / "export")
+    for used in (encoder_copy, tmp_path / "cache"):
+        shutil.rmtree(used)
+    for used in (task.train, task.labels, task.groups, tmp_path / "words.vec"):
+        used.unlink()
+
+    again = dataclasses.replace(task)
+    new_labels, new_numbers = results(again, reopened_model(again, folder))
+    assert new_labels == labels
+    torch.testing.assert_close(new_numbers, numbers, rtol=0, atol=0)
+
+
+def test_an_export_without_its_classes_is_refused(tmp_path):
+    with refusal("classes.json"):
+        Classify(train=Path("absent.csv")).reopen(tmp_path)
+
+
 # Public data sets
+
+
+@needs_data
+def test_ekmans_groups_leave_neutral_apart(tmp_path):
+    folder = DATA / "goemotions"
+    paths = {"train": "dev.tsv", "labels": "labels.txt", "groups": "ekman_mapping.json"}
+    task = Classify(
+        **{key: folder / name for key, name in paths.items()}, vectors=write_vectors(tmp_path / "v")
+    )
+    assert task._classes.names == ["anger", "disgust", "fear", "joy", "sadness", "surprise", "neutral"]
+    assert labels_of(task)[:3] == [["neutral"], ["joy", "neutral"], ["sadness"]]
 
 
 @needs_data

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from sklearn.metrics import accuracy_score, f1_score
+from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_support
 
 from onward.recipes.scores import multi_label_scores, single_label_scores
 
@@ -35,6 +35,23 @@ def test_single_label_scores_equal_scikit_learns(seed):
     expected = {"accuracy": accuracy_score(true, predicted), **scikit_learn_f1s(predicted, true, 6)}
     assert scores == pytest.approx(expected, abs=1e-12)
     assert scores["f1_micro"] == scores["accuracy"] > 0
+
+
+@pytest.mark.parametrize("multi_label", [True, False])
+def test_each_classes_scores_equal_scikit_learns(multi_label):
+    generator, names = torch.Generator().manual_seed(0), list("abcdef")
+    true = torch.randint(0, 4, (200, 2), generator=generator)
+    predicted = torch.randint(1, 5, (200, 2), generator=generator)
+    if multi_label:
+        predicted, true = (torch.eye(6).bool()[ids].any(dim=1) for ids in (predicted, true))
+        scores = multi_label_scores(predicted, true, names)
+    else:
+        predicted, true = predicted[:, 0], true[:, 0]
+        scores = single_label_scores(predicted, true, 6, names)
+
+    expected = precision_recall_fscore_support(true, predicted, labels=range(6), zero_division=0)
+    for kind, values in zip(("precision", "recall", "f1", "support"), expected, strict=True):
+        assert [scores[f"{kind}/{name}"] for name in names] == pytest.approx(values, abs=1e-12)
 
 
 def test_an_undefined_f1_is_zero():

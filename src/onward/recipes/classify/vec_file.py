@@ -21,7 +21,7 @@ def read_vectors(path: Path, wanted: Collection[str], first: int) -> tuple[list[
     digest = xxhash.xxh3_128()
     try:
         with path.open("rb") as file:
-            while block := file.read(1 << 20):
+            while block := file.read(1 << 16):
                 digest.update(block)
     except OSError as error:
         raise OnwardError(f"task.vectors: cannot read {path}: {error.strerror}.") from error
