@@ -1,11 +1,17 @@
 import gzip
 import itertools
+import json
+import re
+import shlex
+import shutil
 from pathlib import Path
 
 import torch
 
-from processes import call, die, onward, script
-from runs import DATA, EXAMPLES, assert_same_run, metrics, needs_data, starts
+from processes import call, command, die, onward, script
+from runs import DATA, EXAMPLES, assert_same_run, manifest, metrics, needs_data, starts, tensors
+
+TEXTS = ["this film was very good, and it is not bad", "thanks!"]
 
 
 def script_killed_in_step(step, *arguments):
@@ -35,38 +41,82 @@ def test_the_own_task_learns_and_its_script_and_the_command_resume_each_other():
     assert_same_run("killed", "runs/spirals")
 
 
+def copy_first_lines(*names):
+    for name in names:
+        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
+        opened = gzip.open if name.endswith(".gz") else open
+        with opened(DATA / name, "rb") as source, opened(f"data/{name}", "wb") as head:
+            head.writelines(itertools.islice(source, 300))
+
+
+def succeeds(*arguments):
+    """The `onward` command, in this process."""
+    try:
+        command(*arguments)
+    except SystemExit as ending:
+        assert not ending.code
+
+
 @needs_data
-def test_the_goemotions_config_trains_resumes_and_exports(monkeypatch):
+def test_the_goemotions_config_resumes_exports_predicts_and_warm_starts_the_next(monkeypatch):
+    warm_config = EXAMPLES / "classify-warm-start.yaml"
+    (export_encoder,) = re.findall(r"# +onward (export .*)", warm_config.read_text())
+
     def whole_story():  # in one process, because transformers takes seconds to import
         import transformers
 
         from onward import train
-        from onward.tools.export import export_run
         from tiny_encoder import make_tiny_encoder
 
-        settings = {"task.model": str(make_tiny_encoder(Path("tiny"))), "threads": 1, "log.every": 1}
-        settings |= {"schedule": {"name": "constant", "warmup": 2}, "eval.every": 3}
+        tiny = {"task.model": str(make_tiny_encoder(Path("tiny"))), "threads": 1, "log.every": 1}
+        settings = tiny | {
+            "schedule": {"name": "constant", "warmup": 2},
+            "eval.every": 3,
+            "eval.best": "loss",
+        }
         trained = train(EXAMPLES / "classify.yaml", steps=6, **settings).model
         train(EXAMPLES / "classify.yaml", steps=3, dir="resumed", **settings)
         train("resumed", steps=6)
-        export_run("resumed", "out", None)
+        succeeds(*shlex.split(export_encoder))
+        train(warm_config, steps=2, **tiny)
+
+        succeeds("export", "resumed", "--out", "out")
+        shutil.rmtree("tiny")
+        Path("data/goemotions/train.tsv.gz").unlink()
+        Path("new.txt").write_text("\n".join(TEXTS))
+        succeeds("predict", "out", "new.txt", "--out", "new.jsonl", "task.embeddings=true")
+        succeeds("eval", "out", "--split", "test", "--json", "task.per_class=true")
+
         loaded = transformers.AutoModelForSequenceClassification.from_pretrained("out")
         torch.testing.assert_close(loaded.state_dict(), trained.state_dict(), rtol=0, atol=0)
-        return loaded.config.id2label
+        inputs = transformers.AutoTokenizer.from_pretrained("out")(TEXTS, padding=True, return_tensors="pt")
+        return loaded.config.id2label, loaded(**inputs).logits.sigmoid().tolist()
 
     monkeypatch.delenv("ONWARD_DATA", raising=False)
-    Path("data/goemotions").mkdir(parents=True)
-    for name in ("train.tsv.gz", "dev.tsv", "test.tsv", "labels.txt"):
-        opened = gzip.open if name.endswith(".gz") else open
-        with (
-            opened(DATA / "goemotions" / name, "rb") as source,
-            opened(f"data/goemotions/{name}", "wb") as head,
-        ):
-            head.writelines(itertools.islice(source, 300))
+    copy_first_lines(
+        *(f"goemotions/{name}" for name in ("train.tsv.gz", "dev.tsv", "test.tsv", "labels.txt"))
+    )
+    copy_first_lines("sst2/train.tsv.gz", "sst2/dev.tsv")
 
-    labels = call(whole_story).ok().value
+    outcome = call(whole_story).ok()
 
+    labels, chances = outcome.value
     assert (len(labels), labels[27]) == (28, "neutral")
     assert "f1_macro" in metrics("runs/emotions", "test")[0]
     assert starts("resumed") == [0, 3]
     assert_same_run("resumed", "runs/emotions")
+
+    rows = [json.loads(line) for line in Path("new.jsonl").read_text().splitlines()]
+    torch.testing.assert_close(
+        [[row[f"p/{name}"] for name in labels.values()] for row in rows], chances, rtol=0, atol=1e-5
+    )
+    assert len(rows[0]["embedding"]) == 16
+    assert '"f1/joy"' in outcome.out
+
+    old, new = (
+        tensors("runs/emotions", manifest("runs/emotions")["kept"]["best"]),
+        tensors("runs/sentiment", 0),
+    )
+    fresh = {name for owner, name in new if owner == "model" and new[owner, name] != old[owner, name]}
+    assert fresh == {"classifier.weight", "classifier.bias"}
+    assert "accuracy" in metrics("runs/sentiment", "valid")[-1]
