@@ -47,7 +47,7 @@ class Poisoned(Toy):
 )
 def test_a_late_look_names_the_right_step_and_the_weights_have_stood_still(monkeypatch, first_to_look):
     monkeypatch.setattr(update, "syncs_are_costly", lambda _: True)
-    task, rarely = Poisoned(), {"log": {"every": 50}, "checkpoint": {"every": 50}}
+    task, rarely = Poisoned(), {"log": {"every": 50}, "checkpoint": {"every": 50}, "schedule": {"warmup": 0}}
 
     with pytest.raises(onward.OnwardError, match="loss of step 2 is not finite"):
         onward.train(task, dir="run", **rarely | first_to_look)

@@ -13,7 +13,7 @@ from onward.parallel.group import Group
 from onward.record.jsonl import EVENTS, read_rows
 from onward.store.checkpoint import Checkpoint, saved_steps
 from onward.store.folder import Folder
-from onward.store.manifest import Manifest
+from onward.store.manifest import Manifest, checksum
 from onward.store.optimizers import OptimizerState
 from onward.store.tracked import Tracked
 
@@ -106,7 +106,7 @@ class Resume:
 
         for name, part in self._tracked.parts.items():
             if isinstance(part, OptimizerState):
-                part.keeps_its_groups = f"{name} groups" in changes
+                part.keeps_its_groups = f"{name} groups" in changes or f"{name} members" in changes
         self._restored = {name: manifest.objects[name].digest for name in now if name not in swapped}
         with checkpoint:
             checkpoint.verify_headers()
@@ -125,8 +125,12 @@ class Resume:
             raise refusal(self._folder, checkpoint.step, changes)
         self.changes |= changes
 
-    def _groupings(self) -> dict[str, list[int]]:
-        return {
-            f"{name} groups": [len(group["params"]) for group in optimizer.param_groups]
-            for name, optimizer in self._tracked.optimizers.items()
-        }
+    def _groupings(self) -> dict[str, Any]:
+        """A restore would put parameters back into the groups that they had."""
+        names, found = self._tracked.named_parameters(), dict[str, Any]()
+        for owner, optimizer in self._tracked.optimizers.items():
+            members = [sorted(names[p] for p in group["params"]) for group in optimizer.param_groups]
+            found[f"{owner} groups"] = list(map(len, members))
+            if len(members) > 1:
+                found[f"{owner} members"] = checksum(ascii(members).encode())[:8]
+        return found

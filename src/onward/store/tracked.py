@@ -60,7 +60,7 @@ class Tracked:
                 self.parts[name] = OptimizerState(name, value, self._owned_parameters)
             elif name not in self.modules:
                 self.parts[name] = self._generators.get(name) or object_state(name, value)
-        self._gradients = GradientState(self._named_parameters, self.optimizers.values())
+        self._gradients = GradientState(self.named_parameters, self.optimizers.values())
         self.stream = HeldState()
         """A stream's place. The stream itself arrives only with the loop, after the restore."""
         self._epoch_start = HeldState()
@@ -112,10 +112,10 @@ class Tracked:
         self._epoch_start.value = None
 
     def parameters(self) -> list[Tensor]:
-        return [parameter for parameter in self._named_parameters() if parameter.requires_grad]
+        return [parameter for parameter in self.named_parameters() if parameter.requires_grad]
 
     def all_parameters(self) -> list[Tensor]:
-        return list(self._named_parameters())
+        return list(self.named_parameters())
 
     def marks(self) -> dict[str, Any]:
         others = {STATE: _mark(self.state, False), "An optimizer": self._gradients.optimizer_steps}
@@ -145,7 +145,7 @@ class Tracked:
                 names.setdefault(value, name)
         return names
 
-    def _named_parameters(self) -> dict[Tensor, str]:
+    def named_parameters(self) -> dict[Tensor, str]:
         names = self._owned_parameters()
         for owner, optimizer in sorted(self.optimizers.items()):
             for number, group in enumerate(optimizer.param_groups):

@@ -14,13 +14,13 @@ from onward.store.manifest import FORMAT
 from onward.store.modules import ModuleState
 from onward.store.tensor_files import read_into, read_tensor
 from onward.store.tracked import restore_part
-from onward.store.weights import EMA, Stored, stored_weights
+from onward.store.weights import Stored, stored_weights
 from onward.tools.trained import WEIGHTS, Trained, files_under
 from onward.tools.weight_files import Weight
 from onward.training.assembly import data_of
+from onward.training.averaging import apply_stored_average
 from onward.training.config import merged, nested, parse_config
 from onward.training.job import Job
-from onward.training.task import Task
 from onward.training.warm_start.loading import warm_start
 
 _DECIDE_THE_SCORES = ("batch_size", "max_tokens", "slices", "threads", "precision", "eval.batch_size")
@@ -36,6 +36,11 @@ class FromRun(Trained):
         if not self._modules:
             raise OnwardError(f"{self.folder} tracks no module, so it has no weights.")
         self._main = "model" if "model" in self._modules else self._modules[0]
+        # Also where this checkpoint is whole, since an average may take in earlier ones.
+        settings = (self.config() or {}).get("checkpoint")
+        self._leaves_out = bool(isinstance(settings, dict) and settings.get("leave_out_frozen")) or any(
+            entry.is_left_out for entry in manifest.objects[self._main].tensors.values()
+        )
         if reshaped := manifest.objects[self._main].state["reshaped"]:
             self.note["reshaped"] = reshaped
 
@@ -70,19 +75,19 @@ class FromRun(Trained):
         checkpoint = self._checkpoint
         # With what was frozen, because torch chooses some kernels by that.
         restore_part(checkpoint, self._main, ModuleState(self._main, model).restore)
-        if EMA in checkpoint.manifest.objects:
-            parameters = dict(model.named_parameters(remove_duplicate=False))
-            for key, used in stored_weights(checkpoint, self._main).items():
-                if used.owner == EMA:
-                    parameters[key].detach().copy_(read_tensor(checkpoint, EMA, used.name))
+        if self._main == "model":
+            apply_stored_average(model, checkpoint)
+
+    def _reopen(self, job: Job) -> None:
+        """Weights that are left out must be built as they were for training, from the same data."""
+        if self._leaves_out:
+            data_of(job.task, "train", job.settings.seed)
+        else:
+            super()._reopen(job)
 
     def _used_part(self, config: dict[str, Any]) -> dict[str, Any]:
         """What a checkpoint leaves out may have come from `init`."""
-        section = config.get("checkpoint")
-        leaves_out = (isinstance(section, dict) and section.get("leave_out_frozen")) or any(
-            entry.is_left_out for entry in self._checkpoint.manifest.objects[self._main].tensors.values()
-        )
-        return super()._used_part(config) | {"init": config.get("init", []) if leaves_out else []}
+        return super()._used_part(config) | {"init": config.get("init", []) if self._leaves_out else []}
 
     def _fresh_model(self, job: Job) -> nn.Module:
         model = super()._fresh_model(job)
@@ -104,7 +109,4 @@ class FromRun(Trained):
 
     @cached_property
     def _rebuilt(self) -> dict[str, Tensor]:
-        job = self.job({})
-        if type(job.task).reopen is Task.reopen:  # its model may rest on what data() has found
-            data_of(job.task, "train", job.settings.seed)
-        return self._fresh_model(job).state_dict()
+        return self._fresh_model(self.job({})).state_dict()

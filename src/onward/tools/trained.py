@@ -84,13 +84,16 @@ class Trained(ABC):
             tree["task"] = task | {"name": _as_imported(task["name"])}
         job = job_from_tree(tree)
         torch.set_num_threads(job.settings.threads or torch.get_num_threads())
-        job.task.reopen(self._local_copy(self.assets()))
+        self._reopen(job)
         return job
 
     def model(self, job: Job) -> nn.Module:
         model = self._fresh_model(job)
         self.fill(model)
         return model.eval()
+
+    def _reopen(self, job: Job) -> None:
+        job.task.reopen(self._local_copy(self.assets()))
 
     def _fresh_model(self, job: Job) -> nn.Module:
         seeds.seed_globals(job.settings.seed, "model")

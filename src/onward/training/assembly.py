@@ -17,6 +17,7 @@ from onward.errors import OnwardError
 from onward.loop.orders import where_to_run
 from onward.loop.stream_feed import stream_batch_size
 from onward.parallel.group import Group
+from onward.record.progress import say
 from onward.store.checkpoint import readable, saved_steps
 from onward.store.folder import open_folder
 from onward.store.layout import ASSETS, CONFIG
@@ -28,7 +29,7 @@ from onward.training.job import Job
 from onward.training.learners import learners_of
 from onward.training.objective import Objective
 from onward.training.phases import Freezer, Phases
-from onward.training.schedules import Stretch
+from onward.training.schedules import Span, Stretch
 from onward.training.task import Task
 from onward.training.warm_start.loading import WarmStart, warm_start
 
@@ -49,6 +50,8 @@ class Assembly:
             self.training_data = self.phases.training_data(
                 self.data["train"], lambda changed: data_of(changed, "train", settings.seed)
             )
+        elif any(self.phases.changes):
+            say("A stream is built once, so the phases' task settings reach only loss() and collate().")
 
         seeds.seed_globals(settings.seed, "model")
         if not isinstance(model := task.model(), nn.Module):
@@ -82,11 +85,25 @@ class Assembly:
 
     def plan_schedules(self, total: int | None) -> None:
         for learner in self.learners:
-            learner.plan(total or 0, self._in_steps)
+            learner.plan(total or 0, self._measure)
 
     def first_position(self) -> Position:
         step = self.start.step if self.start else 0
-        return self.plan.position_at(step) if self.plan else Position(step)
+        if (last := self.last_step(Position())) is not None and step > last:
+            raise OnwardError(
+                f"init.state starts at step {step}, and the run would end at {last}. Give the whole length, "
+                "including what the source has done."
+            )
+        in_stream = Position(step, examples=step * (self._settings.batch_size or 0))
+        return self.plan.position_at(step) if self.plan else in_stream
+
+    def rebuild_weights(self) -> None:
+        """Back to how they were built, which is what a checkpoint counts on for those that it leaves out."""
+        seeds.seed_globals(self._settings.seed, "model")
+        fresh = self._task.model()
+        if self._settings.init:
+            warm_start(fresh, self._settings.init)
+        self.model.load_state_dict(fresh.state_dict())
 
     def files(self) -> dict[str, bytes]:
         """What the run folder holds beside its checkpoints and logs."""
@@ -125,13 +142,14 @@ class Assembly:
             raise OnwardError("The schedule needs the run's length, which a stream does not tell. Set steps.")
         return None, None
 
-    def _in_steps(self, stretch: Stretch) -> int:
-        if self.plan:
-            per_unit = self.plan.epoch_size if stretch.unit == "epoch" else 1
-            return self.plan.steps_to_see(math.ceil(round(stretch.amount * per_unit, 6)))
-        if stretch.unit == "epoch":
+    def _measure(self, stretch: Stretch) -> Span:
+        if stretch.unit == "epoch" and not self.plan:
             raise OnwardError("The schedule counts epochs, whose length a stream does not tell. Give steps.")
-        return math.ceil(stretch.amount / (self._settings.batch_size or 1))
+        per_unit = self.plan.epoch_size if self.plan and stretch.unit == "epoch" else 1
+        examples = math.ceil(round(stretch.amount * per_unit, 6))
+        if self.plan:
+            return Span(self.plan.steps_to_see(examples), examples)
+        return Span(-(-examples // (self._settings.batch_size or 1)), examples)
 
     def _first_weights(self, device: torch.device) -> WarmStart | None:
         """In one order: the run's own checkpoint, which is restored later; else `init`; else fresh ones."""

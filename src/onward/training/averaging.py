@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward.store.checkpoint import Checkpoint
+from onward.store.tensor_files import read_into
+from onward.store.weights import EMA, stored_weights
+
 
 class MovingAverage:
     """Corrected for its start, as Adam's moments are, so the first weights have no part in it."""
@@ -47,6 +51,11 @@ class MovingAverage:
             for parameter, weight in zip(self._of, own, strict=True):
                 parameter.detach().copy_(weight)
 
+    def catch_up(self) -> None:
+        """Until its first update it is the weights, which may have been restored since it was made."""
+        if not self._updates:
+            self.load_state_dict({"updates": 0, "weights": {}})
+
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self._updates, "weights": dict(self._by_name)}
 
@@ -57,3 +66,15 @@ class MovingAverage:
         for parameter, average in self._of.items():
             if average not in stored:
                 average.copy_(parameter.detach())
+
+
+def apply_stored_average(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Put the checkpoint's average, if it has one, in the place of the weights."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for key, stored in (
+        stored_weights(checkpoint, "model").items() if EMA in checkpoint.manifest.objects else ()
+    ):
+        if stored.owner == EMA:
+            average = torch.empty_like(parameters[key].detach(), dtype=getattr(torch, stored.entry.dtype))
+            read_into(checkpoint, EMA, stored.name, average)
+            parameters[key].detach().copy_(average)

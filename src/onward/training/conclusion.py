@@ -13,8 +13,8 @@ from onward.run import Run
 from onward.store.checkpoint import Checkpoint
 from onward.store.modules import ModuleState
 from onward.store.tracked import restore_part
-from onward.store.weights import EMA
 from onward.training.assembly import Assembly
+from onward.training.averaging import apply_stored_average
 from onward.training.blocks import restore_forwards
 from onward.training.evaluation import Evaluation
 from onward.training.settings import Settings
@@ -32,15 +32,16 @@ class Result:
 
 def conclude(run: Run, parts: Assembly, settings: Settings, best: Mapping[str, Any] | None) -> Result:
     scores, chosen = ({"valid": best["scores"]}, best["step"]) if best else ({}, run.step)
-    average = parts.average
     if checkpoint := whole_best(run, best):
+        stored = checkpoint.manifest.objects["model"].tensors
+        if any(entry.is_left_out and name in parts.freezer.ever_trained for name, entry in stored.items()):
+            parts.rebuild_weights()
         with checkpoint:
             restore_part(checkpoint, "model", ModuleState("model", parts.model).restore_weights)
-        average = average if EMA in checkpoint.manifest.objects else None
-        run._boundary.tracked.restore(checkpoint, [EMA] if average else [])
+            apply_stored_average(parts.model, checkpoint)
         seeds.set_now(seeds.Moment(chosen, checkpoint.manifest.progress.epoch))  # as when it was validated
-    if average:
-        average.put_in_place()
+    elif parts.average:
+        parts.average.put_in_place()
     if "test" in parts.data:
         test = Evaluation(run._boundary.group, parts.objective, parts.data["test"], settings)
         scores["test"] = test.scores()

@@ -74,8 +74,26 @@ def nested(tree: Mapping[str, Any]) -> dict[str, Any]:
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(base)
     for key, value in over.items():
-        both_are_trees = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
-        result[key] = merged(result[key], value) if both_are_trees else value
+        old = result.get(key)
+        if isinstance(value, Mapping) and key == "init" and isinstance(old, str | list):  # of one source
+            old = (
+                {"from": old}
+                if isinstance(old, str)
+                else old[0]
+                if len(old) == 1 and "0" not in value
+                else old
+            )
+        if (
+            isinstance(value, Mapping)
+            and isinstance(old, list)
+            and value.keys() <= set(map(str, range(len(old))))
+        ):
+            value = (
+                list(merged({str(n): item for n, item in enumerate(old)}, value).values()) if value else old
+            )
+        elif isinstance(value, Mapping) and isinstance(old, Mapping) and key != "best":  # whose order counts
+            value = merged(old, value)
+        result[key] = value
     return result
 
 

@@ -18,6 +18,7 @@ from onward.training.settings import Settings
 from onward.training.task import Task
 from onward.training.task_fields import build_task, settings_model, task_identity, task_values
 
+_LISTS = {"phases", "init", "models"}
 _DEFAULTS = {"batch_size": 32}
 # The user's value for either of a pair also clears a default for the other.
 _ALTERNATIVES = ({"epochs", "steps"}, {"batch_size", "max_tokens"})
@@ -32,7 +33,11 @@ class Job:
         task = {"name": name_of(type(self.task)), **task_values(self.task)}
         location = self.settings.dir
         resolved = location if "://" in location else os.path.abspath(os.path.expanduser(location))
-        return {"task": task, **self.settings.dump(), "dir": resolved}
+        values = {"task": task, **self.settings.dump(), "dir": resolved}
+        unit, length = length_of(self.settings.phases)
+        if length and {key: values[key] for key in ("epochs", "steps") if values[key]} == {unit: length}:
+            values[unit] = None  # so that it goes on following the phases
+        return values
 
     def identity(self) -> dict[str, Any]:
         return {"task": type(self.task).__name__, **task_identity(self.task), **self.settings.identity()}
@@ -94,7 +99,10 @@ def _settings(task: type[Task], given: Mapping[str, Any], task_keys: list[str]) 
             defaults = {key: value for key, value in defaults.items() if key not in pair}
     # A section with nothing under it is empty, not null.
     sections = {key.partition(".")[0] for key in keys_of(Settings) if "." in key}
-    given = {key: value for key, value in given.items() if value is not None or key not in sections}
+    given = {key: value for key, value in given.items() if value is not None or key not in sections - _LISTS}
+    if "models" in given:
+        given["models"] = given["models"] or {}
+        defaults = defaults if given["models"] else defaults | {"models": {}}
     values = merged(defaults, given)
     if isinstance(values["dir"], os.PathLike):
         values["dir"] = os.fspath(values["dir"])

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import nn
 
+from onward.data.plan import Position
 from onward.errors import OnwardError, suggestion
-from onward.training.optimizers import build_optimizer
+from onward.training.optimizers import BY_NAME, build_optimizer
 from onward.training.records import Records
-from onward.training.schedules import Schedule, Stretch, watch_for_plateau
+from onward.training.schedules import Schedule, Span, Stretch, watch_for_plateau
 from onward.training.settings import ModelSettings, Settings
 from onward.training.warm_start.moments import sample_state
 
@@ -22,6 +23,8 @@ class Learner:
         self.name = name
         self.parameters = parameters
         self.optimizer = build_optimizer(settings.optimizer, parameters, named)
+        if settings.optimizer.options and settings.optimizer.name in BY_NAME:  # to refuse a bad one now
+            sample_state(self.optimizer, self.optimizer.param_groups[0], parameters[0])
         self.clip = settings.optimizer.clip
         self._settings = settings
 
@@ -32,16 +35,19 @@ class Learner:
     def column(self, what: str) -> str:
         return f"{self.name}/{what}" if self.name else what
 
-    def plan(self, total: int, in_steps: Callable[[Stretch], int]) -> None:
-        self._schedule = Schedule(self._settings.schedule, total, in_steps)
+    def plan(self, total: int, measure: Callable[[Stretch], Span]) -> None:
+        self._schedule = Schedule(self._settings.schedule, total, measure)
 
-    def rate(self, step: int, state: Mapping[Any, Any], lr: float | None, top_level_lr: float) -> float:
+    def rate(
+        self, position: Position, state: Mapping[Any, Any], lr: float | None, top_level_lr: float
+    ) -> float:
         """`lr` is the phase's. A model with a rate of its own keeps its ratio to the top level's."""
         own = self._settings.optimizer.lr
         peak = (
             own if lr is None else lr if own == top_level_lr or not top_level_lr else own * lr / top_level_lr
         )
-        return peak * self._schedule.factor(step, state.get(_PLATEAUS, {}).get(self.name, {}).get("drops", 0))
+        plateaus = state.get(_PLATEAUS, {}).get(self.name, {}).get("drops", 0)
+        return peak * self._schedule.factor(position.step, plateaus, position.examples)
 
     def drop_state_that_lacks_something(self) -> bool:
         """As after amsgrad has been turned on."""
@@ -62,6 +68,9 @@ class Learner:
         if (metric := self.watched_metric(records)) is None:
             return False
         yardstick, own = records.yardstick(metric), state.setdefault(_PLATEAUS, {}).setdefault(self.name, {})
+        if own.get("by") != str(yardstick):
+            own.pop("best", None)
+            own["by"] = str(yardstick)
         if metric not in scores and metric == "train_loss":  # before the first step
             return False
         return watch_for_plateau(

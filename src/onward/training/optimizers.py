@@ -74,6 +74,12 @@ def build_optimizer(
     """`named` are all of the task's parameters, a tied one under each of its names."""
     kind = _class_of(settings.name)
     options = settings.model_dump(exclude={"name", "clip", "groups", "options"}, exclude_none=True)
+    if doubled := settings.options.keys() & OptimizerSettings.model_fields.keys():
+        raise OnwardError(f"optimizer.options has {min(doubled)}. Set optimizer.{min(doubled)} instead.")
+    if issubclass(kind, torch.optim.SparseAdam):
+        raise OnwardError(
+            "The trainer makes gradients dense, which SparseAdam refuses. Use adam, or an own loop."
+        )
     options |= settings.options
     taken = inspect.signature(kind).parameters
     takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in taken.values())

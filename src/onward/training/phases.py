@@ -54,6 +54,13 @@ class Phases:
         """Of the phase that `onward.now()` lies in, from 0."""
         return bisect_right(self._ends, seeds.now().epoch if self._unit == "epochs" else seeds.now().step)
 
+    def first_unreached(self, steps: int | None, epochs: int | None) -> int | None:
+        """Counted from 1."""
+        length = epochs if self._unit == "epochs" else steps
+        return next(
+            (n for n, end in enumerate(self._ends, start=2) if length is not None and end >= length), None
+        )
+
     def enter(self) -> int:
         number = self.number()
         vars(self._task).update(self._unchanged | self.changes[number])

@@ -10,7 +10,7 @@ from onward.training.settings import Settings
 
 BEST = "best"
 TRAIN_LOSS = "train_loss"
-_RECORDS, _WAITED = "records", "validations_since_best"
+_RECORDS, _PATIENCE = "records", "patience"
 _LOWER_IS_BETTER = re.compile(
     r"(?<![a-z])((log)?loss|err|errors?|perplexity|bits|ppl|nll|bp[bcd]|r?mse|mae|wer|cer)(?![a-z])"
 )
@@ -48,13 +48,18 @@ class Records:
         first, *others = modes
         self.yardsticks = {BEST: Yardstick.of(first, modes[first] or settings.eval.mode)}
         """By the name that their best checkpoint is kept under."""
-        for metric in others:
-            self.yardsticks[f"{BEST}-{re.sub(r'[^A-Za-z0-9_.]+', '_', metric)}"] = Yardstick.of(
-                metric, modes[metric]
-            )
-        for name, own in settings.models.items():
-            if own.best:
-                self.yardsticks[f"{BEST}-{name}"] = self.yardstick(own.best)
+        named: list[tuple[str, Yardstick | str]] = [
+            (re.sub(r"[^A-Za-z0-9_.]+", "_", metric), Yardstick.of(metric, modes[metric]))
+            for metric in others
+        ]
+        named += [(name, own.best) for name, own in settings.models.items() if own.best]
+        for name, by in named:
+            is_a_place = name.isdecimal() and 1 < int(name) <= settings.eval.top
+            if f"{BEST}-{name}" in self.yardsticks or is_a_place:
+                raise OnwardError(
+                    f"Two checkpoints would be kept as {BEST}-{name}. Rename the score or the model."
+                )
+            self.yardsticks[f"{BEST}-{name}"] = self.yardstick(by) if isinstance(by, str) else by
         self._top = settings.eval.top
         self._patience = settings.eval.patience
 
@@ -77,15 +82,20 @@ class Records:
             entries.sort(key=lambda entry: sign * entry["scores"][yardstick.metric])
             state.setdefault(_RECORDS, {})[str(yardstick)] = entries[: self._top]
             won += [yardstick] * (entries[0]["step"] == step)
-        is_best, is_scored = self.yardsticks[BEST] in won, bool(self._ranking(state, BEST))
-        state[_WAITED] = 0 if is_best or not is_scored else state.get(_WAITED, 0) + 1
         return list(dict.fromkeys(won))
+
+    def wait(self, state: dict[Any, Any], scores: Mapping[str, Any]) -> None:
+        """Count a validation towards early stopping."""
+        score = self.first.score(scores) * (1 if self.first.mode == "min" else -1)
+        lowest, waited = state.get(_PATIENCE, (None, 0))
+        if lowest is not None or not math.isnan(score):
+            state[_PATIENCE] = (score, 0) if lowest is None or score < lowest else (lowest, waited + 1)
 
     def best(self, state: Mapping[Any, Any]) -> dict[str, Any] | None:
         return next(iter(self._ranking(state, BEST)), None)
 
     def is_out_of_patience(self, state: Mapping[Any, Any]) -> bool:
-        return self._patience is not None and state.get(_WAITED, 0) >= self._patience
+        return self._patience is not None and state.get(_PATIENCE, (None, 0))[1] >= self._patience
 
     def kept(self, state: Mapping[Any, Any]) -> dict[str, int]:
         return {
@@ -100,7 +110,7 @@ class Records:
         for key in [key for key in records if key not in wanted or "validation data" in changed]:
             del records[key]
         if is_outdated := not {"validation data", "eval.best", "eval.mode"}.isdisjoint(changed):
-            state.pop(_WAITED, None)
+            state.pop(_PATIENCE, None)
         return is_outdated
 
     def _ranking(self, state: Mapping[Any, Any], name: str) -> list[dict[str, Any]]:

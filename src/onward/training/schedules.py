@@ -65,33 +65,43 @@ class ScheduleSettings(Section):
         return has_shares or self.name in ("linear", "cosine", "wsd")
 
 
-class Schedule:
-    def __init__(self, settings: ScheduleSettings, total: int, in_steps: Callable[[Stretch], int]) -> None:
-        """`in_steps` converts epochs and examples."""
+class Span(NamedTuple):
+    """A length in steps. One given in epochs or examples is counted in examples, whatever the batch size."""
 
-        def steps(length: float | str) -> int:
+    steps: int
+    examples: int = 0
+
+    def times_in(self, step: int, examples: int) -> float:
+        return examples / self.examples if self.examples else step / self.steps if self.steps else math.inf
+
+
+class Schedule:
+    def __init__(self, settings: ScheduleSettings, total: int, measure: Callable[[Stretch], Span]) -> None:
+        """`measure` is for epochs and examples."""
+
+        def span(length: float | str) -> Span:
             stretch = parse_stretch("", length)
             if stretch.unit in ("epoch", "example"):
-                return in_steps(stretch)
-            return math.ceil(round(stretch.amount * (total if stretch.unit == "share" else 1), 6))
+                return measure(stretch)
+            return Span(math.ceil(round(stretch.amount * (total if stretch.unit == "share" else 1), 6)))
 
         self._settings = settings
         self._total = total
-        self._warmup = steps(settings.warmup)
-        self._decay_from = (
-            max(self._warmup, total - steps(settings.decay)) if settings.name == "wsd" else self._warmup
-        )
-        self._every = steps(settings.every or 0)
-        self._at = [steps(length) for length in settings.at]
-        if (settings.name == "step") != bool(self._every or self._at):
+        self._warmup = span(settings.warmup)
+        self._decay_from = self._warmup.steps
+        if settings.name == "wsd":
+            self._decay_from = max(self._decay_from, total - span(settings.decay).steps)
+        self._every = span(settings.every or 0)
+        self._at = [span(length) for length in settings.at]
+        if (settings.name == "step") != bool(self._every.steps or self._at):
             raise OnwardError(
                 "schedule.name=step goes with schedule.every or schedule.at. Set both or neither."
             )
 
-    def factor(self, step: int, plateaus: int = 0) -> float:
-        """The share of the full rate for the step after `step` finished ones."""
+    def factor(self, step: int, plateaus: int = 0, examples: int = 0) -> float:
+        """The share of the full rate for the step after `step` finished ones, which saw `examples`."""
         settings, floor = self._settings, self._settings.floor
-        warm = min(1.0, step / self._warmup) if self._warmup else 1.0
+        warm = min(1.0, self._warmup.times_in(step, examples))
         progress = min(1.0, max(0, step - self._decay_from) / max(1, self._total - self._decay_from))
         match settings.name:
             case "constant":
@@ -101,10 +111,11 @@ class Schedule:
             case "cosine" | "wsd":
                 return warm * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
             case "inverse_sqrt":
-                timescale = self._warmup or _DEFAULT_TIMESCALE
-                return warm * max(floor, math.sqrt(timescale / (timescale + max(0, step - self._warmup))))
+                timescale, since = self._warmup.steps or _DEFAULT_TIMESCALE, max(0, step - self._warmup.steps)
+                return warm * max(floor, math.sqrt(timescale / (timescale + since)))
             case "step":
-                drops = (self._every and step // self._every) + sum(step >= at for at in self._at)
+                drops = int(self._every.times_in(step, examples)) if self._every.steps else 0
+                drops += sum(at.times_in(step, examples) >= 1 for at in self._at)
                 return warm * max(floor, settings.factor**drops)
             case "plateau":
                 return warm * max(floor, settings.factor**plateaus)
@@ -112,9 +123,8 @@ class Schedule:
 
 def watch_for_plateau(state: dict[str, Any], score: float, mode: str, patience: int) -> bool:
     """Whether the rate is now to drop: after more than `patience` validations in a row with no real gain."""
-    best = state.get("best")
-    gain = math.inf if best is None else best - score if mode == "min" else score - best
-    if not math.isnan(score) and gain > _LEAST_GAIN * abs(best or 0):
+    best, sign = state.get("best", math.inf if mode == "min" else -math.inf), 1 if mode == "min" else -1
+    if sign * (best - score) > (_LEAST_GAIN * abs(best) if math.isfinite(best) else 0):
         state.update(best=score, waited=0)
         return False
     state["waited"] = state.get("waited", 0) + 1

@@ -45,6 +45,13 @@ def _device(name: str) -> str:
     return name
 
 
+def _scores(best: Any) -> Any:
+    modes = best.values() if isinstance(best, dict) else ()
+    if not best or any(str(mode).lower() not in ("min", "max") for mode in modes):
+        raise ValueError("it should be a score's name, a list of names, or names each with min or max")
+    return best
+
+
 Interval = Annotated[int | str, BeforeValidator(not_a_switch)]
 Mode = Annotated[Literal["min", "max"], Word]
 
@@ -54,7 +61,7 @@ class EvalSettings(Section):
     at: Annotated[list[Annotated[Interval, checked_by(parse_interval, "eval.at")]], Listed] = []
     batch_size: Positive | None = None
     train: bool = False
-    best: str | Annotated[list[str] | dict[str, Mode], Field(min_length=1)] = "loss"
+    best: Annotated[str | list[str] | dict[str, Mode], BeforeValidator(_scores)] = "loss"
     mode: Mode | None = None
     top: Annotated[Positive, Field(le=1000)] = 1
     patience: Positive | None = None
@@ -108,8 +115,11 @@ class Settings(Section):
     schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
     freeze: Patterns = []
     ema: Annotated[Number, Field(gt=0, lt=1)] | None = None
-    models: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,80}$")], ModelSettings] = {}
-    phases: list[PhaseSettings] = []
+    models: dict[
+        Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,80}$")],
+        Annotated[ModelSettings, BeforeValidator(lambda own: own or {})],
+    ] = {}
+    phases: Annotated[list[PhaseSettings], Listed] = []
     eval: EvalSettings = Field(default_factory=EvalSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     log: LogSettings = Field(default_factory=LogSettings)
@@ -151,7 +161,11 @@ class Settings(Section):
     def identity(self) -> dict[str, Any]:
         values = {key: value for key, value in self.dump().items() if key not in OPERATIONAL}
         # A key that only one start has would not count as a change, so open mappings stay whole.
-        whole = {"models": values.pop("models"), "eval.best": values["eval"].pop("best")}
+        best = values["eval"].pop("best")  # whose order counts
+        whole = {
+            "models": values.pop("models"),
+            "eval.best": list(best.items()) if isinstance(best, dict) else best,
+        }
         whole["optimizer.options"] = values["optimizer"].pop("options")
         values = flattened(values) | whole
         every = parse_interval("eval.every", self.eval.every)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Collection
 from typing import Any
 
 from onward import seeds
@@ -85,7 +86,10 @@ class Trainer:
         run, parts = self.run, self.parts
         phase = parts.phases.enter()
         lr, top_level_lr = parts.phases.all[phase].lr, self.settings.optimizer.lr
-        rates = {learner: learner.rate(run.step, run.state, lr, top_level_lr) for learner in parts.learners}
+        rates = {
+            learner: learner.rate(run._boundary.position, run.state, lr, top_level_lr)
+            for learner in parts.learners
+        }
         outcome = self.update.apply(run, step, rates)
         if outcome.has_moved and parts.average:
             parts.average.update()
@@ -109,15 +113,7 @@ class Trainer:
         if run._log_every.is_due(*now):
             self.update.require_finite_so_far()
         if self._files is not None:  # the first boundary of this start
-            changes = boundary.resume.changes
-            self.validation.forget_outdated(run, changes)
-            for learner in parts.learners if {"optimizer.options", "models"} & changes.keys() else ():
-                if learner.drop_state_that_lacks_something():
-                    say(f"`{learner.tracked_as}` starts afresh: its new options need other state.")
-            if not parts.is_new:
-                parts.freezer.resume(
-                    parts.phases.number(), has_changed=bool({"freeze", "phases"} & changes.keys())
-                )
+            self._apply_changes(boundary.resume.changes)
         else:
             self._progress.show(run.step, boundary.logbook.latest.get("train", {}))
         parts.freezer.apply(parts.phases.number())
@@ -137,6 +133,18 @@ class Trainer:
         if self._files is not None:
             boundary.journal.write_files(self._files)
             self._files = None
+
+    def _apply_changes(self, changed: Collection[str]) -> None:
+        """What a restore has brought back may not suit the settings that are now accepted."""
+        parts, sections = self.parts, {key.partition(".")[0] for key in changed}
+        self.validation.forget_outdated(self.run, changed)
+        for learner in parts.learners if sections & {"optimizer", "models"} else ():
+            if learner.drop_state_that_lacks_something():
+                say(f"`{learner.tracked_as}` starts afresh: its new settings need other state.")
+        if parts.average:
+            parts.average.catch_up()
+        if not parts.is_new:
+            parts.freezer.resume(parts.phases.number(), bool(sections & {"freeze", "phases", "task"}))
 
     def _before_save(self) -> None:
         self.update.require_finite_so_far()
@@ -165,6 +173,8 @@ class Trainer:
             boundary.ended_for_good = False
         total = parts.last_step(boundary.position)
         parts.plan_schedules(total)
+        if unreached := parts.phases.first_unreached(total, self.settings.epochs):
+            say(f"The run ends before phase {unreached} begins. Raise steps or epochs to reach it.")
         is_over = boundary.ended_for_good or (total is not None and run.step >= total)
         is_over |= self.settings.epochs is not None and run.epoch >= self.settings.epochs
         if manifest and manifest.progress.ended and is_over and not changes:

@@ -71,12 +71,17 @@ class Validation:
                     return
                 rows[split] = scores
         scores = rows["valid"]
-        if losses := run.state.pop(_LOSSES, None):
+        if losses := run.state.get(_LOSSES):
             scores[TRAIN_LOSS] = losses[0] / losses[1]
         notes = [f"{yardstick} so far" for yardstick in self.records.enter(run.state, run.step, scores)]
-        for learner in self._parts.learners:
-            if learner.hear(run.state, scores, self.records):
-                notes.append(f"{learner.column('lr')} drops")
+        # One that is due only because the run ends must not steer it, in case it is made longer.
+        if _VALIDATED not in run.state or self._moments.include(run.step, run.epoch, run.batch_index):
+            run.state.pop(_LOSSES, None)
+            self.records.wait(run.state, scores)
+            dropping = [
+                learner for learner in self._parts.learners if learner.hear(run.state, scores, self.records)
+            ]
+            notes += [f"{learner.column('lr')} drops" for learner in dropping]
         run.state[_VALIDATED] = run.step
         for name, step in self.records.kept(run.state).items():
             if step == run.step:

@@ -79,8 +79,8 @@ def sample_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor)
         twin.step()
     except Exception as error:  # the class is the user's
         raise OnwardError(
-            f"init.state: a trial step of {kind.__name__}, to learn what state it keeps, failed "
-            f"({type(error).__name__}: {error}). Leave out init.state."
+            f"A trial step of {kind.__name__} failed ({type(error).__name__}: {error}). "
+            "Check optimizer.options, or leave out init.state, which needs that step."
         ) from error
     return {key: value for key, value in twin.state[stand_in].items() if value is not None}
 
