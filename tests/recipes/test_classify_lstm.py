@@ -149,6 +149,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(sources):
 
     assert starts("b")[1] > 0
     assert_same_run("a", "b")
+    onward("eval", "b").ok()  # which has to build the vectors that the checkpoint leaves out
     assert "task.lstm" in onward("train", "b", "task.lstm.dropout=0.2").refused()
 
 

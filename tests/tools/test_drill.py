@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from processes import Process, command, onward
-from runs import contents
+from runs import EXAMPLES, contents
 
 SCRIPT = """
 import os, time
@@ -73,12 +73,13 @@ def test_a_sound_script_passes_and_nothing_is_left(scratch):
 
 
 def test_a_config_is_drilled_without_touching_its_run():
-    onward("train", "digits", "dir=mine", "steps=3", "threads=1").ok()
+    onward("train", EXAMPLES / "digits-phases.yaml", "dir=mine", "steps=3").ok()
     before = contents("mine")
 
-    outcome = onward("drill", "mine", "steps=12", "--kills", 1).ok()
+    outcome = onward("drill", "mine", "steps=60", "--kills", 1).ok()
 
-    assert "each of the 12 steps" in outcome.out
+    assert "each of the 60 steps" in outcome.out
+    assert resumed_at(outcome)[0] >= 10  # by when a second best is kept
     assert contents("mine") == before
 
 

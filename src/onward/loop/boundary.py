@@ -251,8 +251,11 @@ class Boundary:
             elif self.resume.manifest:
                 self.journal.open()
         self.link.between_steps(ended)
-        if self.probe:
+        if self.probe and (ended or not self.ended_for_good):
             self._kept |= dict.fromkeys(self._names_to_keep, self.position.step)
+            if self.link.best:
+                self._kept = {name: at for name, at in self._kept.items() if not name.startswith("best")}
+                self._kept |= self.link.best()
             self.probe.trace(self.position, self.tracked, self._kept, ended)
 
     def _has_news(self) -> bool:
