@@ -2,7 +2,8 @@
 
 torchrun --standalone --nproc-per-node 2 benchmarks/ddp.py
 
-The contenders take turns, round after round. All compute the same loss, log it, and step a fused AdamW.
+The contenders take one step each in turn, so that a machine whose speed drifts treats all alike. All
+compute the same loss, log it, and step a fused AdamW.
 """
 
 import shutil
@@ -10,9 +11,8 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -23,9 +23,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import onward
 
-ROUNDS, STEPS, WARM_UP = 5, 8, 2
+STEPS, WARM_UP = 44, 4
 VOCABULARY, WIDTH, LAYERS, LENGTH, PER_SLICE = 4096, 256, 4, 64, 8
-Tick = Callable[[], None]
 
 
 def model() -> nn.Module:
@@ -43,7 +42,7 @@ def loss_of(net: nn.Module, tokens: Tensor) -> Tensor:
     return nn.functional.cross_entropy(net(tokens).flatten(0, 1), tokens.roll(-1, 1).flatten())
 
 
-def with_ddp(slices: int, tick: Tick, _folder: str) -> None:
+def with_ddp(slices: int) -> Iterator[None]:
     net, rows, turns = DistributedDataParallel(model()), data(slices), slices // dist.get_world_size()
     optimizer = torch.optim.AdamW(net.parameters(), fused=True)
     losses = []
@@ -54,10 +53,10 @@ def with_ddp(slices: int, tick: Tick, _folder: str) -> None:
         if not number % turns:
             optimizer.step()
             optimizer.zero_grad()
-            tick()
+            yield
 
 
-def with_own_loop(slices: int, tick: Tick, folder: str) -> None:
+def with_own_loop(slices: int, folder: str) -> Iterator[None]:
     net = model()
     optimizer = torch.optim.AdamW(net.parameters(), fused=True)
     with onward.Run(folder, model=net, optimizer=optimizer, log_every=10) as run:
@@ -67,10 +66,10 @@ def with_own_loop(slices: int, tick: Tick, folder: str) -> None:
                 run.log(loss=loss)
             optimizer.step()
             optimizer.zero_grad()
-            tick()
+            yield
 
 
-def with_trainer(slices: int, tick: Tick, folder: str) -> None:
+def with_trainer(slices: int, folder: str, after_step: Callable[[], None]) -> None:
     class Words(onward.Task):
         def model(self) -> nn.Module:
             return model()
@@ -81,46 +80,58 @@ def with_trainer(slices: int, tick: Tick, folder: str) -> None:
         def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
             return loss_of(model, batch[0])
 
-    hook = register_optimizer_step_post_hook(lambda *_: tick())
+    def hook(*_: object) -> None:
+        if not inside:  # the others' optimizers come here too
+            inside.append(True)
+            after_step()
+            inside.clear()
+
+    inside: list[bool] = []
+    handle = register_optimizer_step_post_hook(hook)
     onward.train(
         Words(), dir=folder, epochs=1, batch_size=PER_SLICE * slices, slices=slices, deterministic=False
     )
-    hook.remove()
+    handle.remove()
 
 
-def step_times(contender: Callable[[Tick, str], None], folder: str) -> list[float]:
-    ticks: list[float] = []
+def step_times(slices: int, folder: str) -> dict[str, list[float]]:
+    others = {"DistributedDataParallel": with_ddp(slices), "own loop": with_own_loop(slices, f"{folder}/own")}
+    times, began = defaultdict(list), time.perf_counter()
 
-    def tick() -> None:
+    def lap(name: str) -> None:
+        nonlocal began
         if DEVICE.type == "cuda":
             torch.cuda.synchronize()
-        ticks.append(time.perf_counter())
+        times[name].append(time.perf_counter() - began)
+        dist.barrier()
+        began = time.perf_counter()
 
-    contender(tick, folder)
-    dist.barrier()
-    if not dist.get_rank():
-        shutil.rmtree(folder, ignore_errors=True)
-    dist.barrier()
-    return [after - before for before, after in zip(ticks[WARM_UP - 1 :], ticks[WARM_UP:], strict=False)]
+    def the_others_turn() -> None:
+        lap("trainer")
+        for name, steps in others.items():
+            next(steps)
+            lap(name)
+
+    with_trainer(slices, f"{folder}/trainer", the_others_turn)
+    for steps in others.values():
+        list(steps)
+    return {name: times[name][WARM_UP:] for name in (*others, "trainer")}
 
 
 def main() -> None:
     processes, folder = dist.get_world_size(), [tempfile.mkdtemp() if not dist.get_rank() else ""]
     dist.broadcast_object_list(folder)
-    contenders = {"DistributedDataParallel": with_ddp, "own loop": with_own_loop, "trainer": with_trainer}
     lines = [f"{processes} processes, {sum(p.numel() for p in model().parameters()) / 1e6:.1f}M parameters"]
+    lines.append("| slices | | median step | median ratio to DDP in the same turn (quartiles) |")
     for slices in (processes, 2 * processes):
-        medians = defaultdict(list)
-        for _ in range(ROUNDS):
-            for name, contender in contenders.items():
-                medians[name].append(statistics.median(step_times(partial(contender, slices), folder[0])))
-        base = statistics.median(medians["DistributedDataParallel"])
-        for name, values in medians.items():
-            median, spread = statistics.median(values), f"{min(values) * 1e3:.0f} to {max(values) * 1e3:.0f}"
-            lines.append(
-                f"| {slices} slices | {name} | {median * 1e3:.0f} ms ({spread}) | {median / base:.3f} |"
-            )
+        times = step_times(slices, f"{folder[0]}/{slices}")
+        for name, values in times.items():
+            ratios = [a / b for a, b in zip(values, times["DistributedDataParallel"], strict=True)]
+            low, ratio, high = statistics.quantiles(ratios)
+            step = statistics.median(values) * 1e3
+            lines.append(f"| {slices} | {name} | {step:.0f} ms | {ratio:.3f} ({low:.2f} to {high:.2f}) |")
     if not dist.get_rank():
+        shutil.rmtree(folder[0])
         print("\n".join(lines))
 
 

@@ -73,8 +73,7 @@ def memory_copy(net: Net) -> Save:
     return save
 
 
-def with_onward(net: Net, folder: Path) -> Save:
-    run = onward.Run(folder, model=net, optimizer=net.adamw, save_every=1, keep=1)
+def with_onward(run: onward.Run) -> Save:
     boundaries = run.batches(steps=10**6)
 
     def save(_: Path) -> IsBusy:
@@ -99,7 +98,7 @@ def with_lightning(net: Net, plugin: AsyncCheckpointIO | None) -> Save:
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
     trainer = lightning.Trainer(max_steps=1, accelerator="cpu", plugins=plugin, **quiet)
-    trainer.fit(net, [torch.randn(16, WIDTH)])
+    trainer.fit(net, iter([torch.randn(16, WIDTH)]))
     net.adamw.zero_grad()
 
     def save(path: Path) -> IsBusy:
@@ -118,8 +117,7 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - began, result
 
 
-def main(root: Path) -> None:
-    net = Net()
+def main(root: Path, net: Net, run: onward.Run) -> None:
     net.step()
     contenders: dict[str, Save] = {
         "Lightning": with_lightning(net, None),
@@ -127,7 +125,7 @@ def main(root: Path) -> None:
         "torch.save": partial(with_torch_save, net),
         "dcp.async_save": partial(with_dcp, net),
         "memory copy": memory_copy(net),
-        "Onward": with_onward(net, root / "run"),
+        "Onward": with_onward(run),
     }
     stalls, slowdowns, lost = defaultdict(list), defaultdict(list), defaultdict(list)
     first = {}
@@ -165,4 +163,7 @@ if __name__ == "__main__":
     torch.set_flush_denormal(True)  # so deep a stack of plain layers has vanishing gradients
     torch.set_num_threads(int(sys.argv[1]) if sys.argv[1:] else torch.get_num_threads())
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        net = Net()
+        with onward.Run(f"{scratch}/run", model=net, optimizer=net.adamw, save_every=1, keep=1) as run:
+            main(Path(scratch), net, run)
+            run.finish()

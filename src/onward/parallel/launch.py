@@ -130,6 +130,8 @@ def _form_group() -> Group:
     notes = PrefixStore(prefix[0], dist.distributed_c10d._get_default_store())
     if rank:
         warnings.filterwarnings("ignore", category=OnwardWarning)
+    # Gloo's threads need the GIL to let go of the last tensors, and abort if Python has ended by then.
+    atexit.register(time.sleep, _POLL_SECONDS)
     show = sys.excepthook
 
     def show_once(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
