@@ -133,6 +133,8 @@ class Trainer:
         if self._files is not None:
             boundary.journal.write_files(self._files)
             self._files = None
+            if parts.is_new and not parts.start:  # only now, so that a refusal is the only message
+                say(f"{run.dir}: a new run, from the task's own first weights.")
 
     def _apply_changes(self, changed: Collection[str]) -> None:
         """What a restore has brought back may not suit the settings that are now accepted."""
@@ -164,11 +166,8 @@ class Trainer:
         if manifest is None:
             boundary.position = parts.first_position()
             boundary.journal.start_at(run.step)
-            say(
-                parts.start.report
-                if parts.start
-                else f"{run.dir}: a new run, from the task's own first weights."
-            )
+            if parts.start:
+                say(parts.start.report)
         elif changes:  # with more patience, a run that stopped early goes on
             boundary.ended_for_good = False
         total = parts.last_step(boundary.position)

@@ -10,8 +10,8 @@ seed: 0
 epochs: 20                  # or steps; with both, whichever ends first
 batch_size: 64
 precision: fp32             # or bf16, fp16
-optimizer: {name: adamw, lr: 3e-3, weight_decay: 0.01, clip: 1.0}
-schedule: {name: constant, warmup: 20}        # or linear, cosine
+optimizer: {name: adamw, lr: 3e-3, clip: 1.0}  # or adam, adamax, adagrad, sgd, lamb
+schedule: {name: constant, warmup: 20}         # or linear, cosine, inverse_sqrt, step, wsd, plateau
 eval: {every: 50, best: accuracy}
 
 # These do not change the result, so they may differ when the run resumes.
