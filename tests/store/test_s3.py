@@ -149,6 +149,20 @@ def test_an_own_loop_killed_between_and_inside_saves_equals_a_local_run(place, w
     assert not list(Path("scratch").glob("onward-logs-*"))
 
 
+def test_several_processes_share_the_writing_and_another_number_goes_on(place):
+    from training.toy import train as train_task
+
+    options = {"slices": 3, "steps": 12}
+    call(train_task, "local", **options).ok()
+    processes.together(3, train_task, place, ("step", 8), **options).killed()
+    processes.together(2, train_task, place, **options).ok()
+
+    download(place, "copy")
+    assert starts("copy") == [0, 7]
+    assert any(".p2." in name for name in listing(place))
+    assert_same_run("copy", "local")
+
+
 def test_the_trainer_killed_twice_equals_a_local_run_and_every_command_reads_it(place):
     settings = ["digits", "steps=12", "checkpoint.every=4", "log.every=1"]
 
