@@ -102,3 +102,25 @@ def test_digits_reads_rows_of_pixels():
 
     assert np.mean([int(row["digit"]) for row in rows_of("out.csv")] == rows[:, -1]) > 0.6
     assert "line 1: give 64 numbers" in onward("predict", "run", "labelled.csv", "--out", "a.csv").refused()
+
+
+PIXELS = ["3"] * 64
+
+
+@pytest.mark.parametrize("row", [";".join(PIXELS), "\t".join(PIXELS), '"' + '","'.join(PIXELS) + '",'])
+def test_digits_reads_rows_as_spreadsheets_save_them(row):
+    from onward.recipes.digits.images import read_images
+
+    Path("in.csv").write_text(f"Scans\n\npixel 1,pixel 2\n{row}\n,,,\n{row}\n")
+
+    assert read_images(Path("in.csv")).flatten(1).tolist() == [[3 / 16] * 64] * 2
+
+
+@pytest.mark.parametrize("cell", ["NaN", "n/a", "", "17", "-1"])
+def test_a_first_row_with_a_bad_cell_is_not_taken_for_a_header(cell):
+    from onward.recipes.digits.images import read_images
+
+    Path("in.csv").write_text(",".join([cell, *PIXELS[1:]]) + "\n" + ",".join(PIXELS))
+
+    with pytest.raises(OnwardError, match=f"line 1: .* not the cell '{cell}'"):
+        read_images(Path("in.csv"))

@@ -1,5 +1,6 @@
 """The 1,797 images of 8 by 8 pixels, split and augmented."""
 
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from onward.errors import OnwardError
 SIDE = 8
 _FULL_INK = 16
 _VALID_EVERY = 9
+_NUMBER = r"[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?"
 
 
 class Images:
@@ -39,22 +41,23 @@ class Images:
 
 
 def read_images(path: Path) -> Tensor:
-    """A CSV file with one image in each row, and perhaps a header."""
+    """A CSV file with one image in each row, perhaps below a title and a header."""
     try:
         lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     except OSError as error:
         raise OnwardError(f"Cannot read {path}: {error.strerror}.") from None
-    rows = []
+    rows: list[list[float | None]] = []
     for number, line in enumerate(lines, start=1):
-        if not line.strip() or (number == 1 and line.lstrip('"')[:1].isalpha()):
+        cells = [cell.strip('" ') for cell in re.split(r"[,;\t]", line.rstrip(',;\t" '))]
+        pixels = [float(cell) if re.fullmatch(_NUMBER, cell) else None for cell in cells]
+        # A title or a header has no number in it. A row with one bad cell must not pass for one.
+        if not any(cells) or (not rows and set(pixels) == {None}):
             continue
-        try:
-            pixels = [float(cell) for cell in line.split(",")]
-        except ValueError:
-            pixels = []
-        if len(pixels) != SIDE**2 or not all(0 <= pixel <= _FULL_INK for pixel in pixels):
+        bad = [cell for cell, pixel in zip(cells, pixels, strict=True) if pixel is None or pixel > _FULL_INK]
+        if bad or len(cells) != SIDE**2:
+            found = f"the cell {bad[0][:40]!r}" if bad else f"{len(cells)} cells"
             raise OnwardError(
-                f"{path}, line {number}: give {SIDE**2} numbers from 0 to {_FULL_INK}, separated by commas."
+                f"{path}, line {number}: give {SIDE**2} numbers from 0 to {_FULL_INK}, not {found}."
             )
         rows.append(pixels)
     return torch.tensor(rows).reshape(len(rows), 1, SIDE, SIDE) / _FULL_INK
