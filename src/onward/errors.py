@@ -24,6 +24,11 @@ class OnwardWarning(UserWarning):
     """The run goes on, but not as the user may expect."""
 
 
+def headline(error: BaseException) -> str:
+    """One line on why a run failed."""
+    return str(error).partition("\n")[0] if isinstance(error, OnwardError) else type(error).__name__
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a misspelt word, or else lists the choices."""
     by_lower_case = {choice.lower(): choice for choice in choices}

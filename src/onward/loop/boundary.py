@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from onward.data.plan import Limits, Position
-from onward.errors import OnwardError, RunFailure
+from onward.errors import OnwardError, RunFailure, headline
 from onward.loop import slurm, team
 from onward.loop.environment import deterministic_cpu_kernels
 from onward.loop.exits import Exit
@@ -201,9 +201,8 @@ class Boundary:
     def note_failure(self, error: BaseException) -> None:
         self._has_failed = True
         if self.journal.is_open and not self.is_closed:
-            reason = str(error).partition("\n")[0] if isinstance(error, OnwardError) else type(error).__name__
             with suppress(OnwardError):
-                self.journal.event("fail", self.position.step, reason=reason)
+                self.journal.event("fail", self.position.step, reason=headline(error))
 
     def close(self) -> None:
         if self.is_closed or self.is_forked:

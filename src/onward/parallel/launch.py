@@ -22,7 +22,7 @@ import xxhash
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from onward.errors import OnwardError, OnwardWarning, RunFailure
+from onward.errors import OnwardWarning, RunFailure, headline
 from onward.parallel.group import FIRST_ERROR, Group, PeerLost
 
 _POLL_SECONDS = 0.1
@@ -51,11 +51,10 @@ def is_first_to_tell(error: BaseException) -> bool:
     if _joined is None:
         return True
     notes = _joined[1].notes
-    headline = str(error).partition("\n")[0] if isinstance(error, OnwardError) else type(error).__name__
     with suppress(RuntimeError):  # the store may have gone with its host
         is_first = notes.add("errors", 1) == 1
         if is_first:
-            notes.set(FIRST_ERROR, headline)
+            notes.set(FIRST_ERROR, headline(error))
         if isinstance(error, PeerLost):
             return bool(is_first)
         return bool(notes.add(xxhash.xxh3_64_hexdigest(ascii(error).encode()), 1) == 1)

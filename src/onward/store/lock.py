@@ -22,6 +22,7 @@ from typing import Any
 from onward.errors import OnwardError, RunFailure
 from onward.store.folder import PARTIAL, Folder
 from onward.store.layout import LEASE, LOCK
+from onward.store.timeouts import seconds_from
 
 _DEFAULT_LEASE_SECONDS = 30.0
 _RENEWALS_PER_LEASE = 6
@@ -32,7 +33,7 @@ class Lock:
     def __init__(self, folder: Folder, say: Callable[[str], None]) -> None:
         self._folder = folder
         self._say = say
-        self._seconds = _lease_seconds()
+        self._seconds = seconds_from("ONWARD_LEASE_SECONDS", _DEFAULT_LEASE_SECONDS)
         self._made: list[Path] = []
         self._released = threading.Event()
         # On a mounted bucket a rename is not atomic, so a check must not fall inside a renewal.
@@ -209,14 +210,6 @@ def _describe(holder: dict[str, Any] | None) -> str:
     if not holder:
         return "another process"
     return f"process {holder['pid']} on {holder.get('host')} (since {holder.get('since')})"
-
-
-def _lease_seconds() -> float:
-    text = os.environ.get("ONWARD_LEASE_SECONDS", _DEFAULT_LEASE_SECONDS)
-    with suppress(ValueError):
-        if 0 < float(text) <= 3600:
-            return float(text)
-    raise OnwardError(f"ONWARD_LEASE_SECONDS is {text!r}. Set it to a number above 0 and up to 3600.")
 
 
 def _pid_space() -> str:

@@ -5,6 +5,7 @@ sync, or say where each tensor lies, which the checksums and the restore in plac
 """
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,19 @@ def describe(tensor: Tensor) -> TensorEntry:
     )
 
 
+def header_for(tensors: Mapping[str, tuple[str, list[int]]]) -> bytes:
+    """Of a file in which tensors of these types and shapes follow each other, in this order."""
+    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (dtype, shape) in tensors.items():
+        code, width = DTYPES[dtype]
+        start, end = end, end + width * math.prod(shape)
+        table[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
 def lay_out(
     file: str, tensors: Mapping[str, Tensor]
 ) -> tuple[list[bytes | memoryview], FileEntry, dict[str, TensorEntry]]:
@@ -41,21 +55,11 @@ def lay_out(
     # Wider types come first, so that every tensor is aligned.
     tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
     entries = {name: describe(tensor) for name, tensor in tensors.items()}
-    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, entry in entries.items():
-        entry.file, entry.offset, end = file, end, end + entry.size
-        table[name] = {
-            "dtype": DTYPES[entry.dtype][0],
-            "shape": entry.shape,
-            "data_offsets": [entry.offset, end],
-        }
-    text = json.dumps(table, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    header = len(text).to_bytes(8, "little") + text
+    header = header_for({name: (entry.dtype, entry.shape) for name, entry in entries.items()})
+    end = len(header)
     for entry in entries.values():
-        entry.offset += len(header)
-    summary = FileEntry(size=len(header) + end, header_size=len(header), header_checksum=checksum(header))
+        entry.file, entry.offset, end = file, end, end + entry.size
+    summary = FileEntry(size=end, header_size=len(header), header_checksum=checksum(header))
     return [header, *map(raw_bytes, tensors.values())], summary, entries
 
 

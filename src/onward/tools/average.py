@@ -14,7 +14,7 @@ from onward.store.layout import require_run
 from onward.tools.export import write_export
 from onward.tools.from_run import FromRun
 from onward.tools.weight_files import Weight
-from onward.training.records import BEST
+from onward.training.records import BEST, ranked_name
 
 
 def average_run(location: str, out: str, last: int | None = None, best: int | None = None) -> str:
@@ -47,7 +47,7 @@ def _last(folder: Folder, count: int) -> list[int]:
 
 def _best(folder: Folder, count: int) -> list[int]:
     kept = pick(folder, "last").manifest.kept
-    names = (f"{BEST}-{place}" if place > 1 else BEST for place in range(1, min(count, len(kept)) + 1))
+    names = (ranked_name(BEST, place) for place in range(1, min(count, len(kept)) + 1))
     if len(steps := sorted({kept[name] for name in names if name in kept})) < count:
         raise OnwardError(
             f"{folder} keeps only {len(steps)} of the {count} best checkpoints asked for. Average fewer, or "

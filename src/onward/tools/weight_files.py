@@ -1,15 +1,13 @@
 """Weights that are read only when asked for, so that a model of any size can pass from file to file."""
 
-import json
-import math
 from collections.abc import Callable, Mapping
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import torch
 from torch import Tensor
 
 from onward.store.manifest import DTYPES
-from onward.store.tensor_files import raw_bytes
+from onward.store.tensor_files import header_for, raw_bytes
 
 
 class Weight(NamedTuple):
@@ -26,14 +24,6 @@ def write_weights(file: IO[bytes], weights: Mapping[str, Weight]) -> None:
     """As safetensors, with one tensor in memory at a time."""
     # Wider types come first, so that every tensor is aligned.
     in_order = sorted(weights.items(), key=lambda item: -DTYPES[item[1].dtype][1])
-    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for key, weight in in_order:
-        code, width = DTYPES[weight.dtype]
-        start, end = end, end + width * math.prod(weight.shape)
-        table[key] = {"dtype": code, "shape": weight.shape, "data_offsets": [start, end]}
-    text = json.dumps(table, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
+    file.write(header_for({key: (weight.dtype, weight.shape) for key, weight in in_order}))
     for _, weight in in_order:
         file.write(raw_bytes(weight.value()))

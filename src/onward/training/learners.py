@@ -8,7 +8,7 @@ from torch import nn
 from onward.data.plan import Position
 from onward.errors import OnwardError, suggestion
 from onward.training.optimizers import BY_NAME, build_optimizer
-from onward.training.records import Records
+from onward.training.records import TRAIN_LOSS, Records
 from onward.training.schedules import Schedule, Span, Stretch, watch_for_plateau
 from onward.training.settings import ModelSettings, Settings
 from onward.training.warm_start.moments import sample_state
@@ -71,7 +71,7 @@ class Learner:
         if own.get("by") != str(yardstick):
             own.pop("best", None)
             own["by"] = str(yardstick)
-        if metric not in scores and metric == "train_loss":  # before the first step
+        if metric not in scores and metric == TRAIN_LOSS:  # before the first step
             return False
         return watch_for_plateau(
             own, yardstick.score(scores), yardstick.mode, self._settings.schedule.patience

@@ -16,6 +16,11 @@ _LOWER_IS_BETTER = re.compile(
 )
 
 
+def ranked_name(name: str, place: int) -> str:
+    """What the checkpoint in a place, counted from 1, is kept as."""
+    return f"{name}-{place}" if place > 1 else name
+
+
 class Yardstick(NamedTuple):
     metric: str
     mode: str
@@ -99,7 +104,7 @@ class Records:
 
     def kept(self, state: Mapping[Any, Any]) -> dict[str, int]:
         return {
-            f"{name}-{place}" if place > 1 else name: entry["step"]
+            ranked_name(name, place): entry["step"]
             for name in self.yardsticks
             for place, entry in enumerate(self._ranking(state, name), start=1)
         }

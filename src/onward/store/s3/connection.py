@@ -20,7 +20,8 @@ import fsspec.config
 from botocore import exceptions
 from s3fs import S3FileSystem
 
-from onward.errors import OnwardError, RunFailure
+from onward.errors import RunFailure
+from onward.store.timeouts import seconds_from
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ class S3Error(RunFailure, OSError):
 
 class Connection:
     def __init__(self) -> None:
-        self._seconds = _timeout_seconds()
+        self._seconds = seconds_from("ONWARD_S3_TIMEOUT_SECONDS", _DEFAULT_SECONDS)
         self._settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
         self._is_down = False
 
@@ -156,11 +157,3 @@ class _ExecutorUntilExit(ThreadPoolExecutor):
         done: Future[T] = Future()
         done.set_result(function(*args, **kwargs))
         return done
-
-
-def _timeout_seconds() -> float:
-    text = os.environ.get("ONWARD_S3_TIMEOUT_SECONDS", _DEFAULT_SECONDS)
-    with suppress(ValueError):
-        if 0 < float(text) <= 3600:
-            return float(text)
-    raise OnwardError(f"ONWARD_S3_TIMEOUT_SECONDS is {text!r}. Set it to a number above 0 and up to 3600.")
