@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -72,13 +73,14 @@ class Assembly:
         if is_sharded:
             self.objective.through_fsdp = shard(model, device, group.size)
 
+        self.last_step = cache(self._last_step)  # under max_tokens, it has to plan every epoch
         self.learners = learners_of(model, settings)
         self.plan_schedules(self.last_step(Position()))  # already here, to refuse a mistake
         if self.start:
             self.start.give_state(model, [learner.optimizer for learner in self.learners])
         self.average = MovingAverage(model, settings.ema, self.freezer.ever_trained) if settings.ema else None
 
-    def last_step(self, position: Position) -> int | None:
+    def _last_step(self, position: Position) -> int | None:
         """None for a stream that is read by epochs."""
         settings = self._settings
         return self.plan.last_step(position, settings.epochs, settings.steps) if self.plan else settings.steps

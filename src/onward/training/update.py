@@ -94,7 +94,8 @@ class Update:
         gradients = []
         for parameter in learner.parameters:
             if parameter.grad is not None:
-                parameter.grad = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
+                if parameter.grad.is_sparse:
+                    parameter.grad = parameter.grad.to_dense()
                 gradients.append(parameter.grad)
         if not gradients:
             return None
