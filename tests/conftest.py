@@ -11,6 +11,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def on_the_cpu():
+    """The trainer would take a GPU, which neither a fork nor several processes can share."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
 @pytest.fixture(autouse=True)
 def alone(tmp_path, monkeypatch):
     """Each test works in an empty directory, and leaves no process behind."""

@@ -1,5 +1,6 @@
 """Each start is a new interpreter, because CUDA does not survive a fork."""
 
+import os
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ import torch
 from runs import assert_same_run, events, manifest, saved, starts, tensors
 
 GPUS = torch.cuda.device_count()
+VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs a CUDA GPU")
 
 TASK = """
@@ -49,6 +51,11 @@ class Words(onward.Task):
             torch.cuda.set_sync_debug_mode("error" if is_quiet else "default")
         return nn.functional.cross_entropy(model(tokens).flatten(0, 1).float(), tokens.roll(1, 1).flatten())
 """
+
+
+@pytest.fixture(autouse=True)
+def on_the_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE)
 
 
 def start(folder, *settings, processes=1):
