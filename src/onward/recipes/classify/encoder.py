@@ -1,9 +1,7 @@
 """Everything that touches `transformers`: the tokenizer, the model and their exported files."""
 
 import copy
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -16,6 +14,8 @@ from onward.errors import OnwardError
 from onward.recipes.cache import Arrays, cached_arrays
 from onward.recipes.classify.first_token import skip_unread_tokens
 from onward.recipes.classify.labels import Classes
+from onward.recipes.extras import needed
+from onward.recipes.pretrained import load_pretrained, load_tokenizer, quiet
 
 _TEXTS_AT_ONCE = 4096
 # These number their positions from the padding id plus one.
@@ -30,13 +30,8 @@ class Encoder:
         self.name = name
         self._is_pretrained = is_pretrained
         transformers = _import_transformers()
-        self._config = self._load(transformers.AutoConfig)
-        self.tokenizer = self._load(transformers.AutoTokenizer)
-        # Without its files, transformers builds a tokenizer that reads every word as unknown.
-        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
-            raise OnwardError(
-                f"task.model: {name} has no tokenizer files. Save the tokenizer beside the model."
-            )
+        self._config = load_pretrained(transformers.AutoConfig, name)
+        self.tokenizer = load_tokenizer(name)
         if self.tokenizer.pad_token_id is None:
             raise OnwardError(f"task.model: {name} has no padding token. Choose an encoder, such as BERT.")
         self.tokenizer.model_max_length = self._checked_length(max_length, pairs)
@@ -87,18 +82,19 @@ class Encoder:
 
     def export(self, folder: Path, classes: Classes | None = None) -> None:
         """With classes, the config is that of `classifier`; without, that of `network`."""
-        with _quiet():
+        with quiet():
             (self._classifier_config(classes) if classes else self._config).save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
 
     def _model(self, auto_class: Any, config: Any) -> tuple[Any, set[str]]:
         """The model, and the names of the tensors that the pretrained weights did not fill."""
         if not self._is_pretrained:
-            with _quiet():
+            with quiet():
                 model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
             return model, set(model.state_dict())
-        model, report = self._load(
+        model, report = load_pretrained(
             auto_class,
+            self.name,
             config=config,
             dtype=torch.float32,
             ignore_mismatched_sizes=True,  # a head for other classes; the encoder is checked below
@@ -151,28 +147,11 @@ class Encoder:
         parts: dict[str, list[Any]] = {}
         for start in range(0, len(columns[0]), _TEXTS_AT_ONCE):
             texts = [column[start : start + _TEXTS_AT_ONCE] for column in columns]
-            with _quiet():
+            with quiet():
                 inputs = tokenizer(*texts, truncation=True, return_attention_mask=False)
             for name, rows in {**inputs, "lengths": [map(len, inputs["input_ids"])]}.items():
                 parts.setdefault(name, []).append(np.fromiter(chain.from_iterable(rows), np.int32))
         return {name: np.concatenate(arrays) for name, arrays in parts.items()}
-
-    def _load(self, auto_class: Any, **options: Any) -> Any:
-        source = Path(os.path.expanduser(self.name))
-        if not source.is_dir() and (self.name.startswith(("/", ".", "~")) or source.exists()):
-            raise OnwardError(
-                f"task.model: {self.name} is not a folder. Give a model's folder or its Hub name."
-            )
-        try:
-            with _quiet():
-                name = str(source) if source.is_dir() else self.name
-                return auto_class.from_pretrained(name, trust_remote_code=False, **options)
-        except Exception as error:  # the Hub client, safetensors and tokenizers each raise their own
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise OnwardError(
-                f"task.model: cannot load {self.name}: {reason}\n"
-                "Give the name of a model on the Hugging Face Hub, or a folder written by save_pretrained."
-            ) from error
 
 
 def logits_and_embedding(classifier: nn.Module, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -201,25 +180,4 @@ def _restart(output: Any, bias: Tensor, std: float) -> None:
 
 
 def _import_transformers() -> Any:
-    """Imported on first use: it takes seconds, and a mistake in the data should be reported at once."""
-    try:
-        import transformers
-    except ImportError as error:
-        raise OnwardError(
-            'The classify recipe needs transformers. Run pip install ".[classify]" in the Onward checkout.'
-        ) from error
-    return transformers
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    logging = _import_transformers().logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
+    return needed("transformers", "classify")

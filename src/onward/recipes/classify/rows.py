@@ -11,8 +11,7 @@ from onward.errors import OnwardError
 from onward.recipes.classify.labels import LabelColumn
 from onward.recipes.tables import Table, read_table
 from onward.recipes.tables.files import read_lines
-
-Column = str | int
+from onward.recipes.tables.settings import Column
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,12 @@ from onward.recipes.classify.encoder import Encoder, logits_and_embedding
 from onward.recipes.classify.examples import Example, Examples, Tokens, pad_batch
 from onward.recipes.classify.labels import Classes, Targets
 from onward.recipes.classify.lstm import Context, LstmClassifier, LstmSettings
-from onward.recipes.classify.rows import Column, read_rows, read_texts
+from onward.recipes.classify.rows import read_rows, read_texts
 from onward.recipes.classify.words import WordVectors
 from onward.recipes.scores import multi_label_scores, single_label_scores
+from onward.recipes.tables.settings import READING, Column, TableSettings
 from onward.training.task import Loss, Task
 
-# How the files are read is no part of a run's identity: the data's fingerprint covers the effect.
-_READING = {"operational": True}
 # Not at the top of the export, where from_pretrained would take the LSTM's weights for a broken encoder's.
 _LSTM_ENCODER = "encoder"
 
@@ -36,7 +35,7 @@ def _switch(value: Any) -> Any:
 
 
 @dataclass
-class Classify(Task):
+class Classify(Task, TableSettings):
     """Give a text, or a pair of texts, one label or several, with a pretrained encoder or word vectors."""
 
     train: Path
@@ -45,9 +44,9 @@ class Classify(Task):
     pretrained: str = field(default="distilbert/distilbert-base-uncased", metadata={"setting": "model"})
     vectors: Path | None = None
     lstm: Annotated[LstmSettings | None, BeforeValidator(_switch)] = None
-    text: Column | list[Column] = field(default="text", metadata=_READING)
+    text: Column | list[Column] = field(default="text", metadata=READING)
     context: Context = "joined"
-    label: Column = field(default="label", metadata=_READING)
+    label: Column = field(default="label", metadata=READING)
     labels: Path | None = None
     groups: Path | None = None
     multi_label: bool | None = None
@@ -56,10 +55,6 @@ class Classify(Task):
     max_length: Annotated[int, Field(gt=0)] | None = None
     per_class: bool = False
     embeddings: bool = field(default=False, metadata={"operational": True})
-    header: bool | None = field(default=None, metadata=_READING)
-    separator: str | None = field(default=None, metadata=_READING)
-    quoted: bool | None = field(default=None, metadata=_READING)
-    encoding: str = field(default="utf-8", metadata=_READING)
 
     defaults: ClassVar[Mapping[str, Any]] = {
         "epochs": 3,
@@ -209,10 +204,6 @@ class Classify(Task):
     @property
     def _is_pair(self) -> bool:
         return len(self._text_columns) == 2 and self.context == "joined"
-
-    @property
-    def _layout(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("header", "separator", "quoted", "encoding")}
 
     @cached_property
     def _counts(self) -> Tensor:

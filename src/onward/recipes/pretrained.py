@@ -1,0 +1,52 @@
+"""Loads a model, a config or a tokenizer with `transformers`, without its chatter or its tracebacks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from onward.errors import OnwardError
+
+
+def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+    """`name` is what `task.model` holds: a name on the Hugging Face Hub, or a folder."""
+    source = Path(os.path.expanduser(name))
+    if not source.is_dir() and (name.startswith(("/", ".", "~")) or source.exists()):
+        raise OnwardError(f"task.model: {name} is not a folder. Give a model's folder or its Hub name.")
+    try:
+        with quiet():
+            return auto_class.from_pretrained(
+                str(source) if source.is_dir() else name, trust_remote_code=False, **options
+            )
+    except Exception as error:  # the Hub client, safetensors and tokenizers each raise their own
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise OnwardError(
+            f"task.model: cannot load {name}: {reason}\n"
+            "Give the name of a model on the Hugging Face Hub, or a folder written by save_pretrained."
+        ) from error
+
+
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    tokenizer = load_pretrained(AutoTokenizer, name)
+    # Without its files, transformers builds a tokenizer that reads every word as unknown.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise OnwardError(f"task.model: {name} has no tokenizer files. Save the tokenizer beside the model.")
+    return tokenizer
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    from transformers import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
