@@ -5,40 +5,22 @@ ONWARD_DATA=data python benchmarks/goemotions.py runs/goemotions
 
 import filecmp
 import json
-import random
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CONFIG = Path(__file__).parents[1] / "examples" / "classify.yaml"
+import killing
+from killing import checkpoint, kill_after, wait_for
+
 TWIN_STEPS = 300
 KILLS_BESIDE_TWIN = (50, 150, 250)
 LATER_KILLS = (1000, 2000)
 
 
 def start(folder: Path) -> subprocess.Popen[bytes]:
-    settings = [f"dir={folder}", "checkpoint.every=50", "checkpoint.keep=3", "threads=1"]
-    return subprocess.Popen([sys.executable, "-m", "onward", "train", str(CONFIG), *settings])
-
-
-def checkpoint(folder: Path, step: int) -> Path:
-    return folder / "checkpoints" / f"step-{step:08d}"
-
-
-def wait_for(process: subprocess.Popen[bytes], folder: Path, step: int) -> None:
-    while not (checkpoint(folder, step) / "manifest.json").exists():
-        if process.poll() is not None:
-            sys.exit(f"The run ended with {process.returncode} before step {step}.")
-        time.sleep(0.5)
-
-
-def kill_after(process: subprocess.Popen[bytes], folder: Path, step: int) -> None:
-    wait_for(process, folder, step)
-    time.sleep(random.Random(step).uniform(2, 12))
-    process.kill()
-    print(f"{folder.name}: killed after step {step}, status {process.wait()}", flush=True)
+    return killing.start("classify.yaml", folder, ["checkpoint.every=50", "checkpoint.keep=3", "threads=1"])
 
 
 def compare(killed: Path, twin: Path) -> bool:

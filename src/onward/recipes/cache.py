@@ -24,10 +24,10 @@ _CHECKSUM_BYTES = 16
 
 def cached_arrays(kind: str, key: object, compute: Callable[[], Arrays]) -> Arrays:
     """What `compute` returns. `key` is any JSON value, and must hold all that the result depends on."""
-    folder = _cache_folder()
+    folder = cache_folder()
     if folder is None:
         return compute()
-    path = folder / kind / _hash_json(key)
+    path = folder / kind / hash_json(key)
     arrays = _read(path)
     if arrays is None:
         arrays = compute()
@@ -44,7 +44,7 @@ def fingerprint(arrays: Mapping[str, NDArray[Any]]) -> str:
     return digest.hexdigest()
 
 
-def _hash_json(value: object) -> str:
+def hash_json(value: object) -> str:
     digest = xxhash.xxh3_128()
     # Piece by piece, since a key may hold a whole corpus.
     for piece in json.JSONEncoder(sort_keys=True).iterencode(value):
@@ -52,7 +52,7 @@ def _hash_json(value: object) -> str:
     return digest.hexdigest()
 
 
-def _cache_folder() -> Path | None:
+def cache_folder() -> Path | None:
     try:
         if folder := os.environ.get("ONWARD_CACHE"):
             return Path(folder).expanduser()

@@ -15,7 +15,7 @@ from onward.training.lookup import find_task, name_of
 from onward.training.phases import length_of
 from onward.training.setting_types import keys_of, validated
 from onward.training.settings import Settings
-from onward.training.task import Task
+from onward.training.task import Task, defaults_of
 from onward.training.task_fields import build_task, settings_model, task_identity, task_values
 
 _LISTS = {"phases", "init", "models"}
@@ -62,7 +62,7 @@ def job_from_name(what: str, overrides: Mapping[str, Any], interpolate: bool = F
 
 
 def job_from_task(task: Task, values: Mapping[str, Any]) -> Job:
-    settings = _settings(type(task), nested(values), [])
+    settings = _settings(type(task), defaults_of(task), nested(values), [])
     seeds.seed(settings.seed)
     return Job(task, settings)
 
@@ -85,15 +85,20 @@ def job_from_tree(tree: dict[str, Any]) -> Job:
     task_class = find_task(values["name"])
     model = settings_model(task_class)
     task_keys = keys_of(model, "task.")
-    settings = _settings(task_class, tree, task_keys)
+    own = task_class.defaults
+    # The seed is needed to build the task, and its defaults may need the task.
+    seed = _settings(task_class, {"steps": 0} if callable(own) else own, tree, task_keys).seed
     given = {key: value for key, value in values.items() if key != "name"}
     fields = validated(model, given, "task.", task_keys + keys_of(Settings))
-    seeds.seed(settings.seed)
-    return Job(build_task(task_class, fields), settings)
+    seeds.seed(seed)
+    task = build_task(task_class, fields)
+    return Job(task, _settings(task_class, defaults_of(task), tree, task_keys))
 
 
-def _settings(task: type[Task], given: Mapping[str, Any], task_keys: list[str]) -> Settings:
-    defaults = merged({"dir": f"runs/{task.__name__.lower()}", **_DEFAULTS}, task.defaults)
+def _settings(
+    task: type[Task], own: Mapping[str, Any], given: Mapping[str, Any], task_keys: list[str]
+) -> Settings:
+    defaults = merged({"dir": f"runs/{task.__name__.lower()}", **_DEFAULTS}, own)
     for pair in _ALTERNATIVES:
         if any(given.get(key) is not None for key in pair):
             defaults = {key: value for key, value in defaults.items() if key not in pair}

@@ -35,8 +35,11 @@ class Task(ABC):
     `setting: "model"` in its metadata.
     """
 
-    defaults: ClassVar[Mapping[str, Any]] = {}
-    """Trainer settings that suit the task, such as `{"batch_size": 64}`. The user's own win."""
+    defaults: ClassVar[Any] = {}
+    """Trainer settings that suit the task, such as `{"batch_size": 64}`. The user's own win.
+
+    Where they depend on the task's fields, make it a method that returns them.
+    """
 
     @abstractmethod
     def model(self) -> nn.Module:
@@ -96,3 +99,8 @@ class Task(ABC):
 
         Called when a run starts. The files stay in the run folder, and `onward export` copies them.
         """
+
+
+def defaults_of(task: Task) -> Mapping[str, Any]:
+    defaults: Mapping[str, Any] = task.defaults() if callable(task.defaults) else task.defaults
+    return defaults

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays, cached_arrays
 from onward.recipes.classify.first_token import skip_unread_tokens
-from onward.recipes.classify.labels import Classes
 from onward.recipes.extras import needed
+from onward.recipes.labels import Classes
 from onward.recipes.pretrained import load_pretrained, load_tokenizer, quiet
 
 _TEXTS_AT_ONCE = 4096

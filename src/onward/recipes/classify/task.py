@@ -15,16 +15,17 @@ from onward.errors import OnwardError
 from onward.recipes.classify import losses
 from onward.recipes.classify.encoder import Encoder, logits_and_embedding
 from onward.recipes.classify.examples import Example, Examples, Tokens, pad_batch
-from onward.recipes.classify.labels import Classes, Targets
 from onward.recipes.classify.lstm import Context, LstmClassifier, LstmSettings
 from onward.recipes.classify.rows import read_rows, read_texts
 from onward.recipes.classify.words import WordVectors
+from onward.recipes.labels import Classes, Targets
 from onward.recipes.scores import multi_label_scores, single_label_scores
 from onward.recipes.tables.settings import READING, Column, TableSettings
 from onward.training.task import Loss, Task
 
 # Not at the top of the export, where from_pretrained would take the LSTM's weights for a broken encoder's.
 _LSTM_ENCODER = "encoder"
+_OR_MULTI_LABEL = ", or set task.multi_label=true if a text can have any number of labels"
 
 Source = Encoder | WordVectors
 
@@ -88,7 +89,9 @@ class Classify(Task, TableSettings):
         if not (path := {"valid": self.valid, "test": self.test}[split]):
             return None
         rows = read_rows(Path(path), self._text_columns, self.label, **self._layout)
-        return self._examples(rows.texts, self._classes.targets(rows.labels), self._classes, self._source)
+        return self._examples(
+            rows.texts, self._classes.targets(rows.labels, _OR_MULTI_LABEL), self._classes, self._source
+        )
 
     def inputs(self, path: Path) -> Examples:
         texts = read_texts(Path(path), self._text_columns, **self._layout)
@@ -156,12 +159,12 @@ class Classify(Task, TableSettings):
             self._source.export(folder, self._classes)
 
     def reopen(self, folder: Path) -> None:
+        classes = Classes.reopen(folder)
         try:
-            classes = Classes.reopen(folder)
             words = WordVectors.reopen(folder, self.max_length) if self.vectors else None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise OnwardError(
-                f"The classes or the words that were saved with the model cannot be read: {error}. "
+                f"The words that were saved with the model cannot be read: {error}. "
                 "Resume the run, which writes them again, and export it anew."
             ) from error
         name = str(folder / _LSTM_ENCODER if self.lstm else folder)
@@ -185,7 +188,7 @@ class Classify(Task, TableSettings):
         classes = Classes.find(rows.labels, Path(self.labels) if self.labels else None, self.multi_label)
         if self.groups:
             classes = classes.grouped(Path(self.groups))
-        targets = classes.targets(rows.labels)  # first, so that a bad label is told before any download
+        targets = classes.targets(rows.labels, _OR_MULTI_LABEL)  # first: a bad label needs no download
         source = (
             WordVectors.read(Path(self.vectors), chain(*rows.texts), self.max_length)
             if self.vectors

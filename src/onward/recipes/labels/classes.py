@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError, suggestion
-from onward.recipes.classify.groups import read_groups
+from onward.recipes.labels.groups import read_groups
 
 Targets = NDArray[np.int64] | NDArray[np.bool_]
 
@@ -64,9 +64,15 @@ class Classes:
 
     @classmethod
     def reopen(cls, folder: Path) -> Self:
-        saved = json.loads((folder / _FILE).read_bytes())
-        file = Path(saved["file"]) if saved["file"] else None
-        return cls(saved["labels"], saved["multi_label"], file, saved["groups"])
+        try:
+            saved = json.loads((folder / _FILE).read_bytes())
+            file = Path(saved["file"]) if saved["file"] else None
+            return cls(saved["labels"], saved["multi_label"], file, saved["groups"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise OnwardError(
+                f"The classes that were saved with the model cannot be read: {error}. "
+                "Resume the run, which writes them again, and export it anew."
+            ) from error
 
     def export(self, folder: Path) -> None:
         saved = {"labels": self.labels, "multi_label": self.multi_label, "groups": self.groups}
@@ -82,7 +88,7 @@ class Classes:
     def names(self) -> list[str]:
         return list(self.groups or self.labels)
 
-    def targets(self, column: LabelColumn) -> Targets:
+    def targets(self, column: LabelColumn, other_cure: str = "") -> Targets:
         """A class id per row, or for multi-label a boolean table of rows by classes."""
         at_commas = self.multi_label or not any("," in name for name in self.labels)
         ids = [
@@ -102,7 +108,7 @@ class Classes:
                 found = f"there are {len(present)} labels" if present else "the label is empty"
                 raise OnwardError(
                     f"{column.where(row)}: {found}, but single-label classification needs exactly one. "
-                    "Correct the row, or set task.multi_label=true if a text can have any number of labels."
+                    f"Correct the row{other_cure}."
                 )
         return np.array([present.pop() for present in ids], dtype=np.int64)
 
@@ -214,7 +220,7 @@ def _names_in(column: LabelColumn, rows: list[list[str]]) -> list[str]:
     if fraction := next(filter(_FRACTION.fullmatch, uses), None):
         row = next(row for row, labels in enumerate(rows) if fraction in labels)
         raise OnwardError(
-            f"{column.where(row)}: the label {fraction} looks like a score, and classify predicts classes. "
+            f"{column.where(row)}: the label {fraction} looks like a score, and only classes are learnt. "
             "If it is a class, list all classes in a file and give it as task.labels."
         )
     if len(rows) >= 50 and len(uses) >= len(rows) and max(uses.values()) == 1:

@@ -1,0 +1,179 @@
+"""A causal model of `transformers` and its tokenizer: pretrained, new, or read back from an export."""
+
+import copy
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from onward.errors import OnwardError
+from onward.recipes.extras import needed
+from onward.recipes.gpt.settings import GptSettings
+from onward.recipes.pretrained import load_pretrained, load_tokenizer, quiet
+from onward.store.layout import CONFIG
+
+END_OF_TEXT = "<|endoftext|>"
+_NEW_CONTEXT = 256
+_DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout", "hidden_dropout", "dropout")
+# GPT-1 learnt from words as spaCy splits them ("did n't", "tom 's"), which its Hub tokenizer does not do.
+_GPT1_WORDS = r"\w+?(?=n't\b)|n't\b|(?<=\w)'(?:s|m|d|re|ve|ll)\b|\w+|\.{2,}|-+|[^\w\s]"
+
+
+class Backbone:
+    def __init__(self, config: Any, tokenizer: Any, source: str | None) -> None:
+        """`source` is where the weights come from. With none, they start at random."""
+        self.config, self.tokenizer, self._source = config, tokenizer, source
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise OnwardError(f"task.model: {source} has no tokenizer.json. Choose a model that has one.")
+        self.encoder = copy.deepcopy(tokenizer.backend_tokenizer)
+        """The tokenizer's engine, set to neither cut nor pad."""
+        self.encoder.no_truncation()
+        self.encoder.no_padding()
+        if type(tokenizer).__name__ == "OpenAIGPTTokenizer":
+            _split_as_gpt1_did(self.encoder)
+
+    @classmethod
+    def pretrained(cls, name: str, dropout: float | None, has_weights: bool = True) -> Self:
+        transformers = needed("transformers", "gpt")
+        if (Path(name) / CONFIG).is_file() and not (Path(name) / "config.json").exists():
+            raise OnwardError(
+                f"task.model: {name} is a run folder. Export it first (onward export {name} --out DIR), "
+                "and give task.model=DIR."
+            )
+        config = load_pretrained(transformers.AutoConfig, name)
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
+        if not is_causal or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+            raise OnwardError(
+                f"task.model: {name} is not a left-to-right language model. Choose one such as "
+                "distilbert/distilgpt2, or use the classify recipe."
+            )
+        return cls(_with_dropout(config, dropout), load_tokenizer(name), name if has_weights else None)
+
+    @classmethod
+    def new(cls, settings: GptSettings, tokenizer_json: str) -> Self:
+        transformers = needed("transformers", "gpt")
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=needed("tokenizers", "gpt").Tokenizer.from_str(tokenizer_json),
+            bos_token=END_OF_TEXT,
+            eos_token=END_OF_TEXT,
+        )
+        config = transformers.GPT2Config(
+            vocab_size=len(tokenizer),
+            n_positions=settings.context or _NEW_CONTEXT,
+            n_embd=settings.width,
+            n_layer=settings.layers,
+            n_head=settings.heads,
+            activation_function="gelu_pytorch_tanh",
+            bos_token_id=tokenizer.bos_token_id,
+            eos_token_id=tokenizer.eos_token_id,
+        )
+        return cls(_with_dropout(config, settings.dropout), tokenizer, None)
+
+    def context(self, wanted: int | None) -> int:
+        positions = getattr(self.config, "max_position_embeddings", None)
+        if wanted and positions and wanted > positions:
+            raise OnwardError(f"task.context is {wanted}, but the model reads at most {positions} tokens.")
+        return wanted or min(positions or 1024, 1024)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [each.ids for each in self.encoder.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def build(self, transfer: int | None = None) -> Any:
+        """With `transfer`, only the embeddings and that many of the lowest blocks are pretrained."""
+        if (blocks := self.config.num_hidden_layers) < (transfer or 0):
+            raise OnwardError(f"task.transfer is {transfer}, but the model has {blocks} blocks.")
+        if self._source is None or transfer == -1:
+            model = self._random()
+        elif transfer in (None, blocks):
+            model = self._loaded(self._source)
+        else:
+            model = self._random()
+            model.load_state_dict(_lowest(self._loaded(self._source), transfer or 0), strict=False)
+        _fuse_gelu(model)
+        return model.train()
+
+    def export(self, folder: Path, new_tokens: int = 0) -> None:
+        config = copy.deepcopy(self.config)
+        config.vocab_size += new_tokens
+        config.architectures = [
+            needed("transformers", "gpt").MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
+        ]
+        config.dtype = torch.float32
+        with quiet():
+            config.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+
+    def _random(self) -> Any:
+        with quiet():
+            return needed("transformers", "gpt").AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=False
+            )
+
+    def _loaded(self, name: str) -> Any:
+        model, report = load_pretrained(
+            needed("transformers", "gpt").AutoModelForCausalLM,
+            name,
+            config=copy.deepcopy(self.config),
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+        if lost := sorted(report["missing_keys"]):
+            raise OnwardError(
+                f"task.model: {len(lost)} tensors, such as {lost[0]}, are missing from {name} and would "
+                "start at random. Check that its weights and its config.json belong together."
+            )
+        return model
+
+
+def learn_tokenizer(texts: Iterable[str], size: int) -> str:
+    """Byte-level BPE, as JSON. It can spell any text, and the same texts always give the same merges."""
+    tokenizers = needed("tokenizers", "gpt")
+    by_bytes = tokenizers.pre_tokenizers.ByteLevel
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = by_bytes(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=by_bytes.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return str(tokenizer.to_str())
+
+
+def _with_dropout(config: Any, dropout: float | None) -> Any:
+    for name in _DROPOUTS:
+        if dropout is not None and hasattr(config, name):
+            setattr(config, name, dropout)
+    return config
+
+
+def _split_as_gpt1_did(encoder: Any) -> None:
+    tokenizers = needed("tokenizers", "gpt")
+    plain = {"[\u2018\u2019\u00b4]": "'", "[\u201c\u201d]": '"', "[\u2013\u2014\u2015]": "-", "\u2026": "..."}
+    replacements = [tokenizers.normalizers.Replace(tokenizers.Regex(old), new) for old, new in plain.items()]
+    encoder.normalizer = tokenizers.normalizers.Sequence([*replacements, encoder.normalizer])
+    encoder.pre_tokenizer = tokenizers.pre_tokenizers.Split(
+        tokenizers.Regex(_GPT1_WORDS), "removed", invert=True
+    )
+
+
+def _lowest(model: Any, blocks: int) -> dict[str, torch.Tensor]:
+    """The weights of the embeddings, in and out, and of the lowest blocks."""
+    count = model.config.num_hidden_layers
+    stack = next(m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == count)
+    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding)]
+    chosen = {
+        p for part in (*embeddings, model.get_output_embeddings(), *stack[:blocks]) for p in part.parameters()
+    }
+    return {name: p for name, p in model.named_parameters(remove_duplicate=False) if p in chosen}
+
+
+def _fuse_gelu(model: nn.Module) -> None:
+    """The same function in one kernel, where transformers spells it out in eight."""
+    for module in list(model.modules()):
+        if type(getattr(module, "act", None)).__name__ == "NewGELUActivation":
+            module.act = nn.GELU(approximate="tanh")

@@ -1,0 +1,154 @@
+"""The modes that fine-tune a language model on a table: classification, entailment, similarity and choice."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from onward.errors import OnwardError
+from onward.recipes.cache import Arrays
+from onward.recipes.gpt.backbone import Backbone
+from onward.recipes.gpt.head import WithHead
+from onward.recipes.gpt.rows import Rows, read_rows, split_rows
+from onward.recipes.gpt.sequences import Example, Examples, Layout, Markers, pad_batch, tokenised
+from onward.recipes.gpt.settings import GptSettings
+from onward.recipes.labels import Classes, LabelColumn, Targets
+from onward.recipes.scores import single_label_scores
+from onward.training.task import Loss, Task
+
+_HEAD_DROPOUT = 0.1
+
+
+class FineTuning(Task):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "epochs": 3,
+        "batch_size": 32,
+        "optimizer": {"lr": 6.25e-5, "weight_decay": 0.01, "clip": 1.0},
+        "schedule": {"name": "linear", "warmup": 0.002},
+        "eval": {"best": "accuracy"},
+    }
+
+    def __init__(self, settings: GptSettings) -> None:
+        self._settings = settings
+
+    def data(self, split: str) -> Examples | None:
+        settings = self._settings
+        if path := {"valid": settings.valid, "test": settings.test}.get(split):
+            tokens, targets = self._prepared(read_rows(Path(path), settings, is_labelled=True))
+            return Examples(tokens, np.arange(len(tokens["lengths"])), targets)
+        if split == "test":
+            return None
+        chosen = split_rows(len(self._training_rows.parts[0]), settings).get(split)
+        return None if chosen is None else Examples(self._training[0], chosen, self._training[1])
+
+    def inputs(self, path: Path) -> Examples:
+        tokens, _ = self._prepared(read_rows(path, self._settings, is_labelled=False))
+        return Examples(tokens, np.arange(len(tokens["lengths"])), None)
+
+    def lengths(self, dataset: Examples) -> Sequence[int]:
+        lengths: list[int] = dataset.lengths.tolist()
+        return lengths
+
+    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+        return pad_batch(examples)
+
+    def counts(self, batch: Mapping[str, Tensor]) -> dict[str, int]:
+        return {"lm": len(batch["lengths"])} if self._settings.lm_weight else {}
+
+    def model(self) -> nn.Module:
+        settings = self._settings
+        classes = None if settings.choices else len(self._classes.names)
+        dropout = _HEAD_DROPOUT if settings.dropout is None else settings.dropout
+        return WithHead(self._backbone.build(settings.transfer), classes, dropout)
+
+    def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Loss:
+        weight = self._settings.lm_weight if model.training else 0  # scores are of the task alone
+        logits, lm_loss = model(batch, with_lm=bool(weight))
+        terms = {"task": cross_entropy(logits, batch["targets"], reduction="sum")}
+        terms |= {"lm": weight * lm_loss} if weight else {}
+        return Loss(terms, outputs={"guesses": logits.argmax(1), "targets": batch["targets"]})
+
+    def metrics(self, outputs: Mapping[str, Tensor]) -> dict[str, float]:
+        names = self._classes.names
+        named = names if self._settings.per_class else ()
+        scores = single_label_scores(outputs["guesses"], outputs["targets"], len(names), named)
+        return {name: score for name, score in scores.items() if name not in ("f1_micro", "f1_weighted")}
+
+    def predict(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor | Sequence[Any]]:
+        settings = self._settings
+        is_numbered = settings.choices and not self._classes.file
+        names = range(len(settings.choices)) if is_numbered else self._classes.names
+        model.train(bool(settings.passes))
+        logits = torch.stack([model(batch)[0] for _ in range(settings.passes or 1)]).cpu()
+        model.eval()
+        chances = logits.softmax(2)
+        columns: dict[str, Tensor | Sequence[Any]] = {
+            "index": batch["rows"],
+            "prediction": [names[index] for index in chances.mean(0).argmax(1).tolist()],
+        }
+        details = (
+            {"logit": logits.mean(0), "p": chances.mean(0)}
+            if settings.probabilities or settings.passes
+            else {}
+        )
+        details |= {"std": chances.std(0, correction=0)} if settings.passes else {}
+        return columns | {
+            f"{kind}/{name}": values[:, i] for kind, values in details.items() for i, name in enumerate(names)
+        }
+
+    def export(self, folder: Path) -> None:
+        self._classes.export(folder)
+        self._backbone.export(folder, len(Markers._fields))
+
+    def reopen(self, folder: Path) -> None:
+        self._classes = Classes.reopen(folder)
+        self._backbone = Backbone.pretrained(str(folder), None, has_weights=False)
+        self._backbone.config.vocab_size -= len(Markers._fields)
+
+    def _prepared(self, rows: Rows) -> tuple[Arrays, Targets | None]:
+        targets = self._classes.targets(rows.labels) if rows.labels else None  # before any download
+        settings, backbone = self._settings, self._backbone
+        markers = Markers(
+            *range(backbone.config.vocab_size, backbone.config.vocab_size + len(Markers._fields))
+        )
+        layout = Layout(settings.mode, markers, backbone.context(settings.context), settings.delimiter)
+        return tokenised(rows.parts, backbone, layout), targets
+
+    @cached_property
+    def _training_rows(self) -> Rows:
+        return read_rows(self._settings._training_files[0], self._settings, is_labelled=True)
+
+    @cached_property
+    def _training(self) -> tuple[Arrays, Targets | None]:
+        return self._prepared(self._training_rows)
+
+    @cached_property
+    def _classes(self) -> Classes:
+        settings, column = self._settings, self._training_rows.labels
+        assert column is not None
+        classes = Classes.find(column, Path(settings.labels) if settings.labels else None, multi_label=False)
+        if settings.choices:
+            _check_one_label_a_choice(classes, column, len(settings.choices))
+        return classes
+
+    @cached_property
+    def _backbone(self) -> Backbone:
+        assert self._settings.pretrained
+        return Backbone.pretrained(self._settings.pretrained, self._settings.dropout)
+
+
+def _check_one_label_a_choice(classes: Classes, column: LabelColumn, choices: int) -> None:
+    """Numbers and letters have an order of their own, so it does not matter whether they count from 0."""
+    have_an_order = classes.file or all(re.fullmatch(r"[0-9]+|[A-Za-z]", name) for name in classes.names)
+    if len(classes.names) != choices or not have_an_order:
+        raise OnwardError(
+            f"{classes.file or column.path} has the labels {', '.join(classes.names[:10])}, and there are "
+            f"{choices} choices. Give the right choice's number or letter, or list a label for each "
+            "choice, in their order, in a file given as task.labels."
+        )

@@ -1,0 +1,62 @@
+"""The texts and label cells of a table, and which of its rows train and validate."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onward.errors import OnwardError
+from onward.recipes.gpt.settings import GptSettings
+from onward.recipes.labels import LabelColumn
+from onward.recipes.tables import read_table
+from onward.recipes.tables.texts import plain_lines, texts_in
+
+# With this, scikit-learn's train_test_split gives the Story Cloze split of the paper's code.
+_SPLIT_SEED = 3535999445
+
+
+@dataclass(frozen=True)
+class Rows:
+    parts: list[list[str]]
+    """A column for each: the text, or the two of a pair, and then any choices."""
+    labels: LabelColumn | None
+
+
+def read_rows(path: Path, settings: GptSettings, is_labelled: bool) -> Rows:
+    texts = settings._text_columns
+    is_one_text = len(texts) == 1 and not settings.choices
+    if (
+        is_one_text
+        and not is_labelled
+        and (lines := plain_lines(path, settings.encoding, settings.separator))
+    ):
+        return Rows([lines], None)
+    columns = {f"task.text[{i}]" if len(texts) > 1 else "task.text": name for i, name in enumerate(texts)}
+    columns |= {f"task.choices[{i}]": name for i, name in enumerate(settings.choices)}
+    table = read_table(
+        path, columns | ({"task.label": settings.label} if is_labelled else {}), **settings._layout
+    )
+    parts = texts_in(table, table.columns[: len(columns)])
+    if not settings._is_pair:
+        joined = [" ".join(filter(None, cells)) for cells in zip(*parts[: len(texts)], strict=True)]
+        parts = [joined, *parts[len(texts) :]]
+    if not is_labelled:  # an empty row is kept, so that the answers line up with the file
+        return Rows(parts, None)
+    for row, cells in enumerate(zip(*parts, strict=True)):
+        if not (all if settings.choices else any)(cell.strip() for cell in cells[bool(settings.choices) :]):
+            what = "a choice" if settings.choices else "the text"
+            raise OnwardError(f"{table.where(row)}: {what} is empty. Fill it in or remove the row.")
+    return Rows(parts, LabelColumn(path, table.columns[-1], table.where))
+
+
+def split_rows(count: int, settings: GptSettings) -> dict[str, NDArray[np.int64]]:
+    """The rows of the training file by split. The choice does not depend on the run's seed."""
+    held_out, order = settings._held_out(count), np.random.RandomState(_SPLIT_SEED).permutation(count)
+    if count - held_out < (settings.train_size or 1):
+        raise OnwardError(
+            f"{settings._training_files[0]} has {count} rows, too few to validate on {held_out} and train on "
+            f"{settings.train_size or 'the rest'}. Lower task.valid_size or task.train_size."
+        )
+    splits = {"train": order[held_out:][: settings.train_size], "valid": order[:held_out]}
+    return {split: np.sort(rows) for split, rows in splits.items() if len(rows)}

@@ -1,0 +1,17 @@
+"""The task that the trainer runs."""
+
+from dataclasses import dataclass
+
+from onward.recipes.gpt.fine_tuning import FineTuning
+from onward.recipes.gpt.language import LanguageModelling
+from onward.recipes.gpt.settings import GptSettings
+from onward.recipes.modes import ByMode
+from onward.training.task import Task
+
+
+@dataclass
+class Gpt(GptSettings, ByMode):
+    """Train a causal language model on plain text, or fine-tune one to classify or to choose."""
+
+    def _choose_mode(self) -> Task:
+        return LanguageModelling(self) if self.mode == "language" else FineTuning(self)

@@ -1,0 +1,31 @@
+"""Cells as texts."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from onward.errors import OnwardError
+from onward.recipes.tables.files import read_lines
+from onward.recipes.tables.table import Table
+
+
+def texts_in(table: Table, columns: list[list[Any]]) -> list[list[str]]:
+    """A missing value is the empty text."""
+    return [[_text(cell, table, row) for row, cell in enumerate(cells)] for cells in columns]
+
+
+def plain_lines(path: Path, encoding: str, separator: str | None) -> list[str] | None:
+    """The lines of a .txt file that is not a table."""
+    if not path.name.lower().removesuffix(".gz").endswith(".txt"):
+        return None
+    lines = "".join(read_lines(path, encoding)).rstrip().split("\n")
+    is_table = any(mark in lines[0] for mark in ("\t", separator or "\t"))
+    return lines if any(lines) and not is_table else None
+
+
+def _text(cell: Any, table: Table, row: int) -> str:
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if not isinstance(cell, str | int | float):
+        raise OnwardError(f"{table.where(row)}: task.text should be text, but is {type(cell).__name__}.")
+    return str(cell)
