@@ -1,6 +1,5 @@
 """Continues a text, one token at a time."""
 
-from inspect import signature
 from typing import Any
 
 import torch
@@ -15,14 +14,14 @@ def continuation(
 ) -> str:
     """Not `model.generate`, which follows the Hub's own defaults and fails past the model's positions."""
     device, end = model.get_input_embeddings().weight.device, backbone.tokenizer.eos_token_id
-    keyword = next((name for name in _CACHE_NAMES if name in signature(type(model).forward).parameters), "")
     tokens = backbone.encode([prompt])[0] or [backbone.encode(["."])[0][0] if end is None else end]
-    given, cache = len(tokens), {}
+    given = len(tokens)
+    cache: dict[str, Any] = {}
     for _ in range(length):
         cache = cache if len(tokens) <= context else {}  # past that, every token's position moves
         unread = tokens[-1:] if cache else tokens[-context:]
         output = model(input_ids=torch.tensor([unread], device=device), use_cache=True, **cache)
-        cache = {keyword: output[name] for name in _CACHE_NAMES if keyword and name in output}
+        cache = {name: output[name] for name in _CACHE_NAMES if name in output}
         logits = output.logits[0, -1, : backbone.encoder.get_vocab_size()].double().cpu()
         chosen = torch.multinomial((logits / temperature).softmax(0), 1) if temperature else logits.argmax()
         if int(chosen) == end:
