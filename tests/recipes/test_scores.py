@@ -1,8 +1,10 @@
+import math
+
 import pytest
 import torch
 from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_support
 
-from onward.recipes.scores import multi_label_scores, single_label_scores
+from onward.recipes.scores import multi_label_scores, ranking_scores, single_label_scores
 
 
 def scikit_learn_f1s(predicted, true, classes):
@@ -57,3 +59,29 @@ def test_each_classes_scores_equal_scikit_learns(multi_label):
 def test_an_undefined_f1_is_zero():
     nothing = torch.zeros(5, 3, dtype=torch.bool)
     assert multi_label_scores(nothing, nothing) == {"f1_micro": 0, "f1_macro": 0, "f1_weighted": 0}
+
+
+def by_definition(scores, is_positive):
+    """The share of pairs in the right order, and the mean precision at each positive."""
+    positive, negative = scores[is_positive, None], scores[~is_positive]
+    roc = ((positive > negative) + (positive == negative) / 2).double().mean()
+    reached = scores >= positive
+    return torch.stack([roc, ((reached & is_positive).sum(1).double() / reached.sum(1)).mean()])
+
+
+def test_ranking_scores_follow_their_definitions_with_ties_and_absent_classes():
+    generator = torch.Generator().manual_seed(0)
+    true = torch.randint(0, 3, (200,), generator=generator)  # 3 is never present
+    scores = (torch.rand(200, 4, generator=generator) * 5 + torch.eye(4)[true]).round()
+    each = torch.stack([by_definition(scores[:, index], true == index) for index in range(3)])
+
+    assert list(ranking_scores(scores, true).values()) == pytest.approx(each.mean(0).tolist())
+    for two_classes in (scores[:, 1], scores[:, :2].bfloat16()):
+        found = ranking_scores(two_classes, (true == 1).long())
+        assert [found["roc_auc"], found["pr_auc"]] == pytest.approx(each[1].tolist())
+
+
+@pytest.mark.parametrize(("scores", "true"), [([0.1, 0.2], [1, 1]), ([0.1, math.nan], [0, 1])])
+def test_undefined_ranking_scores_are_nan(scores, true):
+    found = ranking_scores(torch.tensor(scores), torch.tensor(true))
+    assert [math.isnan(value) for value in found.values()] == [True, True]

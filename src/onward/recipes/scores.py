@@ -1,5 +1,6 @@
 """Classification scores, computed once over a whole split."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -23,6 +24,30 @@ def single_label_scores(
     counts = [ids.bincount(minlength=classes) for ids in (true[right], predicted, true)]
     accuracy = _ratio(right.sum(), counts[2].sum()).item()
     return {"accuracy": accuracy} | _f1_scores(*counts) | _class_scores(names, *counts)
+
+
+def ranking_scores(scores: Tensor, true: Tensor) -> dict[str, float]:
+    """ROC-AUC and PR-AUC (average precision), from a vector of class ids and scores that rise with belief.
+
+    For two classes, `scores` may be a vector for class 1. A table of examples by classes gives the mean of
+    each class against the rest, so pass probabilities, not logits. A class that no example has, or that all
+    have, is left out. NaN if none remains, or if a score is NaN.
+    """
+    from sklearn.metrics import average_precision_score, roc_auc_score
+
+    values, ids = scores.detach().cpu().double(), true.cpu()
+    columns = {1: values} if values.ndim == 1 else dict(enumerate(values.T))
+    if len(columns) == 2:
+        del columns[0]
+    pairs = [
+        ((ids == index).numpy(), column.clamp(-1e300, 1e300).numpy())
+        for index, column in columns.items()
+        if 0 < (ids == index).sum() < len(ids) and not values.isnan().any()
+    ]
+    return {
+        name: math.fsum(score(*pair) for pair in pairs) / len(pairs) if pairs else math.nan
+        for name, score in (("roc_auc", roc_auc_score), ("pr_auc", average_precision_score))
+    }
 
 
 def _f1_scores(hits: Tensor, predictions: Tensor, support: Tensor) -> dict[str, float]:
