@@ -1,17 +1,21 @@
 import csv
 import gzip
 import io
+import math
 import subprocess
 import sys
 import time
 import tracemalloc
+from datetime import datetime, timedelta
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onward.errors import OnwardError
-from onward.recipes.tables import read_table
+from onward.recipes.tables import columns_among, read_table
+from onward.recipes.tables.dates import read_dates
 from onward.recipes.tables.files import MAX_LINE
 from runs import DATA, needs_data
 
@@ -302,3 +306,42 @@ def test_a_long_line_is_read_in_linear_time(read, piece):
 
 def test_a_name_matches_however_its_accents_are_encoded(read):
     assert read("data.csv", "e\u0301motion,id\njoy,1\n", {"task.label": "\xe9motion"}).columns == [["joy"]]
+
+
+def dates(*cells, form=None):
+    seconds = read_dates(cells, lambda row: f"line {row + 1}", "task.date", form)
+    return [None if math.isnan(s) else datetime.min + timedelta(seconds=s, days=-1) for s in seconds]
+
+
+@pytest.mark.parametrize(
+    "day",
+    ["2024-02-01", "2024/2/1", "20240201", "1 Feb 2024", "01-FEB-2024", "February 1st, 2024", "01FEB2024"],
+)
+@pytest.mark.parametrize("time", ["", " 15:04", "T15:04:00.000Z", "T15:04:00-05:00", " 3:04 PM", ":15:04:00"])
+def test_dates_are_read_in_the_usual_spellings(day, time):
+    assert dates(day + time, "", None) == [datetime(2024, 2, 1, *((15, 4) if time else ())), None, None]
+
+
+def test_day_or_month_first_is_settled_by_the_column_or_the_setting_and_never_guessed():
+    assert dates("01/02/2024", "13/02/2024")[0] == datetime(2024, 2, 1)
+    assert dates("01/02/2024", "2/13/2024")[0] == datetime(2024, 1, 2)
+    assert dates("01.02.24 9:30", form="%d.%m.%y") == [datetime(2024, 2, 1, 9, 30)]
+    for cells, words in [
+        (["2024-01-01", "01/02/2024"], "line 2: task.date may have the day or the month first"),
+        (["13/02/2024", "02/13/2024"], "line 2: task.date has the month first, but in line 1"),
+        (["13/02/24"], "line 1: task.date is not a date"),
+        (["45000"], "line 1: task.date is not a date"),
+    ]:
+        with pytest.raises(OnwardError, match=words):
+            dates(*cells)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.csv", 'Title\n"ID";When\n1;2\n'), ("a.jsonl", '{"ID":1,"When":2}')]
+)
+def test_optional_columns_can_be_looked_for_and_a_private_message_lists_none(name, text):
+    Path(name).write_text(text)
+    assert columns_among(Path(name), ["id", "when", "where"]) == {"id", "when"}
+    with pytest.raises(OnwardError, match="no column 'where'") as refusal:
+        read_table(Path(name), {"task.id": "id", "task.place": "where"}, private=True)
+    assert "When" not in str(refusal.value)

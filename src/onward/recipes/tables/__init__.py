@@ -1,6 +1,6 @@
 """Reads chosen columns from a user's CSV, TSV, JSONL or Parquet file. See docs/tables.md."""
 
-from onward.recipes.tables.reader import read_table
+from onward.recipes.tables.reader import columns_among, read_table
 from onward.recipes.tables.table import Table
 
-__all__ = ["Table", "read_table"]
+__all__ = ["Table", "columns_among", "read_table"]

@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 
 from onward.errors import OnwardError, suggestion
+from onward.recipes.tables.files import QuotingError
 
 Wanted = Mapping[str, str | int]
 """The name of each setting, and the column's name or number that it holds."""
@@ -54,4 +55,5 @@ def _by_name(setting: str, name: str, names: Sequence[str], where: str, hint: st
     advice = suggestion(name, short)
     if advice.endswith("?"):
         advice += f" The columns are: {', '.join(short[:30])}{', ...' if len(short) > 30 else '.'}"
-    raise OnwardError(f"{where} has no column {name!r} ({setting}). {advice}{hint}")
+    fault = f"{where} has no column {name!r} ({setting})."
+    raise QuotingError(f"{fault} {advice}{hint}", f"{fault} Give a name from the file's header.{hint}")

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from onward.errors import OnwardError
-from onward.recipes.tables.columns import Wanted
+from onward.recipes.tables.columns import Wanted, count_named
 from onward.recipes.tables.dialect import guess_quoted, guess_separator, is_spaced, parse_separator
 from onward.recipes.tables.files import MAX_LINE, place, read_lines
 from onward.recipes.tables.header import Headerless, Row, find_layout
@@ -57,6 +57,15 @@ def read_delimited(
         for column, position in zip(columns, positions, strict=True):
             column.append(cells[position])
     return Table(path, columns, starts)
+
+
+def likely_header(path: Path, wanted: Wanted, separator: str | None, encoding: str) -> list[str]:
+    """The cells of the early row that holds the most of the wanted names. The rest is not read."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE + 1))
+    lines = list(islice(filter(str.strip, read_lines(path, encoding)), _LAYOUT_ROWS))
+    separator = guess_separator(path, lines, wanted) if separator is None else parse_separator(separator)
+    rows = (next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines)
+    return max(rows, key=lambda cells: count_named(wanted, cells), default=[])
 
 
 def _rows(path: Path, lines: Sequence[str], separator: str, quoted: bool, spaced: bool) -> Iterator[Row]:

@@ -27,6 +27,14 @@ _FORMATS = {
 }
 
 
+class QuotingError(OnwardError):
+    """Its message may quote the file's cells. `discreet` says the same without them."""
+
+    def __init__(self, message: str, discreet: str = "") -> None:
+        super().__init__(message)
+        self.discreet = discreet
+
+
 def format_of(path: Path) -> str | None:
     """The format that the file's name announces, if any."""
     return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
@@ -34,6 +42,13 @@ def format_of(path: Path) -> str | None:
 
 def place(path: Path, number: int, unit: str = "line") -> str:
     return f"{path.name}, {unit} {number}"
+
+
+def require_file(path: Path) -> None:
+    if path.is_dir():
+        raise OnwardError(f"{path} is a folder. Name one file in it.")
+    if not path.exists():
+        raise OnwardError(f"{path} does not exist. Check the path: a relative one starts from {Path.cwd()}.")
 
 
 @contextmanager

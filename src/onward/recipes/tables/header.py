@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onward.errors import OnwardError
 from onward.recipes.tables.columns import Wanted, count_named, fold, locate
-from onward.recipes.tables.files import place
+from onward.recipes.tables.files import QuotingError, place
 
 Headerless = Callable[[list[str]], Sequence[int] | None]
 
@@ -92,8 +92,10 @@ def _is_header(path: Path, rows: Sequence[Row], wanted: Wanted) -> bool:
         if fold(first[i]) == setting.rpartition(".")[2]:
             return True
         if first[i].strip() and min(Counter(below[i]).values(), default=0) > 1:
-            raise OnwardError(
-                f"{place(path, line)} may be a header or a row: {first[i][:40]!r} appears once in a column "
-                "whose other values repeat. Set task.header=true or task.header=false."
+            doubt = f"{place(path, line)} may be a header or a row"
+            cure = "Set task.header=true or task.header=false."
+            raise QuotingError(
+                f"{doubt}: {first[i][:40]!r} appears once in a column whose other values repeat. {cure}",
+                f"{doubt}. {cure}",
             )
     return False

@@ -38,6 +38,11 @@ def read_jsonl(path: Path, wanted: Wanted, encoding: str) -> Table:
     return Table(path, columns, starts)
 
 
+def first_keys(path: Path, encoding: str) -> list[str]:
+    lines = enumerate(read_lines(path, encoding), 1)
+    return next((list(_parse(path, number, line)) for number, line in lines if line.strip()), [])
+
+
 def _parse(path: Path, number: int, line: str) -> dict[str, Any]:
     try:
         record = json.loads(line)

@@ -2,15 +2,34 @@
 
 import gzip
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from onward.errors import OnwardError
 from onward.recipes.tables.columns import Wanted, locate
-from onward.recipes.tables.files import open_bytes
+from onward.recipes.tables.files import QuotingError, open_bytes
 from onward.recipes.tables.table import Table
 
 
 def read_parquet(path: Path, wanted: Wanted) -> Table:
+    with _opened(path) as parquet:
+        names = parquet.schema_arrow.names
+        keys = [names[i] for i in locate(wanted, names, path.name)]
+        # Without threads: the process may soon fork its loader workers.
+        table = parquet.read(list(dict.fromkeys(keys)), use_threads=False)
+        columns = [table.column(key).to_pylist() for key in keys]
+    return Table(path, columns, range(1, table.num_rows + 1))
+
+
+def parquet_names(path: Path) -> list[str]:
+    with _opened(path) as parquet:
+        return list(parquet.schema_arrow.names)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -21,14 +40,7 @@ def read_parquet(path: Path, wanted: Wanted) -> Table:
         # Parquet is read by seeking, and each seek back would unpack a gzip file from its start.
         source = io.BytesIO(file.read()) if isinstance(file, gzip.GzipFile) else file
         try:
-            parquet = pyarrow.parquet.ParquetFile(source)
-            names = parquet.schema_arrow.names
-            keys = [names[i] for i in locate(wanted, names, path.name)]
-            # Without threads: the process may soon fork its loader workers.
-            table = parquet.read(list(dict.fromkeys(keys)), use_threads=False)
-            columns = [table.column(key).to_pylist() for key in keys]
-        except (pyarrow.ArrowException, OSError, KeyError, ValueError) as error:
-            raise OnwardError(
-                f"{path} cannot be read as Parquet ({str(error).strip()}). Download or write it again."
-            ) from None
-    return Table(path, columns, range(1, table.num_rows + 1))
+            yield pyarrow.parquet.ParquetFile(source)
+        except (pyarrow.ArrowException, OSError, KeyError, ValueError, OverflowError) as error:
+            fault, cure = f"{path} cannot be read as Parquet", "Download or write it again."
+            raise QuotingError(f"{fault} ({str(error).strip()}). {cure}", f"{fault}. {cure}") from None

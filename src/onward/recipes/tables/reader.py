@@ -1,13 +1,15 @@
 """Hands a file to the reader of its format."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from onward.errors import OnwardError
-from onward.recipes.tables.delimited import read_delimited
-from onward.recipes.tables.files import format_of
-from onward.recipes.tables.jsonl import read_jsonl
-from onward.recipes.tables.parquet import read_parquet
+from onward.recipes.tables.columns import fold
+from onward.recipes.tables.delimited import likely_header, read_delimited
+from onward.recipes.tables.files import QuotingError, format_of, require_file
+from onward.recipes.tables.jsonl import first_keys, read_jsonl
+from onward.recipes.tables.parquet import parquet_names, read_parquet
 from onward.recipes.tables.table import Table
 
 
@@ -20,39 +22,65 @@ def read_table(
     quoted: bool | None = None,
     encoding: str = "utf-8",
     headerless: Callable[[list[str]], Sequence[int] | None] | None = None,
+    private: bool = False,
 ) -> Table:
     """Reads some columns of a CSV, TSV, JSONL or Parquet file, gzipped or not.
 
     `columns` maps a setting's name (for messages) to a column's name or its number from 0. `header`,
     `separator`, `quoted` and `encoding` are the user's `task.` settings; None means work it out.
     `headerless` recognises a known layout: when no header holds the named columns, it is given the first
-    row and returns a number for each of `columns`, or None.
+    row and returns a number for each of `columns`, or None. With `private`, no message quotes a cell.
     """
-    if path.is_dir():
-        raise OnwardError(f"{path} is a folder. Name one file in it.")
-    if not path.exists():
-        raise OnwardError(f"{path} does not exist. Check the path: a relative one starts from {Path.cwd()}.")
-
-    match format_of(path):
-        case "parquet":
-            table = read_parquet(path, columns)
-        case "jsonl":
-            table = read_jsonl(path, columns, encoding)
-        case None if separator is None:
-            raise OnwardError(
-                f"{path} is not in a known format. Save it as .csv, .tsv, .jsonl or .parquet (gzipped or "
-                "not), or set task.separator to read it as separated text."
-            )
-        case _:
-            table = read_delimited(
-                path,
-                columns,
-                header=header,
-                separator=separator,
-                quoted=quoted,
-                encoding=encoding,
-                headerless=headerless,
-            )
+    with _quoting(not private):
+        match _format(path, separator):
+            case "parquet":
+                table = read_parquet(path, columns)
+            case "jsonl":
+                table = read_jsonl(path, columns, encoding)
+            case _:
+                table = read_delimited(
+                    path,
+                    columns,
+                    header=header,
+                    separator=separator,
+                    quoted=quoted,
+                    encoding=encoding,
+                    headerless=headerless,
+                )
     if not table.lines:
         raise OnwardError(f"{path} has no rows of data. Check that it is the right file and was saved whole.")
     return table
+
+
+def columns_among(
+    path: Path, names: Collection[str], *, separator: str | None = None, encoding: str = "utf-8"
+) -> set[str]:
+    """Which of these columns the file has, for a recipe with optional ones. No message quotes a cell."""
+    with _quoting(False):
+        match _format(path, separator):
+            case "parquet":
+                found = parquet_names(path)
+            case "jsonl":
+                found = first_keys(path, encoding)
+            case _:
+                found = likely_header(path, {name: name for name in names}, separator, encoding)
+    present = set(map(fold, found))
+    return {name for name in names if fold(name) in present}
+
+
+def _format(path: Path, separator: str | None) -> str | None:
+    require_file(path)
+    if format_of(path) is None and separator is None:
+        raise OnwardError(
+            f"{path} is not in a known format. Save it as .csv, .tsv, .jsonl or .parquet (gzipped or "
+            "not), or set task.separator to read it as separated text."
+        )
+    return format_of(path)
+
+
+@contextmanager
+def _quoting(is_allowed: bool) -> Iterator[None]:
+    try:
+        yield
+    except QuotingError as error:
+        raise OnwardError(str(error) if is_allowed else error.discreet) from None
