@@ -1,0 +1,114 @@
+"""All that describes a model apart from its weights: the vocabulary, the sizes and the head."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+from torch import nn
+
+from onward.errors import OnwardError
+from onward.recipes.ehr.histories import Histories
+from onward.recipes.ehr.settings import EhrSettings, Share, Size
+from onward.recipes.extras import needed
+from onward.recipes.pretrained import quiet
+from onward.store.folder import open_folder
+from onward.store.layout import ASSETS
+
+RESERVED = ("[PAD]", "[MASK]", "[UNK]")
+PAD, MASK, UNKNOWN, FIRST_CODE = range(4)
+MAX_VISIT = 999
+HELD_OUT = (0.1, 0.2)
+
+_FILE = "ehr.json"
+_SIZES = {"layers": 6, "heads": 6, "width": 192, "feed_forward": 64}
+_POSITIONS = 512
+
+
+@dataclass(frozen=True, repr=False)
+class Blueprint:
+    layers: Size
+    heads: Size
+    width: Size
+    feed_forward: Size
+    positions: Size
+    held_out: tuple[Share, Share]
+    is_classifier: bool
+    vocabulary: list[str]
+    """By id: the reserved ones, then the training split's codes, commonest first."""
+
+    @classmethod
+    def new(cls, settings: EhrSettings, train: Histories) -> "Blueprint":
+        sizes = {name: getattr(settings, name) or default for name, default in _SIZES.items()}
+        if sizes["width"] % sizes["heads"]:
+            raise OnwardError(
+                f"task.width is {sizes['width']}, no multiple of task.heads ({sizes['heads']}). Change one."
+            )
+        counts = np.bincount(train.codes).tolist()
+        ranked = sorted((-count, name) for count, name in zip(counts, train.names, strict=False) if count)
+        return cls(
+            **sizes,
+            positions=max(_POSITIONS, settings.max_length or 0),
+            held_out=settings.held_out or HELD_OUT,
+            is_classifier=train.labels is not None,
+            vocabulary=[*RESERVED, *(name for _, name in ranked)],
+        )
+
+    @classmethod
+    def read(cls, location: str, role: str) -> "Blueprint":
+        """From a run or an export."""
+        folder = open_folder(location)
+        name = next((name for name in (_FILE, f"{ASSETS}/{_FILE}") if folder.size(name)), None)
+        if name is None:
+            raise OnwardError(f"{role} has no {_FILE}. Give a run of the ehr recipe, or an export of one.")
+        try:
+            return TypeAdapter(cls).validate_json(folder.read(name))
+        except ValueError:
+            raise OnwardError(
+                f"{role} has a damaged {_FILE}. Resume that run, which writes it again, and export it anew."
+            ) from None
+
+    def adapted(self, settings: EhrSettings, train: Histories) -> "Blueprint":
+        """For a run that starts from this one."""
+        for name in _SIZES:
+            if (given := getattr(settings, name)) not in (None, own := getattr(self, name)):
+                raise OnwardError(f"task.{name} is {given}, but task.pretrained has {own}. Set it to null.")
+        if (settings.max_length or 0) > self.positions:
+            raise OnwardError(f"task.max_length is above the {self.positions} of task.pretrained. Lower it.")
+        if set(self.vocabulary).isdisjoint(train.names):
+            raise OnwardError(
+                "task.pretrained knows none of the codes in task.train. Check task.code, and that both runs "
+                "spell codes alike (dots, leading zeros, prefixes)."
+            )
+        held_out = settings.held_out or self.held_out
+        return replace(self, held_out=held_out, is_classifier=train.labels is not None)
+
+    def export(self, folder: Path, dropout: float) -> None:
+        (folder / _FILE).write_text(json.dumps(vars(self), indent=1) + "\n")
+        with quiet():
+            self._config(dropout).save_pretrained(folder)
+
+    def model(self, dropout: float) -> nn.Module:
+        config = self._config(dropout)
+        model: nn.Module = getattr(needed("transformers", "ehr"), config.architectures[0])(config)
+        return model
+
+    def _config(self, dropout: float) -> Any:
+        # One logit under binary cross-entropy is what transformers calls multi-label.
+        head = {"num_labels": 1, "problem_type": "multi_label_classification"} if self.is_classifier else {}
+        return needed("transformers", "ehr").BertConfig(
+            architectures=["BertForSequenceClassification" if self.is_classifier else "BertForPreTraining"],
+            vocab_size=len(self.vocabulary),
+            num_hidden_layers=self.layers,
+            num_attention_heads=self.heads,
+            hidden_size=self.width,
+            intermediate_size=self.feed_forward,
+            max_position_embeddings=self.positions,
+            type_vocab_size=MAX_VISIT + 1,
+            hidden_dropout_prob=dropout,
+            attention_probs_dropout_prob=dropout,
+            pad_token_id=PAD,
+            **head,
+        )

@@ -1,0 +1,71 @@
+"""Histories as a data set: encoded, cut to their newest codes, masked and padded."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from onward.recipes.cache import fingerprint
+from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, MAX_VISIT, PAD, UNKNOWN
+from onward.recipes.ehr.histories import Histories
+
+Example = dict[str, Any]
+Finish = Callable[[int, Tensor], Example]
+"""From a patient's place and codes, the example's further entries."""
+
+
+class Examples:
+    def __init__(
+        self, histories: Histories, vocabulary: Sequence[str], max_length: int, finish: Finish
+    ) -> None:
+        known = {code: number for number, code in enumerate(vocabulary) if number >= FIRST_CODE}
+        self.ids = np.array([known.get(name, UNKNOWN) for name in histories.names])[histories.codes]
+        self.lengths = np.minimum(histories.lengths, max_length)
+        self.histories = histories
+        self._ends = np.cumsum(histories.lengths)
+        self._vocabulary = vocabulary
+        self._finish = finish
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Example:
+        newest = slice(self._ends[index] - self.lengths[index], self._ends[index])
+        codes, visits = torch.tensor(self.ids[newest]), torch.tensor(self.histories.visits[newest])
+        visits = (visits - (visits[-1] - MAX_VISIT).clamp(min=0)).clamp(min=1)
+        return {"codes": codes, "visits": visits} | self._finish(index, codes)
+
+    @property
+    def fingerprint(self) -> str:
+        histories = self.histories
+        arrays = {name: getattr(histories, name) for name in ("lengths", "visits", "stays", "labels")}
+        arrays |= {"ids": self.ids, "patients": histories.draws("split")}
+        arrays["vocabulary"] = np.frombuffer(ascii(list(self._vocabulary)).encode(), np.uint8)
+        return fingerprint({name: array for name, array in arrays.items() if array is not None})
+
+
+def masked(codes: Tensor, rate: float, vocabulary_size: int, generator: torch.Generator) -> Example:
+    """Chooses `rate` of the known codes on average, and at least one. `targets` is PAD elsewhere."""
+    known = (codes >= FIRST_CODE).nonzero()[:, 0]
+    count = max(1, int(rate * len(known) + torch.rand((), generator=generator).item()))
+    chosen = known[torch.randperm(len(known), generator=generator)[:count]]
+    fate = torch.rand(len(chosen), generator=generator)
+    others = torch.randint(FIRST_CODE, vocabulary_size, (len(chosen),), generator=generator)
+    shown, targets = codes.clone(), torch.full_like(codes, PAD)
+    shown[chosen] = torch.where(fate < 0.8, MASK, torch.where(fate < 0.9, others, codes[chosen]))
+    targets[chosen] = codes[chosen]
+    return {"codes": shown, "targets": targets}
+
+
+def pad_batch(examples: Sequence[Example]) -> dict[str, Any]:
+    batch: dict[str, Any] = {}
+    for name, first in examples[0].items():
+        values = [example[name] for example in examples]
+        if isinstance(first, Tensor):
+            batch[name] = pad_sequence(values, batch_first=True, padding_value=PAD)
+        else:
+            batch[name] = values if isinstance(first, str) else torch.tensor(values)
+    return batch
