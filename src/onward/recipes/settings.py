@@ -1,0 +1,30 @@
+"""Types and checks that the recipes' settings share."""
+
+from collections.abc import Collection
+from dataclasses import fields
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from onward.errors import OnwardError
+
+Count = Annotated[int, Field(gt=0)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+
+FREE = {"operational": True}
+"""The metadata of a field that may change on resume."""
+
+
+def switch(value: Any) -> Any:
+    """For a section that can be off: `true` stands for its defaults."""
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+def refuse_unused(task: Any, names: Collection[str], reason: str) -> None:
+    """A setting that does nothing is most likely a mistake."""
+    for each in fields(task):
+        if each.name in names and getattr(task, each.name) not in (each.default, []):
+            key = each.metadata.get("setting", each.name)
+            raise OnwardError(f"task.{key} would have no effect: {reason}. Leave it out.")
