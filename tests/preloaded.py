@@ -18,6 +18,8 @@ for name in (
     "transformers.models.auto.tokenization_auto",
     "transformers.models.bert.modeling_bert",
     "transformers.models.gpt2.modeling_gpt2",
+    "sklearn.metrics",
+    "sacrebleu",
     "onward.cli",
     "onward.recipes.digits",
     "onward.training.trainer",

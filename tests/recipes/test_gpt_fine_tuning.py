@@ -11,10 +11,11 @@ import transformers
 from sklearn.model_selection import train_test_split
 from torch.nn.functional import cross_entropy
 
+from onward.data.plan import Batching, Plan, Position
 from onward.recipes.gpt import Gpt
-from onward.recipes.gpt.backbone import Backbone
+from onward.recipes.gpt.backbone import Backbone, Markers
 from onward.recipes.gpt.rows import read_rows, split_rows
-from onward.recipes.gpt.sequences import Example, Layout, Markers, pad_batch
+from onward.recipes.gpt.sequences import Example, Layout, pad_batch
 from onward.training.job import job_from_command
 from processes import onward
 from recipes.classifying import refusal
@@ -22,12 +23,13 @@ from recipes.drilling import assert_passes_the_drill, on_one_process_and_from_tw
 from recipes.tiny_gpt import TABLE_SETTINGS, make_tiny_gpt, write_table
 from runs import DATA, EXAMPLES, manifest, metrics, needs_data
 
+KINDS = ["gpt1", "gpt2", "llama", "cohere", "gemma2"]
 S, D, E = MARKERS = Markers(-1, -2, -3)
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    return {kind: make_tiny_gpt(tmp_path_factory.mktemp(kind), kind) for kind in ("gpt1", "gpt2", "llama")}
+    return {kind: make_tiny_gpt(tmp_path_factory.mktemp(kind), kind) for kind in KINDS}
 
 
 @pytest.fixture
@@ -49,7 +51,8 @@ def first(task, count=6):
 
 
 def logits_of(model, examples):
-    return model.eval()(pad_batch(examples))[0]
+    batch = pad_batch(examples)
+    return model.eval()(batch["tokens"], batch["lengths"])[0]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +72,7 @@ def test_inputs_are_laid_out_as_in_the_paper_and_keep_their_markers(mode, delimi
     assert Layout(mode, MARKERS, 8, delimiter).sequences([list(part) for part in parts]) == expected
 
 
-@pytest.mark.parametrize("kind", ["gpt1", "gpt2", "llama"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_head_and_the_auxiliary_loss_equal_a_plain_loop_over_transformers_model(gpt, tiny, kind):
     task = gpt("entailment", kind)
     model, examples = task.model().double(), first(task)
@@ -122,7 +125,7 @@ def test_one_dropout_mask_serves_all_choices(gpt):
     model.dropout.p = 0.5
     batch = pad_batch([Example(0, [torch.arange(5)] * 2, 0)] * 2)
 
-    logits = model(batch)[0]
+    logits = model(batch["tokens"], batch["lengths"])[0]
 
     assert torch.equal(logits[:, 0], logits[:, 1])
     assert logits[0, 0] != logits[1, 0]
@@ -173,6 +176,7 @@ def test_the_right_choice_may_be_counted_from_0_or_1_or_lettered(gpt, labels):
     [
         ("x,cat,dog,dog\nx,dog,cat,cat\n", "own.csv has the labels cat, dog, and there are 2 choices"),
         ("x,y,z,0\nx,y,z,1\nx,y,z,2\n", "has the labels 0, 1, 2, and there are 2 choices"),
+        ("x,y,z,1\nx,y,z,3\n", "has the labels 1, 3, and there are 2 choices"),
         ("x,y,z,1\nx,,z,2\n", "own.csv, line 3: a choice is empty"),
     ],
 )
@@ -213,11 +217,12 @@ def test_story_cloze_has_the_published_split_and_138_steps(monkeypatch):
     train, valid = train_test_split(np.arange(1871), test_size=374, random_state=3535999445)
     assert (splits["train"].tolist(), splits["valid"].tolist()) == (sorted(train), sorted(valid))
     assert rows.parts[0][0].startswith("Rick grew up in a troubled household. He never found")
-    assert job.settings.epochs * job.settings.epoch_size / job.settings.batch_size == 138
+    batching = Batching(job.settings.batch_size, epoch_size=job.settings.epoch_size, lengths=splits["train"])
+    assert len(list(Plan(splits["train"], batching, 0).steps(Position(), job.settings.epochs))) == 138
 
 
 def test_the_submission_gives_the_test_accuracy_of_the_best_weights(tiny):
-    settings = ["steps=12", "batch_size=8", "optimizer.lr=1e-2", "eval.every=3", "task.valid_size=10"]
+    settings = ["steps=30", "batch_size=8", "optimizer.lr=1e-2", "eval.every=3", "task.valid_size=10"]
     own = shutil.copytree(tiny["gpt2"], "own")
     test = write_table("test.csv", 30)
     onward("train", *arguments(tiny, "choice"), *settings, f"task.test={test}", "task.model=own").ok()
@@ -230,13 +235,31 @@ def test_the_submission_gives_the_test_accuracy_of_the_best_weights(tiny):
     header, *lines = csv.reader(Path("submission.tsv").read_text().splitlines(), delimiter="\t")
     assert (header, [int(index) for index, _ in lines]) == (["index", "prediction"], list(range(30)))
     (scores,) = metrics("runs/gpt", "test")
-    assert scores["accuracy"] == sum(int(guess) == int(row) % 2 for row, guess in lines) / 30
+    assert scores["accuracy"] == sum(int(guess) == int(row) % 2 for row, guess in lines) / 30 > 0.8
     best = max(metrics("runs/gpt", "valid"), key=lambda row: row["accuracy"])
     assert scores["checkpoint"] == best["step"] == manifest("runs/gpt")["kept"]["best"]
     noisy = json.loads(Path("noisy.jsonl").read_text().splitlines()[0])
     assert noisy["std/0"] > 0 and noisy["p/0"] + noisy["p/1"] == pytest.approx(1)
     _, report = transformers.AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
     assert not report["missing_keys"]
+    again = Backbone.pretrained("out", None)
+    assert again.markers == Backbone.pretrained(tiny["gpt2"], None).markers
+    assert again.markers.classify == again.config.vocab_size - 1
+
+
+def test_an_edited_config_or_renamed_classes_are_other_data(gpt, tiny):
+    own = Path(shutil.copytree(tiny["gpt2"], "own"))
+    found = [
+        gpt("classification", pretrained=name).data("train").fingerprint for name in (tiny["gpt2"], "own")
+    ]
+    Path("renamed.csv").write_text(
+        write_table().read_text().replace(",1\n", ",cat\n").replace(",2\n", ",dog\n")
+    )
+    found.append(gpt("classification", train=Path("renamed.csv")).data("train").fingerprint)
+    (own / "config.json").write_text((own / "config.json").read_text().replace('"n_head": 2', '"n_head": 4'))
+    found.append(gpt("classification", pretrained="own").data("train").fingerprint)
+
+    assert [each == found[0] for each in found] == [True, True, False, False]
 
 
 @on_one_process_and_from_two_to_one

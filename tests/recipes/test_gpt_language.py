@@ -83,7 +83,7 @@ def test_the_way_a_text_is_saved_makes_no_difference(monkeypatch):
     ("content", "message"),
     [
         (b"fine\n" * 20_000 + b"caf\xe9\n", "bad.txt, line 20001 is not utf-8 text"),
-        ("a\nb".encode("utf-16-le"), "bad.txt, line 1 is not utf-8 text"),
+        ("a\nb".encode("utf-16-le"), "bad.txt, line 1 holds a zero byte"),
         (b"", "leaves no text to train on"),
     ],
     ids=["latin", "wide", "empty"],

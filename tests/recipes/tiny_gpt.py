@@ -32,7 +32,8 @@ def write_text(path="text.txt", lines=200):
 def write_table(path="rows.csv", count=40):
     chance = random.Random(1)
     with open(path, "w", newline="") as file:
-        rows = [[sentence(chance), sentence(chance), sentence(chance), 1 + row % 2] for row in range(count)]
+        endings = [[f"{sentence(chance)} {word}" for word in ("good", "bad")] for _ in range(count)]
+        rows = [[sentence(chance), *endings[row][:: 1 - row % 2 * 2], 1 + row % 2] for row in range(count)]
         csv.writer(file).writerows([["a", "b", "c", "label"], *rows])
     return Path(path)
 
@@ -42,17 +43,19 @@ def make_tiny_gpt(folder, kind="gpt2"):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=learnt, eos_token=END_OF_TEXT)
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0}
     sizes = {"n_positions": 32, "n_embd": 16, "n_layer": 3, "n_head": 2}
+    newer = {
+        "max_position_embeddings": 32,
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 3,
+    }
+    newer |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
     config = {
         "gpt2": lambda: transformers.GPT2Config(**ids, **sizes),
         "gpt1": lambda: transformers.OpenAIGPTConfig(**ids, **sizes),
-        "llama": lambda: transformers.LlamaConfig(
-            **ids,
-            max_position_embeddings=32,
-            hidden_size=16,
-            intermediate_size=32,
-            num_hidden_layers=3,
-            num_attention_heads=2,
-        ),
+        "llama": lambda: transformers.LlamaConfig(**ids, **newer),
+        "cohere": lambda: transformers.CohereConfig(**ids, **newer),
+        "gemma2": lambda: transformers.Gemma2Config(**ids, **newer, final_logit_softcapping=0.1),
     }[kind]()
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -42,7 +42,7 @@ class ByMode(Task):
     def counts(self, batch: Any) -> Mapping[str, int | Tensor]:
         return self._mode.counts(batch)
 
-    def metrics(self, outputs: Mapping[str, Any]) -> Mapping[str, float]:
+    def metrics(self, outputs: Mapping[str, Any]) -> Mapping[str, float | str]:
         return self._mode.metrics(outputs)
 
     def sample(self, model: Any) -> Mapping[str, Tensor | str | Sequence[str]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import OnwardError
+from onward.recipes.cache import hash_json
 
 
 def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
@@ -35,6 +36,15 @@ def load_tokenizer(name: str) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise OnwardError(f"task.model: {name} has no tokenizer files. Save the tokenizer beside the model.")
     return tokenizer
+
+
+def config_fingerprint(name: str) -> str:
+    """Of config.json as it is written, so that an edit shows and another version of transformers does not."""
+    from transformers import PretrainedConfig
+
+    with quiet():
+        written, _ = PretrainedConfig.get_config_dict(os.path.expanduser(name))
+    return hash_json({k: v for k, v in written.items() if k[:1] != "_" and k != "transformers_version"})
 
 
 @contextmanager

@@ -34,7 +34,11 @@ def read_blocks(path: Path, encoding: str) -> Iterator[str]:
                 )
                 raise _not_text(path, line + ahead, encoding) from None
             if "\0" in text:
-                raise _not_text(path, line + text.count("\n", 0, text.index("\0")), encoding)
+                line += text.count("\n", 0, text.index("\0"))
+                raise OnwardError(
+                    f"{place(path, line)} holds a zero byte, so it is not plain text. Remove it, or if the "
+                    "file is UTF-16, set task.encoding=utf-16-le."
+                )
             held = "\r" if raw and text.endswith("\r") else ""  # its line feed may open the next block
             text = text.removesuffix(held).replace("\r\n", "\n")
             yield text.removeprefix("\ufeff") if is_first else text

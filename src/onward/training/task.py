@@ -65,7 +65,7 @@ class Task(ABC):
         """How many items (tokens, masked cells) each loss term sums over in this batch."""
         return {}
 
-    def metrics(self, outputs: Mapping[str, Any]) -> Mapping[str, float]:
+    def metrics(self, outputs: Mapping[str, Any]) -> Mapping[str, float | str]:
         """Scores of a whole split, from the joined `Loss.outputs`."""
         return {}
 

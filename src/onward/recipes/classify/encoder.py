@@ -15,7 +15,7 @@ from onward.recipes.cache import Arrays, cached_arrays
 from onward.recipes.classify.first_token import skip_unread_tokens
 from onward.recipes.extras import needed
 from onward.recipes.labels import Classes
-from onward.recipes.pretrained import load_pretrained, load_tokenizer, quiet
+from onward.recipes.pretrained import config_fingerprint, load_pretrained, load_tokenizer, quiet
 
 _TEXTS_AT_ONCE = 4096
 # These number their positions from the padding id plus one.
@@ -31,6 +31,7 @@ class Encoder:
         self._is_pretrained = is_pretrained
         transformers = _import_transformers()
         self._config = load_pretrained(transformers.AutoConfig, name)
+        self.fingerprint = config_fingerprint(name)
         self.tokenizer = load_tokenizer(name)
         if self.tokenizer.pad_token_id is None:
             raise OnwardError(f"task.model: {name} has no padding token. Choose an encoder, such as BERT.")

@@ -30,9 +30,9 @@ class Tokens:
 
 class Examples:
     def __init__(
-        self, text: Tokens, context: Tokens | None, targets: Targets | None, classes: int, vectors: str | None
+        self, text: Tokens, context: Tokens | None, targets: Targets | None, classes: int, source: str
     ) -> None:
-        """`vectors` is the fingerprint of the fixed word vectors that the tokens stand for."""
+        """`source` is the fingerprint of an encoder's config, or of the fixed word vectors."""
         self._text, self._context, self.targets = text, context, targets
         self.lengths = text.lengths + context.lengths if context else text.lengths
         content = {**text.arrays, "classes": np.array(classes, np.int64)}
@@ -40,9 +40,7 @@ class Examples:
             content["targets"] = targets
         if context:
             content |= {f"context {name}": values for name, values in context.arrays.items()}
-        if vectors:
-            content["vectors"] = np.array(vectors)
-        self.fingerprint = fingerprint(content)
+        self.fingerprint = fingerprint(content | {"source": np.array(source)})
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -20,6 +20,7 @@ from onward.recipes.classify.rows import read_rows, read_texts
 from onward.recipes.classify.words import WordVectors
 from onward.recipes.labels import Classes, Targets
 from onward.recipes.scores import multi_label_scores, single_label_scores
+from onward.recipes.settings import switch
 from onward.recipes.tables.settings import READING, Column, TableSettings
 from onward.training.task import Loss, Task
 
@@ -28,11 +29,6 @@ _LSTM_ENCODER = "encoder"
 _OR_MULTI_LABEL = ", or set task.multi_label=true if a text can have any number of labels"
 
 Source = Encoder | WordVectors
-
-
-def _switch(value: Any) -> Any:
-    """`task.lstm=true` stands for the default sizes."""
-    return ({} if value else None) if isinstance(value, bool) else value
 
 
 @dataclass
@@ -44,7 +40,7 @@ class Classify(Task, TableSettings):
     test: Path | None = None
     pretrained: str = field(default="distilbert/distilbert-base-uncased", metadata={"setting": "model"})
     vectors: Path | None = None
-    lstm: Annotated[LstmSettings | None, BeforeValidator(_switch)] = None
+    lstm: Annotated[LstmSettings | None, BeforeValidator(switch)] = None
     text: Column | list[Column] = field(default="text", metadata=READING)
     context: Context = "joined"
     label: Column = field(default="label", metadata=READING)
@@ -73,7 +69,7 @@ class Classify(Task, TableSettings):
             raise OnwardError(f"task.text and task.label both name the column {self.label!r}. Change one.")
         if Path(self.pretrained).is_dir():
             self.pretrained = str(Path(self.pretrained).absolute())
-        if (lstm := _switch(self.lstm)) is not None or self.vectors:  # word vectors have no other head
+        if (lstm := switch(self.lstm)) is not None or self.vectors:  # word vectors have no other head
             lstm = LstmSettings.model_validate(lstm or {})
         self.lstm = lstm
         if self.context != "joined" and (len(self._text_columns) != 2 or not self.lstm):
@@ -179,8 +175,7 @@ class Classify(Task, TableSettings):
         is_apart = self.context != "joined"
         context = Tokens(source.tokens(texts[:1])) if is_apart else None
         text = Tokens(source.tokens(texts[1:] if is_apart else texts))
-        vectors = source.fingerprint if isinstance(source, WordVectors) else None
-        return Examples(text, context, targets, len(classes.names), vectors)
+        return Examples(text, context, targets, len(classes.names), source.fingerprint)
 
     @cached_property
     def _training(self) -> tuple[Classes, Source, Examples]:

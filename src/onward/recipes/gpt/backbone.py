@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -11,14 +11,21 @@ from torch import nn
 from onward.errors import OnwardError
 from onward.recipes.extras import needed
 from onward.recipes.gpt.settings import GptSettings
-from onward.recipes.pretrained import load_pretrained, load_tokenizer, quiet
+from onward.recipes.pretrained import config_fingerprint, load_pretrained, load_tokenizer, quiet
 from onward.store.layout import CONFIG
 
 END_OF_TEXT = "<|endoftext|>"
 _NEW_CONTEXT = 256
-_DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout", "hidden_dropout", "dropout")
 # GPT-1 learnt from words as spaCy splits them ("did n't", "tom 's"), which its Hub tokenizer does not do.
 _GPT1_WORDS = r"\w+?(?=n't\b)|n't\b|(?<=\w)'(?:s|m|d|re|ve|ll)\b|\w+|\.{2,}|-+|[^\w\s]"
+
+
+class Markers(NamedTuple):
+    """The ids of fine-tuning's new tokens. No text spells them."""
+
+    start: int
+    delimiter: int
+    classify: int
 
 
 class Backbone:
@@ -31,6 +38,15 @@ class Backbone:
         """The tokenizer's engine, set to neither cut nor pad."""
         self.encoder.no_truncation()
         self.encoder.no_padding()
+        if (tokens := self.encoder.get_vocab_size()) > config.vocab_size:
+            raise OnwardError(
+                f"task.model: the tokenizer of {source} has {tokens} tokens, and the model only "
+                f"{config.vocab_size}. Check that they belong together."
+            )
+        self.markers = Markers(
+            *getattr(config, "marker_ids", range(config.vocab_size, config.vocab_size + 3))
+        )
+        self.fingerprint = config_fingerprint(source) if source else ""
         if type(tokenizer).__name__ == "OpenAIGPTTokenizer":
             _split_as_gpt1_did(self.encoder)
 
@@ -44,9 +60,12 @@ class Backbone:
             )
         config = load_pretrained(transformers.AutoConfig, name)
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
-        if not is_causal or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        reads_both_ways = (
+            type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "xlnet"
+        )
+        if not is_causal or reads_both_ways or config.get_text_config() is not config:
             raise OnwardError(
-                f"task.model: {name} is not a left-to-right language model. Choose one such as "
+                f"task.model: {name} is not a left-to-right model of text alone. Choose one such as "
                 "distilbert/distilgpt2, or use the classify recipe."
             )
         return cls(_with_dropout(config, dropout), load_tokenizer(name), name if has_weights else None)
@@ -72,7 +91,7 @@ class Backbone:
         return cls(_with_dropout(config, settings.dropout), tokenizer, None)
 
     def context(self, wanted: int | None) -> int:
-        positions = getattr(self.config, "max_position_embeddings", None)
+        positions = getattr(self.config, "max_position_embeddings", getattr(self.config, "max_seq_len", None))
         if wanted and positions and wanted > positions:
             raise OnwardError(f"task.context is {wanted}, but the model reads at most {positions} tokens.")
         return wanted or min(positions or 1024, 1024)
@@ -94,9 +113,10 @@ class Backbone:
         _fuse_gelu(model)
         return model.train()
 
-    def export(self, folder: Path, new_tokens: int = 0) -> None:
+    def export(self, folder: Path, with_markers: bool = False) -> None:
         config = copy.deepcopy(self.config)
-        config.vocab_size += new_tokens
+        if with_markers:
+            config.marker_ids, config.vocab_size = list(self.markers), self.markers.classify + 1
         config.architectures = [
             needed("transformers", "gpt").MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
         ]
@@ -145,8 +165,8 @@ def learn_tokenizer(texts: Iterable[str], size: int) -> str:
 
 
 def _with_dropout(config: Any, dropout: float | None) -> Any:
-    for name in _DROPOUTS:
-        if dropout is not None and hasattr(config, name):
+    for name, value in config.to_dict().items() if dropout is not None else ():
+        if name.endswith(("dropout", "pdrop", "dropout_prob")) and isinstance(value, int | float):
             setattr(config, name, dropout)
     return config
 
@@ -162,13 +182,11 @@ def _split_as_gpt1_did(encoder: Any) -> None:
 
 
 def _lowest(model: Any, blocks: int) -> dict[str, torch.Tensor]:
-    """The weights of the embeddings, in and out, and of the lowest blocks."""
+    """The lowest blocks' weights, and all outside the blocks but the last norm's."""
     count = model.config.num_hidden_layers
     stack = next(m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == count)
-    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding)]
-    chosen = {
-        p for part in (*embeddings, model.get_output_embeddings(), *stack[:blocks]) for p in part.parameters()
-    }
+    matrices = {p for p in model.parameters() if p.ndim > 1} - {*stack.parameters()}
+    chosen = matrices | {*stack[:blocks].parameters()}
     return {name: p for name, p in model.named_parameters(remove_duplicate=False) if p in chosen}
 
 

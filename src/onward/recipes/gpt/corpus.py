@@ -72,7 +72,9 @@ class Corpus:
             raise OnwardError(
                 f"{self.files.paths[0]} has no text to learn from or to score. Give a longer file."
             )
-        return Windows(mapped.arrays["tokens"], context, self.characters, mapped.fingerprint)
+        return Windows(
+            mapped.arrays["tokens"], context, self.characters, mapped.fingerprint + backbone.fingerprint
+        )
 
     @property
     def _key(self) -> object:

@@ -1,9 +1,9 @@
 """The modes that fine-tune a language model on a table: classification, entailment, similarity and choice."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from onward.recipes.cache import Arrays
 from onward.recipes.gpt.backbone import Backbone
 from onward.recipes.gpt.head import WithHead
 from onward.recipes.gpt.rows import Rows, read_rows, split_rows
-from onward.recipes.gpt.sequences import Example, Examples, Layout, Markers, pad_batch, tokenised
+from onward.recipes.gpt.sequences import Example, Examples, Layout, pad_batch, tokenised
 from onward.recipes.gpt.settings import GptSettings
 from onward.recipes.labels import Classes, LabelColumn, Targets
 from onward.recipes.scores import single_label_scores
@@ -45,7 +45,8 @@ class FineTuning(Task):
         if split == "test":
             return None
         chosen = split_rows(len(self._training_rows.parts[0]), settings).get(split)
-        return None if chosen is None else Examples(self._training[0], chosen, self._training[1])
+        (tokens, targets), known_by = self._training, repr([self._classes.names, self._backbone.fingerprint])
+        return None if chosen is None else Examples(tokens, chosen, targets, known_by)
 
     def inputs(self, path: Path) -> Examples:
         tokens, _ = self._prepared(read_rows(path, self._settings, is_labelled=False))
@@ -65,13 +66,13 @@ class FineTuning(Task):
         settings = self._settings
         classes = None if settings.choices else len(self._classes.names)
         dropout = _HEAD_DROPOUT if settings.dropout is None else settings.dropout
-        return WithHead(self._backbone.build(settings.transfer), classes, dropout)
+        return WithHead(self._backbone.build(settings.transfer), self._backbone.markers, classes, dropout)
 
-    def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Loss:
+    def loss(self, model: WithHead, batch: Mapping[str, Tensor]) -> Loss:
         weight = self._settings.lm_weight if model.training else 0  # scores are of the task alone
-        logits, lm_loss = model(batch, with_lm=bool(weight))
+        logits, hidden = model(batch["tokens"], batch["lengths"])
         terms = {"task": cross_entropy(logits, batch["targets"], reduction="sum")}
-        terms |= {"lm": weight * lm_loss} if weight else {}
+        terms |= {"lm": weight * model.lm_loss(hidden, batch)} if weight else {}
         return Loss(terms, outputs={"guesses": logits.argmax(1), "targets": batch["targets"]})
 
     def metrics(self, outputs: Mapping[str, Tensor]) -> dict[str, float]:
@@ -85,7 +86,9 @@ class FineTuning(Task):
         is_numbered = settings.choices and not self._classes.file
         names = range(len(settings.choices)) if is_numbered else self._classes.names
         model.train(bool(settings.passes))
-        logits = torch.stack([model(batch)[0] for _ in range(settings.passes or 1)]).cpu()
+        logits = torch.stack(
+            [model(batch["tokens"], batch["lengths"])[0] for _ in range(settings.passes or 1)]
+        ).cpu()
         model.eval()
         chances = logits.softmax(2)
         columns: dict[str, Tensor | Sequence[Any]] = {
@@ -104,20 +107,18 @@ class FineTuning(Task):
 
     def export(self, folder: Path) -> None:
         self._classes.export(folder)
-        self._backbone.export(folder, len(Markers._fields))
+        self._backbone.export(folder, with_markers=True)
 
     def reopen(self, folder: Path) -> None:
         self._classes = Classes.reopen(folder)
         self._backbone = Backbone.pretrained(str(folder), None, has_weights=False)
-        self._backbone.config.vocab_size -= len(Markers._fields)
 
     def _prepared(self, rows: Rows) -> tuple[Arrays, Targets | None]:
         targets = self._classes.targets(rows.labels) if rows.labels else None  # before any download
         settings, backbone = self._settings, self._backbone
-        markers = Markers(
-            *range(backbone.config.vocab_size, backbone.config.vocab_size + len(Markers._fields))
+        layout = Layout(
+            settings.mode, backbone.markers, backbone.context(settings.context), settings.delimiter
         )
-        layout = Layout(settings.mode, markers, backbone.context(settings.context), settings.delimiter)
         return tokenised(rows.parts, backbone, layout), targets
 
     @cached_property
@@ -145,8 +146,12 @@ class FineTuning(Task):
 
 def _check_one_label_a_choice(classes: Classes, column: LabelColumn, choices: int) -> None:
     """Numbers and letters have an order of their own, so it does not matter whether they count from 0."""
-    have_an_order = classes.file or all(re.fullmatch(r"[0-9]+|[A-Za-z]", name) for name in classes.names)
-    if len(classes.names) != choices or not have_an_order:
+    orders = [[str(n) for n in range(first, first + choices)] for first in (0, 1)] + [
+        [*ascii_lowercase[:choices]]
+    ]
+    if len(classes.names) != choices or not (
+        classes.file or [name.lower() for name in classes.names] in orders
+    ):
         raise OnwardError(
             f"{classes.file or column.path} has the labels {', '.join(classes.names[:10])}, and there are "
             f"{choices} choices. Give the right choice's number or letter, or list a label for each "

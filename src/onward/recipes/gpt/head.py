@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from onward.recipes.gpt.sequences import Markers
+from onward.recipes.gpt.backbone import Markers
 from onward.recipes.pretrained import quiet
 
 _STD = 0.02
@@ -16,10 +16,11 @@ _STD = 0.02
 class WithHead(nn.Module):
     """The language model's weights keep their names, so that transformers can load them from an export."""
 
-    def __init__(self, language_model: Any, classes: int | None, dropout: float) -> None:
+    def __init__(self, language_model: Any, markers: Markers, classes: int | None, dropout: float) -> None:
         """With no `classes`, an example's sequences are choices, and each gets one score."""
         super().__init__()
-        _add_markers(language_model)
+        _add_markers(language_model, markers)
+        self._config = language_model.config
         self._body, self._is_choice = language_model.base_model_prefix, classes is None
         output = language_model.get_output_embeddings()
         self._output = next(
@@ -32,28 +33,41 @@ class WithHead(nn.Module):
         nn.init.normal_(self.head.weight, std=_STD)
         nn.init.zeros_(self.head.bias)
 
-    def forward(self, batch: Mapping[str, Tensor], with_lm: bool = False) -> tuple[Tensor, Tensor | None]:
-        """The logits, and the sum over the sequences of each one's mean next-token loss."""
-        tokens, lengths = batch["tokens"].flatten(0, 1), batch["lengths"]
+    def forward(self, tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and the last block's output at each position of the flattened `tokens`."""
+        shape, tokens = tokens.shape, tokens.flatten(0, 1)
         # No mask is needed: padding is on the right, where no real token looks.
         hidden = self.get_submodule(self._body)(input_ids=tokens, use_cache=False)[0].flatten(0, 1)
         ends = torch.arange(len(tokens), device=tokens.device) * tokens.shape[1] + lengths - 1
-        read = hidden.index_select(0, ends).unflatten(0, batch["tokens"].shape[:2])
+        read = hidden.index_select(0, ends).unflatten(0, shape[:2])
         if self._is_choice:  # one mask for all choices, or the noise alone would favour one
             logits = self.head(read * self.dropout(torch.ones_like(read[:, :1])))[..., 0]
         else:
             logits = self.head(self.dropout(read.sum(1)))
-        if not with_lm:
-            return logits.float(), None
-        places = batch["has_next"]
-        guesses = self.get_submodule(self._output)(hidden.index_select(0, places))
-        losses = cross_entropy(guesses.float(), tokens.flatten()[places + 1], reduction="none")
-        return logits.float(), (losses / (lengths[places // tokens.shape[1]] - 1)).sum()
+        return logits.float(), hidden
+
+    def lm_loss(self, hidden: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+        """The sum of each sequence's mean next-token loss. Not in `forward`: its shapes seldom repeat."""
+        tokens, places = batch["tokens"], batch["has_next"]
+        logits = self.get_submodule(self._output)(hidden.index_select(0, places)).float()
+        losses = cross_entropy(
+            _finished(logits, self._config), tokens.flatten()[places + 1], reduction="none"
+        )
+        return (losses / (batch["lengths"][places // tokens.shape[2]] - 1)).sum()
+
+
+def _finished(logits: Tensor, config: Any) -> Tensor:
+    """What some models do after their output layer."""
+    scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    if cap := getattr(config, "final_logit_softcapping", None):
+        return (logits * (scale / cap)).tanh() * float(cap)
+    return logits if scale == 1 else logits * scale
 
 
 @torch.no_grad()
-def _add_markers(language_model: Any) -> None:
+def _add_markers(language_model: Any, markers: Markers) -> None:
+    """A model that was fine-tuned before has them already."""
     known = language_model.config.vocab_size
     with quiet():
-        language_model.resize_token_embeddings(known + len(Markers._fields), mean_resizing=False)
+        language_model.resize_token_embeddings(markers.classify + 1, mean_resizing=False)
     language_model.get_input_embeddings().weight[known:].normal_(std=_STD)

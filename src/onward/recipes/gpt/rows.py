@@ -37,14 +37,14 @@ def read_rows(path: Path, settings: GptSettings, is_labelled: bool) -> Rows:
     table = read_table(
         path, columns | ({"task.label": settings.label} if is_labelled else {}), **settings._layout
     )
-    parts = texts_in(table, table.columns[: len(columns)])
+    parts = [[text.strip() for text in column] for column in texts_in(table, table.columns[: len(columns)])]
     if not settings._is_pair:
         joined = [" ".join(filter(None, cells)) for cells in zip(*parts[: len(texts)], strict=True)]
         parts = [joined, *parts[len(texts) :]]
     if not is_labelled:  # an empty row is kept, so that the answers line up with the file
         return Rows(parts, None)
     for row, cells in enumerate(zip(*parts, strict=True)):
-        if not (all if settings.choices else any)(cell.strip() for cell in cells[bool(settings.choices) :]):
+        if not (all if settings.choices else any)(cells[bool(settings.choices) :]):
             what = "a choice" if settings.choices else "the text"
             raise OnwardError(f"{table.where(row)}: {what} is empty. Fill it in or remove the row.")
     return Rows(parts, LabelColumn(path, table.columns[-1], table.where))

@@ -11,18 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from onward.recipes.cache import Arrays, cached_arrays, fingerprint
-from onward.recipes.gpt.backbone import Backbone
+from onward.recipes.gpt.backbone import Backbone, Markers
 from onward.recipes.gpt.settings import Mode
 
 _ROWS_AT_ONCE = 4096
-
-
-class Markers(NamedTuple):
-    """The ids of the new tokens. No text spells them."""
-
-    start: int
-    delimiter: int
-    classify: int
 
 
 @dataclass(frozen=True)
@@ -49,14 +41,21 @@ class Example(NamedTuple):
 
 
 class Examples:
-    def __init__(self, tokens: Arrays, rows: NDArray[Any], targets: NDArray[Any] | None) -> None:
-        """`tokens` and `targets` are those of a whole table, of which this holds some `rows`."""
+    def __init__(
+        self, tokens: Arrays, rows: NDArray[Any], targets: NDArray[Any] | None, also: str = ""
+    ) -> None:
+        """`tokens` and `targets` are those of a whole table, of which this holds some `rows`.
+
+        `also` goes into the fingerprint.
+        """
         self._tokens, self._lengths = tokens["tokens"], tokens["lengths"]
         self._ends = np.cumsum(self._lengths, dtype=np.int64).reshape(self._lengths.shape)
         self._rows, self._targets = rows, targets
         self.lengths = self._lengths[rows].max(1) * self._lengths.shape[1]
         self.fingerprint = fingerprint(
-            tokens | {"rows": rows} | ({} if targets is None else {"targets": targets})
+            tokens
+            | {"rows": rows, "also": np.array(also)}
+            | ({} if targets is None else {"targets": targets})
         )
 
     def __len__(self) -> int:

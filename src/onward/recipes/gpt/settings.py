@@ -1,21 +1,30 @@
 """The `gpt` recipe's settings, and which of them go together."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from onward.errors import OnwardError
+from onward.recipes.settings import FREE, Count, NotNegative, Rate, refuse_unused
 from onward.recipes.tables.settings import READING, Column, TableSettings
 from onward.training.setting_types import Word
 
 Mode = Literal["language", "classification", "entailment", "similarity", "choice"]
-Count = Annotated[int, Field(gt=0)]
 
-_USING = {"operational": True}
 _FROM_SCRATCH = ("layers", "width", "heads", "vocabulary")
-_FOR_TABLES = ("choices", "labels", "train_size", "delimiter", "lm_weight", "per_class", "passes")
+_FOR_TABLES = (
+    "text",
+    "label",
+    "choices",
+    "labels",
+    "train_size",
+    "delimiter",
+    "lm_weight",
+    "per_class",
+    "passes",
+)
 
 
 @dataclass
@@ -24,7 +33,7 @@ class GptSettings(TableSettings):
     valid: Path | None = None
     test: Path | None = None
     mode: Annotated[Mode, Word] = "language"
-    valid_size: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.1
+    valid_size: NotNegative = 0.1
     train_size: Count | None = None
 
     pretrained: str | None = field(default=None, metadata={"setting": "model"})
@@ -34,21 +43,21 @@ class GptSettings(TableSettings):
     heads: Count = 4
     vocabulary: Annotated[int, Field(gt=256)] = 8192
     context: Annotated[int, Field(ge=6)] | None = None
-    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    dropout: Rate | None = None
 
-    prompts: list[str] | str = field(default="", metadata=_USING)
-    sample_length: Count = field(default=100, metadata=_USING)
-    temperature: Annotated[float, Field(ge=0, le=100)] = field(default=0.8, metadata=_USING)
+    prompts: list[str] | str = field(default="", metadata=FREE)
+    sample_length: Count = field(default=100, metadata=FREE)
+    temperature: Annotated[float, Field(ge=0, le=100)] = field(default=0.8, metadata=FREE)
 
     text: Column | list[Column] = field(default="text", metadata=READING)
     choices: list[Column] = field(default_factory=list, metadata=READING)
     label: Column = field(default="label", metadata=READING)
     labels: Path | None = None
     delimiter: bool = False
-    lm_weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.5
+    lm_weight: NotNegative = 0.5
     per_class: bool = False
-    probabilities: bool = field(default=False, metadata=_USING)
-    passes: Count | None = field(default=None, metadata=_USING)
+    probabilities: bool = field(default=False, metadata=FREE)
+    passes: Count | None = field(default=None, metadata=FREE)
 
     def __post_init__(self) -> None:
         if self.pretrained and Path(self.pretrained).is_dir():
@@ -58,7 +67,7 @@ class GptSettings(TableSettings):
                 f"task.valid_size is {self.valid_size}. Give a share below 1, or a whole number."
             )
         if self.pretrained:
-            self._refuse(_FROM_SCRATCH, "task.model brings its own sizes")
+            refuse_unused(self, _FROM_SCRATCH, "task.model brings its own sizes")
         elif self.mode != "language":
             raise OnwardError(
                 f"task.mode is {self.mode}, which fine-tunes a language model. Name one with task.model: "
@@ -67,9 +76,9 @@ class GptSettings(TableSettings):
         elif self.width % self.heads:
             raise OnwardError(f"task.width ({self.width}) must be a multiple of task.heads ({self.heads}).")
         else:
-            self._refuse(["transfer"], "there is no task.model to take layers from")
+            refuse_unused(self, ["transfer"], "there is no task.model to take layers from")
         if self.mode == "language":
-            self._refuse(_FOR_TABLES, "task.mode is language")
+            refuse_unused(self, _FOR_TABLES, "task.mode is language")
         else:
             self._check_columns()
 
@@ -89,7 +98,9 @@ class GptSettings(TableSettings):
 
     def _held_out(self, total: int) -> int:
         """How many of the training data's rows or characters validate."""
-        return 0 if self.valid else int(self.valid_size) or round(self.valid_size * total)
+        if self.valid or not self.valid_size:
+            return 0
+        return int(self.valid_size) or max(1, round(self.valid_size * total))
 
     def _check_columns(self) -> None:
         if len(self._training_files) > 1:
@@ -98,15 +109,10 @@ class GptSettings(TableSettings):
             cure = "two columns: task.text=[FIRST,SECOND]" if self._is_pair else "one column at least"
             raise OnwardError(f"task.text is {self.text}, and task.mode={self.mode} needs {cure}.")
         if self.mode != "choice":
-            self._refuse(["choices"], f"task.mode is {self.mode}")
+            refuse_unused(self, ["choices"], f"task.mode is {self.mode}")
         elif len(self.choices) < 2:
             raise OnwardError("task.mode=choice needs two columns or more: task.choices=[FIRST,SECOND].")
         if self.label in (*self._text_columns, *self.choices):
             raise OnwardError(
                 f"task.label names the column {self.label!r}, which is also a text. Change one."
             )
-
-    def _refuse(self, names: tuple[str, ...] | list[str], reason: str) -> None:
-        for each in fields(self):
-            if each.name in names and getattr(self, each.name) not in (each.default, []):
-                raise OnwardError(f"task.{each.name} would have no effect: {reason}. Leave it out.")

@@ -67,7 +67,7 @@ class Classes:
         try:
             saved = json.loads((folder / _FILE).read_bytes())
             file = Path(saved["file"]) if saved["file"] else None
-            return cls(saved["labels"], saved["multi_label"], file, saved["groups"])
+            return cls(list(saved["labels"]), saved["multi_label"], file, saved["groups"])
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise OnwardError(
                 f"The classes that were saved with the model cannot be read: {error}. "

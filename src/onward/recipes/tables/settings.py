@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from onward.recipes.settings import FREE
+
 Column = str | int
 # How the files are read is no part of a run's identity: the data's fingerprint covers the effect.
-READING = {"operational": True}
+READING = FREE
 
 
 @dataclass(kw_only=True)
