@@ -1,4 +1,4 @@
-"""Turns the columns that a task predicts into lines of CSV, TSV or JSONL."""
+"""Turns the columns that a task predicts into lines of CSV, TSV, JSONL or plain text."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from torch import Tensor
 from onward.errors import OnwardError
 from onward.record.jsonl import to_line
 
-_SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".txt": None}
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
 _NUMBER = re.compile(r"[-+]([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _NEEDS_QUOTES = re.compile(r'["\r\n]')
@@ -22,8 +22,9 @@ _NEEDS_QUOTES = re.compile(r'["\r\n]')
 class Format:
     def __init__(self, file: str) -> None:
         if (suffix := PurePath(file).suffix.lower()) not in _SEPARATORS:
-            raise OnwardError(f"--out is {file}. Give a name that ends in .csv, .tsv or .jsonl.")
+            raise OnwardError(f"--out is {file}. Give a name that ends in .csv, .tsv, .jsonl or .txt.")
         self._separator = _SEPARATORS[suffix]
+        self._is_plain = suffix == ".txt"
 
     def header(self, names: Sequence[str]) -> bytes:
         return self._line(names, names) if self._separator else b""
@@ -33,6 +34,9 @@ class Format:
         return [self._line(list(columns), row) for row in zip(*values, strict=True)]
 
     def _line(self, names: Sequence[str], row: Sequence[Any]) -> bytes:
+        if self._is_plain:  # the first column alone, with a line for each example whatever it holds
+            text = row[0] if isinstance(row[0], str) else _cell(row[0])
+            return " ".join(text.splitlines()).encode(errors="backslashreplace") + b"\n"
         if not self._separator:
             return to_line(dict(zip(names, row, strict=True)))
         line = self._separator.join(_quoted(_cell(value), self._separator) for value in row)

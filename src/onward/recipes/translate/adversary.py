@@ -1,0 +1,135 @@
+"""Swaps source words so as to mislead the model, by the gradient at their embeddings."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from onward.errors import OnwardError
+from onward.recipes.cache import hash_json
+from onward.recipes.text_files import read_text_lines
+from onward.recipes.translate.batches import Source, Target
+from onward.recipes.translate.criteria import criterion
+from onward.recipes.translate.languages import Languages
+from onward.recipes.translate.settings import AdversarySettings
+from onward.recipes.translate.translator import Translator
+from onward.recipes.translate.vocabulary import LONGEST_LINE, RESERVED, UNKNOWN, Vocabulary
+
+
+class Adversary:
+    def __init__(
+        self, settings: AdversarySettings, languages: Languages, alternatives: Path | None, encoding: str
+    ) -> None:
+        self._settings = settings
+        self._words = _ids("words", settings.words, languages.target)
+        self._allowed = _ids("allowed", settings.allowed, languages.source)
+        self._forbidden = torch.cat(
+            [torch.arange(UNKNOWN), _ids("forbidden", settings.forbidden, languages.source)]
+        )
+        self._alternatives = (
+            _read_alternatives(alternatives, encoding, languages.source) if alternatives else None
+        )
+        self.fingerprint = hash_json(self._alternatives)
+
+    def attack(self, model: Translator, source: Source, target: Target) -> Source:
+        """It runs without dropout, and leaves no gradient on the weights."""
+        settings, table = self._settings, model.source_table().detach()
+        for _ in range(settings.iterations):
+            is_blind = settings.name == "random" and settings.temperature is None
+            gradient = None if is_blind else self.gradient(model, source, target)
+            with torch.autocast(table.device.type, enabled=False):
+                source = Source(self._swapped(source.ids, gradient, table))
+        return source
+
+    def gradient(self, model: Translator, source: Source, target: Target) -> Tensor:
+        with torch.enable_grad(), _without_dropout(model):
+            embedded = model.embed(source).detach().requires_grad_()
+            logits = model(source, target, embedded)
+            (gradient,) = torch.autograd.grad(
+                criterion(self._settings, logits, target, self._words.to(logits.device)), embedded
+            )
+        if self._settings.gradient == "unit":
+            return functional.normalize(gradient, dim=2)
+        return gradient.sign() if self._settings.gradient == "sign" else gradient
+
+    def _swapped(self, ids: Tensor, gradient: Tensor | None, table: Tensor) -> Tensor:
+        settings, is_out = self._settings, ~self._candidates(ids, table)
+        if settings.name == "brute_force":
+            assert gradient is not None
+            gains = (gradient * table[ids]).sum(2, keepdim=True) - gradient @ table.T
+            if settings.per_distance:
+                gains /= torch.cdist(table[ids], table[None]).clamp(min=1e-12)
+            urgency, words = gains.masked_fill_(is_out, -math.inf).max(2)
+            urgency = urgency.masked_fill(urgency <= 0, -math.inf)  # better left as it is
+        else:
+            draws, words = torch.rand(is_out.shape, device=ids.device).masked_fill_(is_out, -1).max(2)
+            # Gumbel noise: its largest values are a draw without replacement.
+            urgency = -torch.empty_like(draws).exponential_().log()
+            if gradient is not None and settings.temperature:
+                urgency += gradient.norm(dim=2).clamp(min=1e-30).log() / settings.temperature
+            urgency = urgency.masked_fill(draws < 0, -math.inf)
+        ranks = urgency.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+        return torch.where((ranks < settings.swaps) & (urgency > -math.inf), words, ids)
+
+    def _candidates(self, ids: Tensor, table: Tensor) -> Tensor:
+        """[sentences, positions, words]: whether that word may go there. Worked out once for each word."""
+        settings, (present, row_of) = self._settings, ids.unique(return_inverse=True)
+        is_limited = bool(settings.allowed or settings.neighbours) or self._alternatives is not None
+        may = torch.full((len(present), len(table)), not is_limited, device=ids.device)
+        may[:, self._allowed.to(ids.device)] = True
+        rows = torch.arange(len(present), device=ids.device)
+        if settings.neighbours:
+            points = functional.normalize(table, dim=1) if settings.cosine else table
+            distances = torch.cdist(points[present], points)
+            distances[:, :UNKNOWN] = distances[rows, present] = math.inf
+            may[
+                rows[:, None], distances.topk(min(settings.neighbours, len(table)), largest=False).indices
+            ] = True
+        for row, word in enumerate(present.tolist() if self._alternatives else ()):
+            may[row, (self._alternatives or {}).get(word, [])] = True
+        may[:, self._forbidden.to(ids.device)] = False
+        may[rows, present] = False
+        may &= (present >= len(RESERVED))[:, None]
+        return may[row_of]
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    """Not `eval()`, in which cuDNN's LSTM has no backward pass."""
+    modes = {module: module.training for module in model.modules()}
+    for module in modes:
+        module.training = not isinstance(module, nn.Dropout)
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _ids(setting: str, words: Sequence[str], vocabulary: Vocabulary) -> Tensor:
+    ids = [vocabulary.id_of_word(word) for word in words]
+    if None in ids:
+        raise OnwardError(
+            f"task.adversary.{setting} holds {words[ids.index(None)]!r}, which is not one token of the "
+            "vocabulary. Leave it out, or raise task.vocabulary."
+        )
+    return torch.tensor(ids, dtype=torch.long)
+
+
+def _read_alternatives(path: Path, encoding: str, vocabulary: Vocabulary) -> dict[int, list[int]]:
+    """Each line is a word and what may replace it. Words that are not one token are passed over."""
+    alternatives: dict[int, list[int]] = {}
+    for line in read_text_lines(path, encoding, LONGEST_LINE):
+        word, *others = [vocabulary.id_of_word(word) for word in line.split()] or [None]
+        if word is not None:
+            alternatives.setdefault(word, []).extend(other for other in others if other is not None)
+    if not any(alternatives.values()):
+        raise OnwardError(
+            f"{path} gives no alternative for a word of the vocabulary. Put a word on each line, and after "
+            "it, parted by spaces, those that may replace it."
+        )
+    return alternatives

@@ -1,0 +1,82 @@
+"""Pads pairs into a batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from onward.recipes.translate.corpus import Pair
+from onward.recipes.translate.vocabulary import END, PAD
+
+_LONGEST_SPELLING = 32  # bytes
+WORD_OPENS, WORD_CLOSES, CHARACTERS = 257, 258, 259  # after the padding, 0, and each byte plus 1
+
+
+@dataclass
+class Source:
+    ids: Tensor
+    """[sentences, positions], each closed by the end token and padded on the right."""
+    spellings: Tensor | None = None
+    """The bytes of each distinct word."""
+    spelling_of: Tensor | None = None
+    """Each position's row of `spellings`."""
+
+
+@dataclass
+class Target:
+    previous: Tensor
+    """What the decoder reads: the end token, then the sentence."""
+    places: Tensor
+    """Where, in `previous` flattened, a token is to be predicted. Known here, so a GPU need not be asked."""
+    ids: Tensor
+    weights: Tensor
+    """Like `ids`, one for each of `places`."""
+
+
+@dataclass
+class Batch:
+    source: Source
+    target: Target | None
+    references: list[str | None]
+    beam: int
+
+
+def pad_batch(pairs: Sequence[Pair]) -> Batch:
+    source = Source(torch.from_numpy(_padded([pair.source for pair in pairs])))
+    if pairs[0].spellings is not None:
+        source.spellings, source.spelling_of = _spelt(
+            [pair.spellings or [] for pair in pairs], source.ids.shape
+        )
+    target = None
+    if targets := [pair.target for pair in pairs if pair.target is not None]:
+        ids = _padded(targets)
+        previous = np.roll(ids, 1, axis=1)
+        previous[:, 0] = END
+        places = np.flatnonzero(ids != PAD)
+        weights = np.array([pair.weight for pair in pairs], np.float32)[places // ids.shape[1]]
+        target = Target(*map(torch.from_numpy, (previous, places, ids.flatten()[places], weights)))
+    return Batch(source, target, [pair.reference for pair in pairs if pair.beam], pairs[0].beam)
+
+
+def _padded(rows: Sequence[NDArray[Any]]) -> NDArray[np.int64]:
+    lengths = np.array([len(row) for row in rows])
+    padded = np.full((len(rows), lengths.max() + 1), PAD, np.int64)
+    padded[np.arange(padded.shape[1]) < lengths[:, None]] = np.concatenate(rows)
+    padded[np.arange(len(rows)), lengths] = END
+    return padded
+
+
+def _spelt(sentences: list[list[str]], shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """The end token and the padding are spelt as the empty word."""
+    rows, row_of = {"": 0}, np.zeros(shape, np.int64)
+    for number, words in enumerate(sentences):
+        row_of[number, : len(words)] = [rows.setdefault(word, len(rows)) for word in words]
+    encoded = [word.encode()[:_LONGEST_SPELLING] for word in rows]
+    spellings = np.zeros((len(rows), max(map(len, encoded)) + 2), np.int64)
+    for row, word in enumerate(encoded):
+        spellings[row, : len(word) + 2] = [WORD_OPENS, *(byte + 1 for byte in word), WORD_CLOSES]
+    return torch.from_numpy(spellings), torch.from_numpy(row_of)

@@ -1,0 +1,187 @@
+"""Line-aligned files, binarised once into the cache."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onward.errors import OnwardError
+from onward.recipes.cache import Arrays, fingerprint
+from onward.recipes.mapped import mapped_arrays
+from onward.recipes.tables.files import place
+from onward.recipes.text_files import digest_of, read_text_lines
+from onward.recipes.translate.languages import Languages
+from onward.recipes.translate.settings import TranslateSettings
+from onward.recipes.translate.vocabulary import LONGEST_LINE, Vocabulary
+from onward.record.progress import say
+
+_LINES_AT_ONCE = 4096
+
+
+class Pair(NamedTuple):
+    """Ids come without the end token."""
+
+    source: NDArray[Any]
+    spellings: list[str] | None
+    target: NDArray[Any] | None = None
+    weight: float = 1.0
+    reference: str | None = None
+    beam: int = 0
+    """For scoring. 0 leaves BLEU out."""
+
+
+class Side:
+    """One file's ids, and for each line a text if one is wanted: its "pieces", or the "plain" line."""
+
+    def __init__(self, path: Path, vocabulary: Vocabulary, encoding: str, text: str | None) -> None:
+        def binarise() -> Iterator[Arrays]:
+            lines, ids_before, bytes_before = read_text_lines(path, encoding, LONGEST_LINE), 0, 0
+            yield {"ids": np.zeros(0, dtype), "bytes": np.zeros(0, np.uint8)} | dict.fromkeys(
+                ("id_ends", "byte_ends"), np.zeros(1, np.int64)
+            )
+            while batch := list(islice(lines, _LINES_AT_ONCE)):
+                rows = vocabulary.split(batch)
+                ids = np.array(vocabulary.ids(chain.from_iterable(rows)), dtype)
+                yield {"ids": ids, "id_ends": ids_before + np.cumsum(list(map(len, rows)))}
+                ids_before += len(ids)
+                if text:
+                    texts = map(" ".join, rows) if text == "pieces" else map(vocabulary.plain, batch)
+                    encoded = [each.encode() for each in texts]
+                    joined = np.frombuffer(b"".join(encoded), np.uint8)
+                    yield {"bytes": joined, "byte_ends": bytes_before + np.cumsum(list(map(len, encoded)))}
+                    bytes_before += len(joined)
+
+        dtype = np.uint16 if len(vocabulary) <= 2**16 else np.uint32
+        key = [digest_of(path), encoding, vocabulary.fingerprint, text]
+        self._arrays, self.fingerprint = mapped_arrays("translate-ids-1", key, binarise)
+        self.path, self.has_text, self.lengths = path, bool(text), np.diff(self._arrays["id_ends"])
+
+    def ids(self, line: int) -> NDArray[Any]:
+        return self._arrays["ids"][slice(*self._arrays["id_ends"][line : line + 2])]
+
+    def text(self, line: int) -> str:
+        return self._arrays["bytes"][slice(*self._arrays["byte_ends"][line : line + 2])].tobytes().decode()
+
+    def pieces(self, line: int) -> list[str] | None:
+        return self.text(line).split(" ")[: self.lengths[line]] if self.has_text else None
+
+
+class Pairs:
+    def __init__(self, split: str, settings: TranslateSettings, languages: Languages, also: str = "") -> None:
+        """`also` goes into the fingerprint."""
+        source, target = map(Path, getattr(settings, split))
+        self._beam = {"train": 0, "valid": settings.valid_beam, "test": settings.beam}[split]
+        self._source = _source_side(source, settings, languages)
+        self._target = Side(target, languages.target, settings.encoding, "plain" if self._beam else None)
+        count = _common_count(self._source, self._target)
+        weights = settings.weights if split == "train" else None
+        self._weights = _read_weights(Path(weights), settings.encoding, count) if weights else None
+        self._lines = _valid_lines([self._source, self._target], count, settings)
+        self.lengths = np.maximum(*(side.lengths[self._lines] for side in (self._source, self._target))) + 1
+        known_by = [self._source.fingerprint, self._target.fingerprint, languages.fingerprint, also]
+        content = {"known_by": np.array(known_by), "lines": self._lines}
+        self.fingerprint = fingerprint(
+            content | ({} if self._weights is None else {"weights": self._weights})
+        )
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __getitem__(self, index: int) -> Pair:
+        line, source, target = self._lines[index], self._source, self._target
+        weight = 1.0 if self._weights is None else float(self._weights[line])
+        reference = target.text(line) if self._beam else None
+        return Pair(source.ids(line), source.pieces(line), target.ids(line), weight, reference, self._beam)
+
+
+class Sources:
+    """The lines to translate. None is left out, so that the answers line up with the file."""
+
+    def __init__(self, path: Path, settings: TranslateSettings, languages: Languages) -> None:
+        self._side, self._most = _source_side(path, settings, languages), settings.max_length
+        if len(long := np.flatnonzero(self._side.lengths > self._most)):
+            if settings.invalid == "error":
+                raise _too_long(self._side, long[0], self._most, "translate only its beginning")
+            say(f"{path.name}: {len(long)} lines, first line {long[0] + 1}, are cut to {self._most} tokens.")
+        self.lengths = np.minimum(self._side.lengths, self._most) + 1
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Pair:
+        pieces = self._side.pieces(range(len(self))[index])
+        return Pair(self._side.ids(index)[: self._most], pieces and pieces[: self._most])
+
+
+def _source_side(path: Path, settings: TranslateSettings, languages: Languages) -> Side:
+    is_spelt = settings.characters or settings.ensemble  # another model may read characters
+    return Side(path, languages.source, settings.encoding, "pieces" if is_spelt else None)
+
+
+def _common_count(source: Side, target: Side) -> int:
+    """Empty lines at the very end, as editors leave them, do not count."""
+    filled = max(len(np.trim_zeros(side.lengths, "b")) for side in (source, target))
+    if filled > min(len(source.lengths), len(target.lengths)):
+        raise OnwardError(
+            f"{source.path} has {len(source.lengths):,} lines and {target.path} has {len(target.lengths):,}. "
+            "Line N of one must translate line N of the other, and only a line feed ends a line."
+        )
+    return filled
+
+
+def _valid_lines(sides: Sequence[Side], count: int, settings: TranslateSettings) -> NDArray[np.int64]:
+    lengths = np.stack([side.lengths[:count] for side in sides], axis=1)
+    is_empty, is_long = lengths == 0, lengths > settings.max_length
+    is_bad = (is_empty | is_long).any(1)
+    if is_bad.all():
+        raise OnwardError(
+            f"{sides[0].path} has no pair of 1 to {settings.max_length} tokens. Check the files."
+        )
+    if is_bad.any():
+        line, which = np.argwhere(is_empty | is_long)[0]
+        if settings.invalid == "error" and is_long[line, which]:
+            raise _too_long(sides[which], line, settings.max_length, "leave such pairs out")
+        if settings.invalid == "error":
+            raise OnwardError(
+                f"{place(sides[which].path, line + 1)} is empty. Remove the line from both files, or set "
+                "task.invalid=skip to leave such pairs out."
+            )
+        empty = is_empty.any(1).sum()
+        say(
+            f"{sides[0].path.name}: skipped {is_bad.sum()} of {count} pairs ({empty} empty, "
+            f"{is_bad.sum() - empty} too long), the first on line {line + 1}."
+        )
+    return np.flatnonzero(~is_bad)
+
+
+def _too_long(side: Side, line: int, most: int, skipping: str) -> OnwardError:
+    return OnwardError(
+        f"{place(side.path, line + 1)} has {side.lengths[line]} tokens, and task.max_length is {most}. "
+        f"Raise that, or set task.invalid=skip to {skipping}."
+    )
+
+
+def _read_weights(path: Path, encoding: str, count: int) -> NDArray[np.float64]:
+    def weight(number: int, line: str) -> float:
+        if re.fullmatch(r"\s*[1-9]\d{0,2},\d{3}\s*", line):
+            raise OnwardError(
+                f"{place(path, number)}: the comma may mark decimals or thousands. Use a point."
+            )
+        try:
+            if 0 <= (value := float(line.replace(",", "."))) < math.inf:
+                return value
+        except ValueError:
+            if number > count and not line.strip():
+                return math.nan
+        raise OnwardError(f"{place(path, number)} is {line[:40]!r}. Give each pair a number, 0 or more.")
+
+    lines = enumerate(read_text_lines(path, encoding, LONGEST_LINE), start=1)
+    weights = np.fromiter((weight(number, line) for number, line in lines), np.float64)
+    if len(weights := weights[~np.isnan(weights)]) != count:
+        raise OnwardError(f"{path} has {len(weights):,} weights for {count:,} pairs. Give one line to each.")
+    return weights

@@ -1,0 +1,92 @@
+"""The vocabularies of the two sides: learnt, given, or taken from an earlier run."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from onward.errors import OnwardError
+from onward.recipes.cache import Arrays, cached_arrays, hash_json
+from onward.recipes.text_files import digest_of, read_text_lines
+from onward.recipes.translate.settings import TranslateSettings
+from onward.recipes.translate.vocabulary import LONGEST_LINE, Vocabulary, commonest_words, learn_subwords
+from onward.store.layout import ASSETS
+
+_LINES_TO_LEARN_FROM = 1_000_000  # to twice that, which bounds the memory
+
+
+class Languages(NamedTuple):
+    source: Vocabulary
+    target: Vocabulary
+
+    @classmethod
+    def choose(cls, settings: TranslateSettings) -> Self:
+        given = settings.vocabulary_from or next(iter(settings.members), None)
+        if not given:
+            files = [Path(path) for path in settings.train]
+            if settings.shared_vocabulary:
+                return cls(shared := _learnt(files, settings), shared)
+            return cls(*(_learnt([path], settings) for path in files))
+        paths = [Path(path) for path in (given if isinstance(given, list) else [given])]
+        if len(paths) > 2:
+            raise OnwardError(
+                "task.vocabulary_from takes a folder, one file for both sides, or [SOURCE,TARGET]."
+            )
+        if len(paths) == 1 and not paths[0].is_file():
+            languages = cls.stored_in(paths[0])
+        else:
+            languages = cls(*(Vocabulary.read(path, settings.encoding) for path in (paths[0], paths[-1])))
+        for member in settings.members:
+            if cls.stored_in(Path(member)).fingerprint != languages.fingerprint:
+                raise OnwardError(
+                    f"{member} has another vocabulary than {paths[0]}. Train all of task.members with the "
+                    "same task.vocabulary_from."
+                )
+        return languages
+
+    @classmethod
+    def stored_in(cls, folder: Path) -> Self:
+        """`folder` is a run or an export."""
+        for directory in (folder / ASSETS, folder):
+            sides = [[directory / f"{side}{kind}" for kind in (".model", ".json")] for side in cls._fields]
+            if len(found := [path for paths in sides for path in paths if path.is_file()]) == 2:
+                return cls(*(Vocabulary.read(path, "utf-8") for path in found))
+        raise OnwardError(
+            f"{folder} {'holds no vocabularies' if folder.exists() else 'does not exist'}. "
+            "Name a run or an export of the translate recipe."
+        )
+
+    def write(self, folder: Path) -> None:
+        for side, vocabulary in self._asdict().items():
+            vocabulary.write(folder / side)
+
+    @property
+    def are_shared(self) -> bool:
+        return self.source.pieces == self.target.pieces
+
+    @property
+    def fingerprint(self) -> str:
+        """Of what each id stands for."""
+        return hash_json([side.pieces for side in self])
+
+
+def _learnt(files: list[Path], settings: TranslateSettings) -> Vocabulary:
+    def lines() -> Iterator[str]:
+        return (line for path in files for line in read_text_lines(path, settings.encoding, LONGEST_LINE))
+
+    def learn() -> Arrays:
+        if not (count := sum(bool(line.strip()) for line in lines())):
+            raise OnwardError(f"{files[0]} holds no text. Check that it is the right file.")
+        if settings.tokens == "words":
+            content = json.dumps(commonest_words(lines(), settings.vocabulary)).encode()
+        else:
+            sample = islice(lines(), 0, None, max(1, count // _LINES_TO_LEARN_FROM))
+            content = learn_subwords(list(sample), settings.vocabulary)
+        return {"content": np.frombuffer(content, np.uint8)}
+
+    key = [list(map(digest_of, files)), settings.encoding, settings.tokens, settings.vocabulary]
+    content = cached_arrays("translate-vocabulary-1", key, learn)["content"].tobytes()
+    return Vocabulary(json.loads(content)) if settings.tokens == "words" else Vocabulary.of_model(content)

@@ -1,0 +1,130 @@
+"""From text to pieces and ids, and back."""
+
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import xxhash
+
+from onward.errors import OnwardError
+from onward.recipes.extras import needed
+from onward.recipes.text_files import read_text_lines
+
+PAD, END, UNKNOWN = 0, 1, 2
+RESERVED = ("<pad>", "</s>", "<unk>")
+LONGEST_LINE = 100_000  # characters
+_LARGEST_MODEL = 2**27  # bytes
+_JOINT = re.compile(r"@@( |$)")
+
+
+class Vocabulary:
+    def __init__(self, pieces: Sequence[str], model: bytes | None = None) -> None:
+        """`model` is SentencePiece's. Without one, text is split at white space."""
+        self.pieces, self._model = [*RESERVED, *pieces], model
+        # Without the reserved ones, so that a text that spells "</s>" stays text.
+        self._ids = {piece: number for number, piece in enumerate(pieces, start=len(RESERVED))}
+        self.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(self.pieces).encode() + (model or b""))
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    @classmethod
+    def of_model(cls, model: bytes) -> Self:
+        cutter = _cutter(model)
+        real = (i for i in range(len(cutter)) if not (cutter.is_control(i) or cutter.is_unknown(i)))
+        return cls([cutter.id_to_piece(i) for i in real], model)
+
+    @classmethod
+    def read(cls, path: Path, encoding: str) -> Self:
+        """A SentencePiece `.model`, the `.json` of `write`, or a dictionary with a word on each line."""
+        try:
+            if path.suffix.lower() in (".model", ".spm"):
+                with open(path, "rb") as file:
+                    return cls.of_model(file.read(_LARGEST_MODEL))
+            if path.suffix.lower() == ".json":
+                return cls([str(piece) for piece in json.loads(path.read_bytes())["words"]])
+        except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "it is damaged or of another kind"
+            raise OnwardError(
+                f"The vocabulary {path} cannot be read: {reason}. Give a SentencePiece .model, a dictionary "
+                "with a word on each line, or a run or export of this recipe."
+            ) from None
+        lines = (line.split() for line in read_text_lines(path, encoding, LONGEST_LINE))
+        if not (words := list(dict.fromkeys(cells[0] for cells in lines if cells))):
+            raise OnwardError(f"The vocabulary {path} is empty. Put a word on each line.")
+        return cls(words)
+
+    def write(self, stem: Path) -> None:
+        if self._model:
+            stem.with_suffix(".model").write_bytes(self._model)
+        else:
+            stem.with_suffix(".json").write_text(json.dumps({"words": self.pieces[len(RESERVED) :]}))
+
+    def split(self, lines: list[str]) -> list[list[str]]:
+        if self._model:
+            return list(self._cutter.encode(lines, out_type=str, num_threads=1))
+        return [line.split() for line in lines]
+
+    def ids(self, pieces: Iterable[str]) -> list[int]:
+        return [self._ids.get(piece, UNKNOWN) for piece in pieces]
+
+    def text(self, ids: Iterable[int]) -> str:
+        pieces = [self.pieces[number] for number in ids]
+        return (
+            " ".join(self._cutter.decode_pieces(pieces).split())
+            if self._model
+            else self.plain(" ".join(pieces))
+        )
+
+    def plain(self, line: str) -> str:
+        """A line of the user's file as a reader would see it: subwords that came split are joined."""
+        return line if self._model else _JOINT.sub("", line)
+
+    def id_of_word(self, word: str) -> int | None:
+        """None unless the word is one piece. `<unk>` names the unknown one."""
+        if word == RESERVED[UNKNOWN]:
+            return UNKNOWN
+        (pieces,) = self.split([word])
+        return self._ids.get(pieces[0] if len(pieces) == 1 else word)
+
+    @cached_property
+    def _cutter(self) -> Any:
+        return _cutter(self._model or b"")
+
+
+def commonest_words(lines: Iterable[str], size: int) -> list[str]:
+    counts = Counter(word for line in lines for word in line.split())
+    return [word for word, _ in counts.most_common(size - len(RESERVED))]
+
+
+def learn_subwords(lines: list[str], size: int) -> bytes:
+    """SentencePiece's BPE, which gives the same model for the same lines."""
+    model = io.BytesIO()
+    try:
+        needed("sentencepiece", "translate").SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=size,
+            hard_vocab_limit=False,
+            character_coverage=1.0,
+            num_threads=1,
+            minloglevel=2,
+        )
+    except RuntimeError:
+        raise OnwardError(
+            f"{size} subwords cannot be learnt from the training text. It may have more distinct characters "
+            "than that, or no line under 4 kB. Raise task.vocabulary, or put each sentence on its own line."
+        ) from None
+    return model.getvalue()
+
+
+def _cutter(model: bytes) -> Any:
+    cutter = needed("sentencepiece", "translate").SentencePieceProcessor()
+    cutter.LoadFromSerializedProto(model)
+    return cutter
