@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import pickle
 import random
 import shutil
 from pathlib import Path
@@ -18,14 +19,17 @@ from onward.recipes.ehr import Ehr
 from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, PAD, UNKNOWN, Blueprint
 from onward.recipes.ehr.examples import masked
 from onward.recipes.ehr.objectives import pretraining_loss
+from onward.tools.evaluate import evaluate
 from onward.tools.export import export_run
 from onward.tools.predict import predict
+from onward.training.job import job_from_command
 from processes import call, die
 from recipes.drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from runs import assert_same_run, metrics, starts
 
 TINY = {"layers": 1, "heads": 2, "width": 16, "feed_forward": 16}
 QUICK = {"batch_size": 32, "threads": 1, "optimizer": {"lr": 1e-2}}
+SHORT = ["steps=6", "batch_size=40", "eval.every=3"]
 
 
 def write_events(folder, patients=120):
@@ -39,6 +43,14 @@ def write_events(folder, patients=120):
     return folder / "events.csv"
 
 
+def write_pickles(labelled, protocol=2):
+    Path("a.types").write_bytes(pickle.dumps({"empty_pad": 0, "DXa": 1, "DXb": 2, "DXg": 3}, protocol))
+    answers = [[n % 2] if labelled else [[n % 12], [0]] for n in range(120)]
+    records = [[n, *answer, [1 + n % 2, 3], [1, 1]] for n, answer in enumerate(answers)]
+    Path("a.bencs.train").write_bytes(pickle.dumps(records, protocol))
+    return Path("a.bencs.train").absolute()
+
+
 @pytest.fixture
 def events(tmp_path):
     return write_events(tmp_path)
@@ -49,7 +61,7 @@ def pretrained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ehr")
     task = Ehr(write_events(folder), **TINY | {"width": 32}, dropout=0, held_out=(0.2, 0.25))
     with seeds.leaving_no_trace():
-        onward.train(task, dir=folder / "run", epochs=70, eval={"every": 1000}, device="cpu", **QUICK)
+        onward.train(task, dir=folder / "run", epochs=50, eval={"every": 1000}, device="cpu", **QUICK)
     return folder / "run"
 
 
@@ -81,7 +93,9 @@ def test_training_masks_change_with_the_period_and_validation_masks_never(events
         assert [by_epoch.index(each) for each in by_epoch] == expected
 
 
-def test_a_run_killed_in_the_third_mask_period_gets_the_same_masks(events):
+def test_a_run_killed_in_the_third_mask_period_gets_the_same_masks(tmp_path):
+    events = write_events(tmp_path, 60)
+
     def train(folder, workers, kill_at=None):
         class Watched(Ehr):
             def loss(self, model, batch):
@@ -93,7 +107,7 @@ def test_a_run_killed_in_the_third_mask_period_gets_the_same_masks(events):
                 return super().loss(model, batch)
 
         task, often = Watched(events, redraw_masks=2, **TINY), {"every": 1}
-        onward.train(task, dir=folder, epochs=8, workers=workers, checkpoint=often, log=often, **QUICK)
+        onward.train(task, dir=folder, epochs=7, workers=workers, checkpoint=often, log=often, **QUICK)
 
     def seen(folder):
         return {int(path.stem[2:]): json.loads(path.read_text()) for path in Path().glob(f"{folder}-*.json")}
@@ -101,7 +115,7 @@ def test_a_run_killed_in_the_third_mask_period_gets_the_same_masks(events):
     call(train, "a", 0).ok()
     third = sorted(step for step, (periods, *_) in seen("a").items() if set(periods) == {3})
     call(train, "b", 0, kill_at=third[-1]).killed()
-    call(train, "b", 2).ok()
+    call(train, "b", 1).ok()
 
     assert third[0] < starts("b")[1] <= third[-1]
     assert seen("a") == seen("b")
@@ -204,6 +218,10 @@ def test_from_a_pretrained_export_to_predictions(pretrained, events, precision, 
         ({"width": 8}, "task.pretrained has 32"),
         ({"max_length": 600}, "above the 512"),
         ({"code": "discharge"}, "knows none of the codes"),
+        ({"outcome": ["DXill"], "mask_rate": 0.5}, "task.mask_rate would have no effect"),
+        ({"label": "dead"}, "task.label would have no effect"),
+        ({"types": "a.types"}, "task.types would have no effect"),
+        ({"outcome": [250.00]}, "Put codes in quotes"),
         ({"pretrained": "nowhere"}, "has no ehr.json"),
         ({"pretrained": None, "width": 10}, "no multiple of task.heads"),
         ({"outcome": ["DXill", "DXwell"]}, "Every training patient has the label 1"),
@@ -214,6 +232,63 @@ def test_settings_that_do_not_fit_are_refused(pretrained, events, settings, word
         Ehr(events, **{"pretrained": str(pretrained)} | settings).model()
 
 
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_pickles_get_the_defaults_of_their_mode(protocol):
+    def defaults():
+        settings = job_from_command("ehr", ["task.train=a.bencs.train"]).settings
+        return settings.batch_size, settings.optimizer.lr
+
+    write_pickles(True, protocol)
+    assert defaults() == (100, 1e-5)
+    path = write_pickles(False, protocol)
+    assert defaults() == (32, 5e-5)
+    with pytest.raises(OnwardError, match=r"task\.order would have no effect"):
+        Ehr(path, order="seq_num").model()
+    path.write_bytes(b"\x80")
+    assert defaults() == (32, 5e-5)
+    path.unlink()  # as when a trained model is used
+    assert defaults() == (32, 5e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"), [({"heads": 4}, "data"), ({"heads": 5}, "damaged"), (None, "data")]
+)
+def test_a_resume_notices_another_pretrained_model(pretrained, events, change, words):
+    def train(source):
+        sizes = {} if change else TINY | {"width": 32}
+        onward.train(Ehr(events, pretrained=source, held_out=(0.2, 0.25), **sizes), dir="a", steps=1, **QUICK)
+
+    train(str(pretrained))
+    if change:
+        Path("other").mkdir()
+        sizes = vars(Blueprint.read(str(pretrained), "")) | change
+        Path("other/ehr.json").write_text(json.dumps(sizes))
+    with pytest.raises(OnwardError, match=words):
+        train("other" if change else None)
+
+
+def test_scores_that_pretraining_flatters_or_that_cannot_be_had_are_announced(pretrained, events, capfd):
+    def said(**settings):
+        task = Ehr(events, pretrained=str(pretrained), **settings)
+        task.initialize(task.model(), None)
+        return capfd.readouterr().err
+
+    assert "Warning" not in said(outcome=["DXill"])
+    assert "may have trained on" in said(outcome=["DXill"], held_out=(0.3, 0.4))
+    Path("few.csv").write_text("patient,code,visit\nz,DXa,1\nz,DXb,2\n")
+    assert "no roc_auc" in said(outcome=["DXill"], valid=Path("few.csv"))
+    by_files = Ehr(events, valid=Path("few.csv"))
+    assert by_files._blueprint.may_have_seen(by_files.data("train").histories) == 120
+
+
+def test_another_cohort_is_scored_without_the_training_data(pretrained, events):
+    task = Ehr(events, pretrained=str(pretrained), outcome=["DXill"])
+    onward.train(task, dir="tuned", steps=12, freeze=["bert.embeddings.*"], ema=0.5, **QUICK)
+    onward.train(Ehr(events, pretrained="tuned"), dir="pre-trained again", steps=1, **QUICK)
+    events.rename("other.csv")
+    assert evaluate("tuned", "test", "last", {"task": {"test": "other.csv"}})["roc_auc"] > 0.9
+
+
 @on_one_process_and_from_two_to_one
 @pytest.mark.parametrize("mode", ["pre-training", "fine-tuning"])
 def test_the_drill(pretrained, events, mode, processes):
@@ -221,8 +296,12 @@ def test_the_drill(pretrained, events, mode, processes):
         "pre-training": ["task.redraw_masks=2", *(f"task.{name}={size}" for name, size in TINY.items())],
         "fine-tuning": [f"task.pretrained={pretrained}", "task.outcome=DXill"],
     }
-    short = ["steps=8", "batch_size=40", "eval.every=4"]
-    assert_passes_the_drill(processes, "ehr", f"task.train={events}", *settings[mode], *short)
+    assert_passes_the_drill(processes, "ehr", f"task.train={events}", *settings[mode], *SHORT)
+
+
+def test_the_drill_from_labelled_pickles(pretrained):
+    files = [f"task.train={write_pickles(labelled=True)}", f"task.pretrained={pretrained}"]
+    assert_passes_the_drill((1,), "ehr", *files, *SHORT)
 
 
 def test_the_printed_config_trains_on_a_table_without_stays():

@@ -6,6 +6,7 @@ import pickle
 from collections import defaultdict
 from datetime import date, datetime
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow
@@ -15,6 +16,7 @@ import pytest
 from onward import OnwardError
 from onward.recipes.ehr import Ehr
 from onward.recipes.ehr.cohort import read_histories
+from onward.recipes.tables import dates
 from runs import DATA, needs_data
 
 
@@ -83,6 +85,30 @@ def test_parquet_keeps_its_types_but_not_fractional_codes():
     assert unpacked(read("a.parquet")) == {"7": [("10_E11", 1), ("9_0389", 2)]}
     with pytest.raises(OnwardError, match=r"row 1: task\.code is not stored as text"):
         read("b.parquet")
+
+
+def test_parquet_may_hold_text_as_bytes_but_no_rounded_ids():
+    for name, patient in (("a", b"007"), ("b", 2.0**53)):
+        table = pyarrow.table({"patient": [patient], "code": [b"0389"], "visit": [1]})
+        pyarrow.parquet.write_table(table, f"{name}.parquet")
+
+    assert unpacked(read("a.parquet")) == {"007": [("0389", 1)]}
+    with pytest.raises(OnwardError, match=r"row 1: task\.patient has lost digits"):
+        read("b.parquet")
+
+
+def test_two_digit_years_do_not_put_1965_after_2020():
+    rows = "patient,code,date\np,new,1/2/20\np,old,1/2/75\n"
+    assert unpacked(read(written(rows), date_format="%d/%m/%y")) == {"p": [("old", 1), ("new", 2)]}
+    with pytest.raises(OnwardError, match=r"line 4: task\.date has a year of two digits"):
+        read(written(rows + "p,oldest,1/2/65\n"), date_format="%d/%m/%y")
+
+
+def test_a_column_that_holds_no_dates_is_refused_at_its_first_row():
+    rows = "".join(f"p,x,no{n}\n" for n in range(100))
+    with patch.object(dates, "_readings", wraps=dates._readings) as tried, pytest.raises(OnwardError):
+        read(written("patient,code,date\n" + rows))
+    assert tried.call_count == 1
 
 
 @needs_data
@@ -186,6 +212,15 @@ def test_every_pickle_of_a_file_is_read(protocol):
     assert unpacked(histories) == {"1": [("389", 1), ("0389", 2)], "b": [("0389", 1)]}
     assert histories.stays.tolist() == [7, 8]
     assert read(pickled("ft.train", [[1, 1, [2], [1]]]), types="a.types").labels.tolist() == [1]
+    ids = [[patient, 1, [2], [1]] for patient in (7.0, 2**64 - 1)]
+    assert read(pickled("a.bencs.test", ids, protocol=protocol)).patients == ["7", str(2**64 - 1)]
+
+
+@pytest.mark.parametrize(("types", "words"), [({2**70: 1}, "over 64 bits"), ({"\ud800": 1}, "half of a")])
+def test_a_strange_vocabulary_is_refused(types, words):
+    pickled("a.types", types)
+    with pytest.raises(OnwardError, match=words):
+        read(pickled("a.bencs.train", [[1, 1, [1], [1]]]))
 
 
 class MakesAFolder:

@@ -11,17 +11,18 @@ from torch import nn
 
 from onward.errors import OnwardError
 from onward.recipes.ehr.histories import Histories
-from onward.recipes.ehr.settings import EhrSettings, Share, Size
+from onward.recipes.ehr.settings import EhrSettings
 from onward.recipes.extras import needed
 from onward.recipes.pretrained import quiet
+from onward.recipes.settings import Count, Rate
 from onward.store.folder import open_folder
 from onward.store.layout import ASSETS
 
 RESERVED = ("[PAD]", "[MASK]", "[UNK]")
 PAD, MASK, UNKNOWN, FIRST_CODE = range(4)
 MAX_VISIT = 999
-HELD_OUT = (0.1, 0.2)
 
+_HELD_OUT = (0.1, 0.2)
 _FILE = "ehr.json"
 _SIZES = {"layers": 6, "heads": 6, "width": 192, "feed_forward": 64}
 _POSITIONS = 512
@@ -29,15 +30,20 @@ _POSITIONS = 512
 
 @dataclass(frozen=True, repr=False)
 class Blueprint:
-    layers: Size
-    heads: Size
-    width: Size
-    feed_forward: Size
-    positions: Size
-    held_out: tuple[Share, Share]
+    layers: Count
+    heads: Count
+    width: Count
+    feed_forward: Count
+    positions: Count
+    held_out: tuple[Rate, Rate] | None
+    """None if the splits came as files."""
     is_classifier: bool
     vocabulary: list[str]
     """By id: the reserved ones, then the training split's codes, commonest first."""
+
+    def __post_init__(self) -> None:
+        if self.width % self.heads or len(self.vocabulary) <= FIRST_CODE:
+            raise ValueError("No model has these sizes.")
 
     @classmethod
     def new(cls, settings: EhrSettings, train: Histories) -> "Blueprint":
@@ -51,7 +57,7 @@ class Blueprint:
         return cls(
             **sizes,
             positions=max(_POSITIONS, settings.max_length or 0),
-            held_out=settings.held_out or HELD_OUT,
+            held_out=shares(settings, None),
             is_classifier=train.labels is not None,
             vocabulary=[*RESERVED, *(name for _, name in ranked)],
         )
@@ -82,8 +88,11 @@ class Blueprint:
                 "task.pretrained knows none of the codes in task.train. Check task.code, and that both runs "
                 "spell codes alike (dots, leading zeros, prefixes)."
             )
-        held_out = settings.held_out or self.held_out
-        return replace(self, held_out=held_out, is_classifier=train.labels is not None)
+        return replace(self, held_out=shares(settings, self), is_classifier=train.labels is not None)
+
+    def may_have_seen(self, histories: Histories) -> int:
+        """How many of these patients the run that wrote this did not hold out by their ids."""
+        return int((histories.draws("split") >= sum(self.held_out or ())).sum())
 
     def export(self, folder: Path, dropout: float) -> None:
         (folder / _FILE).write_text(json.dumps(vars(self), indent=1) + "\n")
@@ -112,3 +121,10 @@ class Blueprint:
             pad_token_id=PAD,
             **head,
         )
+
+
+def shares(settings: EhrSettings, earlier: Blueprint | None) -> tuple[float, float] | None:
+    """Of `task.train`, for validation and test. None if they have files of their own."""
+    if settings.valid or settings.test:
+        return None
+    return settings.held_out or (earlier.held_out if earlier else None) or _HELD_OUT

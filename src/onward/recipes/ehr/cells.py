@@ -35,9 +35,12 @@ class Cells:
 
     def texts(self) -> list[str]:
         """As written, without the spaces around it. A missing value is empty."""
-        return [value.strip() if type(value) is str else _text(value) for value in self.values]
+        return [value.strip() if type(value) is str else text_of(value) for value in self.values]
 
     def ids(self) -> list[str]:
+        for row, value in enumerate(self.values):
+            if type(value) is float and abs(value) >= 2**53:
+                raise self.fault(row, "has lost digits as a float. Store that column as text.")
         texts = self._unrounded(self.texts())
         if "" in texts:
             raise self.fault(texts.index(""), "is empty. Fill it in, or remove the row.")
@@ -45,7 +48,7 @@ class Cells:
 
     def codes(self) -> list[str]:
         for row, value in enumerate(self.values):
-            if type(value) not in (str, int) and _text(value):
+            if type(value) not in (str, bytes, int) and text_of(value):
                 raise self.fault(
                     row, "is not stored as text, so 250.00 could not be told from 250.0. Store codes as text."
                 )
@@ -73,8 +76,10 @@ def _number(text: str) -> float:
     return float(text) if _NUMBER.fullmatch(text) else math.inf
 
 
-def _text(value: Any) -> str:
+def text_of(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
+    if isinstance(value, bytes):  # as Impala and Hive write Parquet's text
+        return value.decode(errors="backslashreplace").strip()
     # pandas turns whole numbers into floats in a column with a gap.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -21,9 +21,8 @@ def read_histories(path: Path, settings: EhrSettings) -> Histories:
     return read_events(path, settings)
 
 
-def read_splits(settings: EhrSettings, held_out: tuple[float, float]) -> dict[str, Histories]:
-    """Patients are in the order of their draws, so the order of a file's patients makes no difference."""
-    paths = {split: Path(path) for split in ("train", "valid", "test") if (path := getattr(settings, split))}
+def read_splits(settings: EhrSettings, held_out: tuple[float, float] | None) -> dict[str, Histories]:
+    paths = settings._files
     splits = {split: read_histories(path, settings) for split, path in paths.items()}
     _require_apart(splits, paths)
     if settings.outcome:
@@ -33,13 +32,8 @@ def read_splits(settings: EhrSettings, held_out: tuple[float, float]) -> dict[st
                 f"No patient has code number {unseen[0]} of task.outcome. Write it as the data does, and put "
                 "it in quotes."
             )
-        splits = {split: before_outcome(part, settings.outcome) for split, part in splits.items()}
-    elif settings.labels:
-        labels = _read_labels(Path(settings.labels), settings)
-        splits = {split: _labelled(part, labels) for split, part in splits.items()}
-    splits = {split: part.take(np.argsort(part.draws("split"))) for split, part in splits.items()}
-
-    if len(paths) == 1:
+    splits = _with_labels(splits, settings)
+    if held_out:
         whole, (valid, test) = splits["train"], held_out
         places = np.searchsorted([test, test + valid], whole.draws("split"), side="right")
         shares = {"test": test, "valid": valid, "train": 1}
@@ -52,6 +46,13 @@ def read_splits(settings: EhrSettings, held_out: tuple[float, float]) -> dict[st
         splits["train"] = splits["train"].take(np.argsort(splits["train"].draws("subset"))[: settings.subset])
     _require_usable(splits, settings)
     return splits
+
+
+def read_to_score(settings: EhrSettings, split: str) -> Histories:
+    """A split that has its own file, for a trained model: the other files need not be there."""
+    splits = _with_labels({split: read_histories(settings._files[split], settings)}, settings)
+    _require_patients(splits, settings)
+    return splits[split]
 
 
 def before_outcome(histories: Histories, outcome: list[str]) -> Histories:
@@ -70,6 +71,16 @@ def before_outcome(histories: Histories, outcome: list[str]) -> Histories:
     lengths = np.add.reduceat(is_before.astype(np.int64), starts)
     chosen = np.flatnonzero(lengths)
     return replace(histories, labels=labels.astype(np.int64)).take(chosen, lengths[chosen])
+
+
+def _with_labels(splits: dict[str, Histories], settings: EhrSettings) -> dict[str, Histories]:
+    """Patients are in the order of their draws, so the order of a file's patients makes no difference."""
+    if settings.outcome:
+        splits = {split: before_outcome(part, settings.outcome) for split, part in splits.items()}
+    elif settings.labels:
+        labels = _read_labels(Path(settings.labels), settings)
+        splits = {split: _labelled(part, labels) for split, part in splits.items()}
+    return {split: part.take(np.argsort(part.draws("split"))) for split, part in splits.items()}
 
 
 def _read_labels(path: Path, settings: EhrSettings) -> dict[str, int]:
@@ -103,15 +114,20 @@ def _require_apart(splits: dict[str, Histories], paths: dict[str, Path]) -> None
         earlier[split] = set(histories.patients)
 
 
-def _require_usable(splits: dict[str, Histories], settings: EhrSettings) -> None:
-    labels = splits["train"].labels
+def _require_patients(splits: dict[str, Histories], settings: EhrSettings) -> None:
     for split, histories in splits.items():
         if not histories.patients:
+            cure = "Give more patients" + ", or change task.held_out" * (len(settings._files) == 1)
             hint = " Patients without a row in task.labels are left out: ids must be spelt alike in both."
             raise OnwardError(
-                f"No patient is left for the {split} split. Give more patients, or change task.held_out."
-                + hint * bool(settings.labels)
+                f"No patient is left for the {split} split. {cure}." + hint * bool(settings.labels)
             )
+
+
+def _require_usable(splits: dict[str, Histories], settings: EhrSettings) -> None:
+    _require_patients(splits, settings)
+    labels = splits["train"].labels
+    for split, histories in splits.items():
         if (histories.labels is None) != (labels is None):
             raise OnwardError(f"Only one of task.train and task.{split} has labels. Give files of one kind.")
     if labels is not None and labels.min() == labels.max():

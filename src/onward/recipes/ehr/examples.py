@@ -1,6 +1,8 @@
 """Histories as a data set: encoded, cut to their newest codes, masked and padded."""
 
+import json
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,24 +11,25 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from onward.recipes.cache import fingerprint
-from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, MAX_VISIT, PAD, UNKNOWN
+from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, MAX_VISIT, PAD, UNKNOWN, Blueprint
 from onward.recipes.ehr.histories import Histories
+from onward.seeds import generator, now
 
 Example = dict[str, Any]
-Finish = Callable[[int, Tensor], Example]
+Finish = Callable[[Histories, int, Tensor], Example]
 """From a patient's place and codes, the example's further entries."""
 
 
 class Examples:
     def __init__(
-        self, histories: Histories, vocabulary: Sequence[str], max_length: int, finish: Finish
+        self, histories: Histories, blueprint: Blueprint, max_length: int, finish: Finish, is_warm: bool
     ) -> None:
-        known = {code: number for number, code in enumerate(vocabulary) if number >= FIRST_CODE}
+        known = {code: number for number, code in enumerate(blueprint.vocabulary) if number >= FIRST_CODE}
         self.ids = np.array([known.get(name, UNKNOWN) for name in histories.names])[histories.codes]
         self.lengths = np.minimum(histories.lengths, max_length)
         self.histories = histories
         self._ends = np.cumsum(histories.lengths)
-        self._vocabulary = vocabulary
+        self._model = vars(blueprint) | {"is_warm": is_warm}
         self._finish = finish
 
     def __len__(self) -> int:
@@ -36,15 +39,43 @@ class Examples:
         newest = slice(self._ends[index] - self.lengths[index], self._ends[index])
         codes, visits = torch.tensor(self.ids[newest]), torch.tensor(self.histories.visits[newest])
         visits = (visits - (visits[-1] - MAX_VISIT).clamp(min=0)).clamp(min=1)
-        return {"codes": codes, "visits": visits} | self._finish(index, codes)
+        return {"codes": codes, "visits": visits} | self._finish(self.histories, index, codes)
 
     @property
     def fingerprint(self) -> str:
         histories = self.histories
         arrays = {name: getattr(histories, name) for name in ("lengths", "visits", "stays", "labels")}
         arrays |= {"ids": self.ids, "patients": histories.draws("split")}
-        arrays["vocabulary"] = np.frombuffer(ascii(list(self._vocabulary)).encode(), np.uint8)
+        # task.pretrained may move, but another one would give the same weights another meaning.
+        arrays["model"] = np.frombuffer(json.dumps(self._model).encode(), np.uint8)
         return fingerprint({name: array for name, array in arrays.items() if array is not None})
+
+
+def with_label(histories: Histories, index: int, _: Tensor) -> Example:
+    assert histories.labels is not None
+    return {"label": int(histories.labels[index])}
+
+
+def with_patient(histories: Histories, index: int, _: Tensor) -> Example:
+    return {"patient": histories.patients[index]}
+
+
+@dataclass(frozen=True)
+class Masking:
+    """What pre-training adds to an example. A `redraw` of 0 keeps the first masks."""
+
+    rate: float
+    redraw: int
+    long_stay: int | None
+    vocabulary_size: int
+
+    def __call__(self, histories: Histories, index: int, codes: Tensor) -> Example:
+        period = now().epoch // self.redraw if self.redraw else 0
+        keyed = generator("mask", histories.patients[index], period)
+        example = masked(codes, self.rate, self.vocabulary_size, keyed) | {"period": period + 1}
+        if histories.stays is not None and self.long_stay is not None:
+            example["long_stay"] = int(histories.stays[index] > self.long_stay)
+        return example
 
 
 def masked(codes: Tensor, rate: float, vocabulary_size: int, generator: torch.Generator) -> Example:

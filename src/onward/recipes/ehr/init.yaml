@@ -34,7 +34,7 @@ task:
   redraw_masks: 1           # every so many epochs; 0 keeps the first masks for good
   long_stay: 7              # also predict whether a stay was longer than so many days; null for no such task
 
-  # Fine-tuning: set outcome or labels. The paper has lr 1.0e-5, a constant schedule and batches of 100.
+  # Fine-tuning: set outcome or labels. For the paper's settings, delete the lines from epochs to eval below.
   pretrained: null          # a run of this recipe or its export; null starts from scratch
   outcome: []               # codes, in quotes, to predict from the visits before them
   labels: null              # or a table with a patient and a label, 0 or 1, in each row

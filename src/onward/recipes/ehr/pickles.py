@@ -3,25 +3,30 @@
 import io
 import pickle
 import pickletools
+import re
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onward.errors import OnwardError
+from onward.recipes.ehr.cells import text_of
 from onward.recipes.ehr.histories import Histories
 from onward.recipes.tables.files import format_of, open_bytes, require_file
 
 _REMEMBERING = {"PUT", "BINPUT", "LONG_BINPUT"}
-_FOR_LISTS = _REMEMBERING | {
-    *("PROTO", "FRAME", "STOP", "MARK", "MEMOIZE", "GET", "BINGET", "LONG_BINGET"),
-    *("EMPTY_LIST", "LIST", "APPEND", "APPENDS"),
+_MAKING_NOTHING = _REMEMBERING | {"PROTO", "FRAME", "MARK", "MEMOIZE", "APPEND", "APPENDS"}
+_FOR_LISTS = _MAKING_NOTHING | {
+    *("STOP", "GET", "BINGET", "LONG_BINGET", "EMPTY_LIST", "LIST"),
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "FLOAT", "BINFLOAT", "NEWTRUE", "NEWFALSE"),
     *("STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE"),
 }
 _FOR_A_DICT = _FOR_LISTS | {"EMPTY_DICT", "DICT", "SETITEM", "SETITEMS"}
+_HALF_A_CHARACTER = re.compile("[\\ud800-\\udfff]")
 _SHAPES = "[patient, stays, gaps, codes, visits] or, in every record, [patient, label 0 or 1, codes, visits]"
 
 
@@ -30,6 +35,18 @@ def is_pickle(path: Path) -> bool:
     with open_bytes(path) as file:
         is_marked = file.read(1) == pickle.PROTO  # from protocol 2 on
     return format_of(path) is None and (is_marked or ".bencs." in path.name or ".pkl" in path.suffixes)
+
+
+def has_labels(path: Path) -> bool:
+    """By the first record's second field, without loading the file. False for one that cannot be read."""
+    with suppress(OnwardError, ValueError):
+        if path.is_file() and is_pickle(path):
+            with open_bytes(path) as file:
+                start = file.read(2**16)
+            made = (each for each, *_ in pickletools.genops(start) if each.name not in _MAKING_NOTHING)
+            *_, field = islice(made, 4)  # after the list of records, the record and the patient
+            return field.name not in ("EMPTY_LIST", "LIST")
+    return False
 
 
 def read_records(path: Path, types: Path | None) -> Histories:
@@ -48,10 +65,10 @@ def read_records(path: Path, types: Path | None) -> Histories:
             raise OnwardError(f"{where} shares its lists with many others. Give each record its own.")
         if not all(code in places for code in record[-2]):
             raise OnwardError(f"{where} has a code that the vocabulary lacks. Set task.types to its own.")
-        if str(record[0]) in patients:
+        if (patient := text_of(record[0])) in patients:
             raise OnwardError(f"{where} repeats a patient. Keep one record for each.")
         if record[-1]:
-            patients[str(record[0])] = None
+            patients[patient] = None
             lengths.append(len(record[-1]))
             codes.extend(places[code] for code in record[-2])
             visits.extend(record[-1])
@@ -70,7 +87,7 @@ def _is_well_formed(record: Any, width: int) -> bool:
         return False
     patient, answer, *_, codes, visits = record
     return (
-        (type(patient) is str or _are_numbers([patient], int, float))
+        (type(patient) in (str, int) or (type(patient) is float and abs(patient) < 2**53))
         and (answer in (0, 1) if width == 4 else _are_numbers(answer, int, float))
         and _are_numbers(codes, int)
         and _are_numbers(visits, int)
@@ -94,6 +111,8 @@ def _read_types(path: Path) -> tuple[list[str], dict[int, int]]:
         or len(set(types.values())) < len(types)
     ):
         raise OnwardError(f"{path} should be a dict from each code's text to its own number. Set task.types.")
+    if any(_HALF_A_CHARACTER.search(code) for code in types):
+        raise OnwardError(f"{path} has a code with half of a character. Mend it.")
     return list(types), {number: place for place, number in enumerate(types.values())}
 
 
@@ -120,6 +139,11 @@ def _pickles(path: Path, content: bytes, allowed: set[str]) -> Iterator[Any]:
                     )
                 if instruction.name in _REMEMBERING and int(argument or 0) > count:
                     raise ValueError  # the unpickler would reserve that many slots
+                if type(argument) is int and abs(argument) >= 2**64:
+                    # Such keys can all have one hash, and a dict of them takes quadratic time.
+                    raise OnwardError(
+                        f"{path.name}, byte {position} holds a number of over 64 bits. Make it text."
+                    )
             yield pickle.loads(content[start : file.tell()], encoding="utf-8")
         except (
             pickle.UnpicklingError,

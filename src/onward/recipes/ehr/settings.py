@@ -1,15 +1,21 @@
 """The `ehr` recipe's settings. `init.yaml` says what each does."""
 
+import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from onward.errors import OnwardError
+from onward.recipes.settings import FREE, Count, Rate, refuse_unused
 from onward.recipes.tables.settings import READING, Column, TableSettings
 
-Size = Annotated[int, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, lt=1)]
+SPLITS = ("train", "valid", "test")
+
+_FOR_PRETRAINING = ("mask_rate", "redraw_masks", "long_stay")
+_FOR_EVENTS = ("code", "date", "discharge", "visit", "order", "date_format", "admissions")
 
 
 def listed(value: Any) -> list[Any]:
@@ -21,8 +27,8 @@ class EhrSettings(TableSettings):
     train: Path
     valid: Path | None = None
     test: Path | None = None
-    held_out: tuple[Share, Share] | None = None
-    subset: Size | None = None
+    held_out: tuple[Rate, Rate] | None = None
+    subset: Count | None = None
 
     patient: Column | None = field(default=None, metadata=READING)
     code: Column | list[Column] | None = field(default=None, metadata=READING)
@@ -34,19 +40,51 @@ class EhrSettings(TableSettings):
     admissions: Path | None = None
     types: Path | None = None
 
-    layers: Size | None = None
-    heads: Size | None = None
-    width: Size | None = None
-    feed_forward: Size | None = None
-    dropout: Share = 0.1
-    max_length: Size | None = None
+    layers: Count | None = None
+    heads: Count | None = None
+    width: Count | None = None
+    feed_forward: Count | None = None
+    dropout: Rate = 0.1
+    max_length: Count | None = None
 
     mask_rate: Annotated[float, Field(gt=0, le=1)] = 0.15
     redraw_masks: Annotated[int, Field(ge=0)] = 1
     long_stay: Annotated[int, Field(ge=0)] | None = 7
 
-    # Text, since it may be in a bucket. The data's fingerprint covers its vocabulary.
-    pretrained: str | None = field(default=None, metadata={"operational": True})
+    # Text, since it may be in a bucket. The data's fingerprint covers its vocabulary and sizes.
+    pretrained: str | None = field(default=None, metadata=FREE)
     outcome: Annotated[list[str], BeforeValidator(listed)] = field(default_factory=list)
     labels: Path | None = None
     label: Column = field(default="label", metadata=READING)
+
+    def __post_init__(self) -> None:
+        if any(isinstance(code, float) for code in listed(self.outcome)):
+            raise OnwardError("task.outcome holds a float, in which 250.00 is 250.0. Put codes in quotes.")
+        self.outcome = [str(code) for code in listed(self.outcome)]
+        if self.outcome and self.labels:
+            raise OnwardError("task.outcome and task.labels both say what to predict. Set one to null.")
+        if self.held_out and (self.valid or self.test):
+            raise OnwardError(
+                "task.held_out splits task.train, but there are other files too. Set it to null."
+            )
+        if self.held_out and sum(self.held_out) >= 1:
+            raise OnwardError(
+                "task.held_out leaves no patient to train on. Give shares that add up to under 1."
+            )
+        if self.pretrained and "://" not in str(self.pretrained):
+            self.pretrained = os.path.abspath(os.path.expanduser(self.pretrained))
+
+    @property
+    def _files(self) -> dict[str, Path]:
+        return {split: Path(path) for split in SPLITS if (path := getattr(self, split))}
+
+    def _refuse_unused(self, has_labels: bool, are_pickles: Collection[bool]) -> None:
+        """Not in `__post_init__`, since only the files tell the mode."""
+        if has_labels:
+            refuse_unused(self, _FOR_PRETRAINING, "the run has labels, so it fine-tunes")
+        if not self.labels:
+            refuse_unused(self, ["label"], "it names a column of task.labels, which is not set")
+        if all(are_pickles):
+            refuse_unused(self, _FOR_EVENTS, "pickled records are already in order")
+        if not any(are_pickles):
+            refuse_unused(self, ["types"], "task.train is a table, not pickled records")

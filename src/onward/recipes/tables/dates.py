@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from onward.errors import OnwardError
 
 DAY = 86_400  # seconds
+_CENTURY = 36_525  # days
 
 _TIME = re.compile(
     r"(?i)[T ,:] ?([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d)(?:[.,]\d{1,9})?)?"
@@ -20,7 +21,7 @@ _TIME = re.compile(
 _FILLER = re.compile(r"(?i)(?:[-/.,\s]|(?<=\d)(?:st|nd|rd|th)\b|(?<=\bsep)t\b)+")
 _PLAIN = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %b %d", "%d%b%Y")
 _DAY_FIRST, _MONTH_FIRST = "%d %m %Y", "%m %d %Y"
-_CURE = "Write dates as YYYY-MM-DD, or set task.date_format, such as %d/%m/%Y or %m/%d/%y."
+_CURE = "Write dates as YYYY-MM-DD, or set task.date_format, without the time: %d/%m/%Y or %m/%d/%y."
 _BLANK = {"", "na", "n/a", "nan", "nat", "null", "none"}
 
 
@@ -40,11 +41,17 @@ def read_dates(
     def place(number: int) -> str:
         return where(int(np.argmax(days == number)))
 
-    readings = np.array([_readings(day, form) for day in numbers]).reshape(-1, 2)
+    readings = np.empty((len(numbers), 2))
+    for day, number in numbers.items():
+        readings[number] = _readings(day, form)
+        if not readings[number].any():
+            raise OnwardError(f"{place(number)}: {setting} is not a date that can be read. {_CURE}")
+    if form and "%y" in form and _wraps_around(readings[:, 0]):
+        raise OnwardError(
+            f"{place(int(np.nanargmax(readings[:, 0])))}: {setting} has a year of two digits, which is "
+            "read as 1969 to 2068, but the other rows suggest another century. Write years with four digits."
+        )
     fits = readings != 0
-    if not fits.any(axis=1).all():
-        first = int(np.argmin(fits.any(axis=1)))
-        raise OnwardError(f"{place(first)}: {setting} is not a date that can be read. {_CURE}")
     day_first, month_first = fits.all(axis=0)
     if not (day_first or month_first):
         one, other = map(int, np.argmin(fits, axis=0))
@@ -59,6 +66,12 @@ def read_dates(
             f"row tells. {_CURE}"
         )
     return np.asarray(readings[days, 0 if day_first else 1] * DAY + seconds, np.float64)
+
+
+def _wraps_around(ordinals: NDArray[np.float64]) -> bool:
+    """Whether the dates would lie closer together if the latest ones were a century earlier."""
+    known = np.sort(ordinals[~np.isnan(ordinals)])
+    return len(known) > 1 and bool(np.diff(known).max() > _CENTURY - (known[-1] - known[0]) > 0)
 
 
 def _day_and_time(text: str) -> tuple[str, int]:
