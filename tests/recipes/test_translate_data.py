@@ -1,4 +1,5 @@
 import gzip
+import os
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,24 @@ def test_text_comes_back_from_its_ids(tokens, is_shared):
 
     assert texts(task) == list(zip(*(path.read_text().splitlines() for path in files), strict=True))
     assert task._languages.are_shared == is_shared
+
+
+def test_subwords_keep_every_sign_and_compose_accents():
+    signs = "5 m\u00b2 \u00bd \uff08\u597d\uff09\u2026"
+
+    assert texts(translate(write("signs", "fu\u0308nf\n", signs), tokens="subwords")) == [
+        ("f\u00fcnf", signs)
+    ]
+
+
+def test_a_dictionary_of_other_words_and_a_pipe_are_refused():
+    Path("dict.txt").write_text("one\ntwo\n")
+    os.mkfifo("pipe")
+
+    with refusal("100% of the tokens in train.de are not in its vocabulary"):
+        translate(vocabulary_from=Path("dict.txt")).data("train")
+    with refusal("pipe is a pipe"):
+        translate().inputs(Path("pipe"))
 
 
 def test_only_a_line_feed_ends_a_line_and_reserved_names_stay_text():

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import sacrebleu
 
-from processes import onward
+from processes import command, onward, together
 from recipes.drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from recipes.translating import MODELS, WORDS, arguments, write_pairs
-from runs import manifest, metrics, tensors
+from runs import contents, manifest, metrics, tensors
 
 SIZES = {"width": 32, "encoder_layers": 1, "decoder_layers": 1, "dropout": 0}
 FAST = ["max_tokens=256", "optimizer.lr=1e-2", "schedule.warmup=30", "samples.every=null"]
@@ -80,7 +80,7 @@ def test_a_loaded_model_is_scored_before_training_and_must_keep_its_vocabulary(c
     onward(*start, f"task.vocabulary_from={copier}", "init.state=true", "steps=501", "dir=state").ok()
 
     assert "Add task.vocabulary_from" in refused
-    assert "Add task.vocabulary_from" in onward(*start, "steps=1", "dir=other").refused()
+    assert not Path("other").exists()
     assert metrics("weights", "valid")[0]["bleu"] == evaluated(copier)["bleu"]
     assert [row["step"] for row in metrics("state", "valid")] == [500, 501]
 
@@ -103,7 +103,44 @@ def test_several_models_are_restored_into_one(copier):
         t for (owner, key), t in best[1].items() if owner == "ema" and key.endswith(name.format(0))
     ]
     assert "another vocabulary" in mixed
+    other_heads = arguments(**SIZES, heads=4, members=["fresh", str(copier)])
+    assert "fresh has task.heads=2" in onward("train", *other_heads, "dir=bad").refused()
+    all_on_the_other = [
+        "task.ensemble=fresh",
+        "task.ensemble_weights=[0,1]",
+        "task.valid=[valid.de,valid.en]",
+    ]
+    assert evaluated(copier, *all_on_the_other)["loss"] == pytest.approx(evaluated("fresh")["loss"])
     assert "another vocabulary" in onward("eval", copier, "task.ensemble=strange").refused()
+
+
+def test_other_text_on_resume_or_in_a_phase_cannot_change_the_vocabulary():
+    write_pairs(), write_pairs("more", words=WORDS[::-1])
+    start, more = ["train", *arguments(valid=None), "samples.every=null"], "[more.de,more.en]"
+    onward(*start, "steps=1", "dir=run").ok()
+    before = contents("run/assets")
+
+    resumed = onward(*start, "steps=2", "dir=run", f"task.train={more}", "--accept-changes")
+    phased = onward(*start, f"phases=[{{steps: 1}}, {{steps: 1, task: {{train: {more}}}}}]")
+
+    assert "Add task.vocabulary_from" in resumed.refused()
+    assert contents("run/assets") == before
+    assert "another vocabulary" in phased.refused()
+
+
+def test_fsdp_is_refused_and_does_not_hang():
+    write_pairs(), write_pairs("valid", 4)
+
+    outcomes = together(2, command, "train", *arguments(), "parallel=fsdp")
+
+    assert "does not go with parallel=fsdp" in outcomes.err and 0 not in outcomes.statuses
+
+
+def test_a_phase_can_change_the_adversary():
+    write_pairs()
+    phases = [{"steps": 4, "task": {"adversary": {"warmup_epochs": 0, "swaps": swaps}}} for swaps in (1, 3)]
+
+    assert_passes_the_drill((1,), *arguments(valid=None), f"phases={json.dumps(phases)}", "schedule.warmup=1")
 
 
 DRILLED = MODELS | {

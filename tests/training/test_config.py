@@ -103,3 +103,12 @@ def test_references_are_filled_in_after_the_overrides(monkeypatch):
 def test_a_bad_config_is_refused_with_its_cause(text, message):
     with pytest.raises(OnwardError, match=re.escape(message)):
         from_file(text)
+
+
+def test_another_optimizer_does_not_inherit_the_arguments_that_a_task_chose_for_its_own():
+    given = [[], ["optimizer.name=AdamW"], ["optimizer.name=sgd"]]
+
+    jobs = [job_from_command("translate", ["task.train=[a,b]", *settings]) for settings in given]
+
+    assert [job.settings.optimizer.betas is None for job in jobs] == [False, False, True]
+    assert {job.settings.optimizer.clip for job in jobs} == {1}

@@ -29,7 +29,7 @@ class Mapped(NamedTuple):
 def mapped_arrays(kind: str, key: object, compute: Callable[[], Iterable[Arrays]]) -> Mapped:
     """The pieces that `compute` yields, joined by name. `key` must hold all that they depend on."""
     if (folder := cache_folder()) is None:
-        raise OnwardError("There is no home folder to cache the tokens in. Set ONWARD_CACHE to a folder.")
+        raise OnwardError("There is no home folder to cache the data in. Set ONWARD_CACHE to a folder.")
     entry = folder / kind / hash_json(key)
     try:
         if found := _open(entry):
@@ -39,8 +39,8 @@ def mapped_arrays(kind: str, key: object, compute: Callable[[], Iterable[Arrays]
             return _open(entry) or _write(entry, compute())
     except OSError as error:
         raise OnwardError(
-            f"The tokens cannot be cached in {folder}: {error.strerror}. "
-            "Set ONWARD_CACHE to a folder that you can write to, with room for them."
+            f"The prepared data cannot be cached in {folder}: {error.strerror}. "
+            "Set ONWARD_CACHE to a folder that you can write to, with room for it."
         ) from None
 
 

@@ -28,3 +28,10 @@ def refuse_unused(task: Any, names: Collection[str], reason: str) -> None:
         if each.name in names and getattr(task, each.name) not in (each.default, []):
             key = each.metadata.get("setting", each.name)
             raise OnwardError(f"task.{key} would have no effect: {reason}. Leave it out.")
+
+
+def held_out(size: float, total: int, setting: str = "task.valid_size") -> int:
+    """How many of `total` a share below 1, or a number, stands for. A share is one at least."""
+    if size >= 1 and size % 1:
+        raise OnwardError(f"{setting} is {size}. Give a share below 1, or a whole number.")
+    return int(size) or (max(1, round(size * total)) if size else 0)

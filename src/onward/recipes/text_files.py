@@ -66,6 +66,10 @@ def read_text_lines(path: Path, encoding: str, longest: int) -> Iterator[str]:
 
 def digest_of(path: Path) -> str:
     """A hash of the file's unpacked bytes."""
+    if path.exists() and not (path.is_file() or path.is_dir()):  # this would drain it
+        raise OnwardError(
+            f"{path} is a pipe or a device, and must be read more than once. Save it to a file."
+        )
     digest = xxhash.xxh3_128()
     with open_bytes(path) as file:
         while block := file.read(16 * _BLOCK):

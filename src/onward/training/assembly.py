@@ -1,10 +1,8 @@
 """Builds the data, the model and the optimizers from the settings. Nothing is written yet."""
 
 import math
-import tempfile
 from functools import cache
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +29,7 @@ from onward.training.learners import learners_of
 from onward.training.objective import Objective
 from onward.training.phases import Freezer, Phases
 from onward.training.schedules import Span, Stretch
-from onward.training.task import Task
+from onward.training.task import Task, exported_files
 from onward.training.warm_start.loading import WarmStart, warm_start
 
 
@@ -109,10 +107,7 @@ class Assembly:
 
     def files(self) -> dict[str, bytes]:
         """What the run folder holds beside its checkpoints and logs."""
-        with tempfile.TemporaryDirectory() as directory:
-            self._task.export(Path(directory))
-            paths = [path for path in sorted(Path(directory).rglob("*")) if path.is_file()]
-            files = {f"{ASSETS}/{path.relative_to(directory)}": path.read_bytes() for path in paths}
+        files = {f"{ASSETS}/{name}": content for name, content in exported_files(self._task).items()}
         return files | {CONFIG: to_yaml(self._job.config()).encode()}
 
     def _recall_the_first_start(self) -> bool:

@@ -22,6 +22,7 @@ _LISTS = {"phases", "init", "models"}
 _DEFAULTS = {"batch_size": 32}
 # The user's value for either of a pair also clears a default for the other.
 _ALTERNATIVES = ({"epochs", "steps"}, {"batch_size", "max_tokens"})
+_OF_ONE_OPTIMIZER = ("betas", "eps", "momentum", "options")
 
 
 @dataclass
@@ -99,6 +100,8 @@ def _settings(
     task: type[Task], own: Mapping[str, Any], given: Mapping[str, Any], task_keys: list[str]
 ) -> Settings:
     defaults = merged({"dir": f"runs/{task.__name__.lower()}", **_DEFAULTS}, own)
+    if _is_another_optimizer(given.get("optimizer"), suited := defaults.get("optimizer", {})):
+        defaults["optimizer"] = {key: value for key, value in suited.items() if key not in _OF_ONE_OPTIMIZER}
     for pair in _ALTERNATIVES:
         if any(given.get(key) is not None for key in pair):
             defaults = {key: value for key, value in defaults.items() if key not in pair}
@@ -118,3 +121,8 @@ def _settings(
     if settings.epochs is None and settings.steps is None:
         raise OnwardError("The run has no length. Set epochs or steps.")
     return settings
+
+
+def _is_another_optimizer(given: Any, suited: Mapping[str, Any]) -> bool:
+    usual = suited.get("name", "adamw")
+    return isinstance(given, Mapping) and str(given.get("name", usual)).lower() != usual

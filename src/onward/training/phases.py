@@ -16,8 +16,8 @@ from onward.data.plan import fingerprint
 from onward.errors import OnwardError
 from onward.training.patterns import matching
 from onward.training.setting_types import Number, Patterns, Positive, Section
-from onward.training.task import Task
-from onward.training.task_fields import checked_changes
+from onward.training.task import Task, exported_files
+from onward.training.task_fields import checked_changes, names_files
 
 
 class PhaseSettings(Section):
@@ -80,9 +80,14 @@ class Phases:
         if not self._unchanged:
             return first
         task: Any = self._task
-        datasets = [
-            data_of(dataclasses.replace(task, **changes)) if changes else first for changes in self.changes
-        ]
+        copies = [dataclasses.replace(task, **changes) if changes else None for changes in self.changes]
+        datasets = [data_of(copy) if copy else first for copy in copies]
+        for copy, changes in zip(copies, self.changes, strict=True):
+            if copy and names_files(task, changes) and exported_files(copy) != exported_files(task):
+                raise OnwardError(
+                    "A phase's files give the task another vocabulary or other classes than the model is "
+                    "built for. Fix those with a setting of the task, or start a new run with init.from."
+                )
         if any(len(dataset) != len(first) for dataset in datasets):
             raise OnwardError(
                 "A phase changes the number of training examples. Keep it, or start a new run with init.from."

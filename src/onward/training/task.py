@@ -1,5 +1,6 @@
 """What the trainer asks of a task. The built-in recipes use this interface and nothing else."""
 
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -104,3 +105,10 @@ class Task(ABC):
 def defaults_of(task: Task) -> Mapping[str, Any]:
     defaults: Mapping[str, Any] = task.defaults() if callable(task.defaults) else task.defaults
     return defaults
+
+
+def exported_files(task: Task) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as directory:
+        task.export(Path(directory))
+        paths = [path for path in sorted(Path(directory).rglob("*")) if path.is_file()]
+        return {str(path.relative_to(directory)): path.read_bytes() for path in paths}

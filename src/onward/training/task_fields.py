@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,11 @@ def checked_changes(task: Task, changes: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     model = settings_model(type(task), may_be_partial=True)
     return _given(type(task), validated(model, changes, "phases.task.", keys_of(model, "phases.task.")))
+
+
+def names_files(task: Task, fields: Iterable[str]) -> bool:
+    hints = _hints(type(task))
+    return any(_holds_paths(hints[name]) for name in fields)
 
 
 def task_values(task: Task) -> dict[str, Any]:

@@ -58,7 +58,9 @@ class WithHead(nn.Module):
 
 def _finished(logits: Tensor, config: Any) -> Tensor:
     """What some models do after their output layer."""
-    scale: float = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    scale: float = (getattr(config, "logit_scale", None) or 1) / (
+        getattr(config, "logits_scaling", None) or 1
+    )
     if cap := getattr(config, "final_logit_softcapping", None):
         return (logits * (scale / float(cap))).tanh() * float(cap)
     return logits if scale == 1 else logits * scale

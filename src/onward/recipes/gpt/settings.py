@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from onward.errors import OnwardError
-from onward.recipes.settings import FREE, Count, NotNegative, Rate, refuse_unused
+from onward.recipes.settings import FREE, Count, NotNegative, Rate, held_out, refuse_unused
 from onward.recipes.tables.settings import READING, Column, TableSettings
 from onward.training.setting_types import Word
 
@@ -62,10 +62,6 @@ class GptSettings(TableSettings):
     def __post_init__(self) -> None:
         if self.pretrained and Path(self.pretrained).is_dir():
             self.pretrained = str(Path(self.pretrained).absolute())
-        if self.valid_size >= 1 and self.valid_size % 1:
-            raise OnwardError(
-                f"task.valid_size is {self.valid_size}. Give a share below 1, or a whole number."
-            )
         if self.pretrained:
             refuse_unused(self, _FROM_SCRATCH, "task.model brings its own sizes")
         elif self.mode != "language":
@@ -98,9 +94,7 @@ class GptSettings(TableSettings):
 
     def _held_out(self, total: int) -> int:
         """How many of the training data's rows or characters validate."""
-        if self.valid or not self.valid_size:
-            return 0
-        return int(self.valid_size) or max(1, round(self.valid_size * total))
+        return 0 if self.valid else held_out(self.valid_size, total)
 
     def _check_columns(self) -> None:
         if len(self._training_files) > 1:

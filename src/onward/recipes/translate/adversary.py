@@ -62,7 +62,7 @@ class Adversary:
             assert gradient is not None
             gains = (gradient * table[ids]).sum(2, keepdim=True) - gradient @ table.T
             if settings.per_distance:
-                gains /= torch.cdist(table[ids], table[None]).clamp(min=1e-12)
+                gains /= torch.cdist(table[ids.flatten()], table).view_as(gains).clamp(min=1e-12)
             urgency, words = gains.masked_fill_(is_out, -math.inf).max(2)
             urgency = urgency.masked_fill(urgency <= 0, -math.inf)  # better left as it is
         else:

@@ -17,7 +17,7 @@ from onward.recipes.tables.files import place
 from onward.recipes.text_files import digest_of, read_text_lines
 from onward.recipes.translate.languages import Languages
 from onward.recipes.translate.settings import TranslateSettings
-from onward.recipes.translate.vocabulary import LONGEST_LINE, Vocabulary
+from onward.recipes.translate.vocabulary import LONGEST_LINE, UNKNOWN, Vocabulary
 from onward.record.progress import say
 
 _LINES_AT_ONCE = 4096
@@ -61,6 +61,10 @@ class Side:
         self._arrays, self.fingerprint = mapped_arrays("translate-ids-1", key, binarise)
         self.path, self.has_text, self.lengths = path, bool(text), np.diff(self._arrays["id_ends"])
 
+    def unknown_share(self) -> float:
+        """Of the first million tokens."""
+        return float((self._arrays["ids"][: 10**6] == UNKNOWN).mean())
+
     def ids(self, line: int) -> NDArray[Any]:
         return self._arrays["ids"][slice(*self._arrays["id_ends"][line : line + 2])]
 
@@ -82,6 +86,12 @@ class Pairs:
         weights = settings.weights if split == "train" else None
         self._weights = _read_weights(Path(weights), settings.encoding, count) if weights else None
         self._lines = _valid_lines([self._source, self._target], count, settings)
+        for side in (self._source, self._target) if split == "train" else ():
+            if (share := side.unknown_share()) > 0.5:
+                raise OnwardError(
+                    f"{share:.0%} of the tokens in {side.path} are not in its vocabulary. Raise "
+                    "task.vocabulary, or check task.vocabulary_from."
+                )
         self.lengths = np.maximum(*(side.lengths[self._lines] for side in (self._source, self._target))) + 1
         known_by = [self._source.fingerprint, self._target.fingerprint, languages.fingerprint, also]
         content = {"known_by": np.array(known_by), "lines": self._lines}

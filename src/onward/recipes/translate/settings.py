@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from onward.errors import OnwardError
 from onward.recipes.settings import FREE, Count, Finite, NotNegative, Rate, switch
@@ -38,6 +38,20 @@ class AdversarySettings(Section):
         if self.criterion.startswith("force_words") != bool(self.words):
             raise ValueError("`words` and the force_words criteria go together. Set both or neither")
         return self
+
+
+class Architecture(BaseModel):
+    """The settings that weights must have been learnt with to make sense."""
+
+    architecture: str
+    encoder_layers: int
+    decoder_layers: int
+    width: int
+    heads: int
+    feed_forward: int
+    norm_first: bool
+    attention: str
+    characters: str | None
 
 
 @dataclass
@@ -111,3 +125,7 @@ class TranslateSettings:
                 f"task.ensemble_weights needs {1 + len(self.ensemble)} numbers, not all 0: one for this "
                 "model, and one for each of task.ensemble."
             )
+
+    @property
+    def _architecture(self) -> Architecture:
+        return Architecture.model_validate(self, from_attributes=True)

@@ -13,13 +13,14 @@ from torch.nn.functional import cross_entropy
 import onward
 from onward.errors import OnwardError
 from onward.recipes.extras import needed
+from onward.recipes.stored import read_facts, write_facts
 from onward.recipes.translate.adversary import Adversary
 from onward.recipes.translate.batches import Batch, Source, Target, pad_batch
 from onward.recipes.translate.corpus import Pair, Pairs, Sources
 from onward.recipes.translate.languages import Languages
 from onward.recipes.translate.search import Found, Rules, beam_search
-from onward.recipes.translate.settings import AdversarySettings, TranslateSettings
-from onward.recipes.translate.translator import Translator, mark_of
+from onward.recipes.translate.settings import AdversarySettings, Architecture, TranslateSettings
+from onward.recipes.translate.translator import Translator
 from onward.record.progress import say
 from onward.training.devices import to_device
 from onward.training.task import Loss, Task
@@ -33,7 +34,8 @@ class Translate(TranslateSettings, Task):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._is_reopened = self._has_checked_ids = False
+        self._is_reopened = False
+        self._adversaries: dict[str, Adversary] = {}
         self._examples: list[Pair] = []
 
     def defaults(self) -> Mapping[str, Any]:
@@ -82,19 +84,23 @@ class Translate(TranslateSettings, Task):
         return {"clean": count} | ({"adversarial": count} if self.adversary else {})
 
     def model(self) -> nn.Module:
+        for path in () if self._is_reopened else self.members:
+            theirs = read_facts(Path(path), "translate", Architecture, str(path))
+            for name, value in sorted(set(theirs) - set(self._architecture)):
+                raise OnwardError(
+                    f"{path} has task.{name}={value}. Set the same: all members are built alike."
+                )
         return Translator(self, self._languages)
 
     def loss(self, model: Translator, batch: Batch) -> Loss:
         source, target = batch.source, batch.target
         assert target
-        if not self._has_checked_ids:
-            self._require_same_ids(
-                model,
-                "The first weights were",
-                "Add task.vocabulary_from, with the run or export that init.from names.",
-            )
-            self._has_checked_ids = True
+        _refuse_fsdp(model)
         logits = model(source, target)
+        if self.ensemble:
+            logits = torch.stack(
+                [w * m(source, target).log_softmax(1) for m, w in self._ensemble(model)]
+            ).sum(0)
         clean = self._summed(logits, target)
         if not model.training:
             return Loss({"clean": clean}, outputs=self._outputs(model, batch, logits))
@@ -142,6 +148,7 @@ class Translate(TranslateSettings, Task):
 
     def export(self, folder: Path) -> None:
         self._languages.write(folder)
+        write_facts(folder, "translate", self._architecture)
 
     def reopen(self, folder: Path) -> None:
         self._languages, self._is_reopened = Languages.stored_in(folder), True
@@ -168,38 +175,43 @@ class Translate(TranslateSettings, Task):
         return [self._languages.target.text(found.ids) for found in self._search(model, source, beam)]
 
     def _search(self, model: Translator, source: Source, beam: int) -> list[Found]:
-        models = [model, *(other.to(source.ids.device) for other in self._others)]
-        weights = self.ensemble_weights or [1.0] * len(models)
         rules = Rules(beam, self.length_penalty, self.word_reward, self.unknown_reward, self.output_ratio)
-        return beam_search(
-            [(m, w / sum(weights)) for m, w in zip(models, weights, strict=True) if w], source, rules
-        )
+        return beam_search(self._ensemble(model), source, rules)
 
-    def _require_same_ids(self, model: nn.Module, what: str, cure: str) -> None:
-        if not isinstance(model, Translator) or not torch.equal(
-            model.vocabularies.cpu(), mark_of(self._languages)
-        ):
-            raise OnwardError(
-                f"{what} learnt with another vocabulary, so that each id stands for another word. {cure}"
-            )
+    def _ensemble(self, model: Translator) -> list[tuple[Translator, float]]:
+        models = [model, *(other.to(model.vocabularies.device) for other in self._others)]
+        weights = self.ensemble_weights or [1.0] * len(models)
+        return [(each, weight / sum(weights)) for each, weight in zip(models, weights, strict=True) if weight]
 
     @cached_property
     def _others(self) -> list[Any]:
-        others = [onward.load(path) for path in self.ensemble]
-        for path, other in zip(self.ensemble, others, strict=True):
-            self._require_same_ids(
-                other, f"{path} was", "Train all of an ensemble with the same task.vocabulary_from."
-            )
-        return others
+        for path in self.ensemble:
+            if Languages.stored_in(Path(path)).fingerprint != self._languages.fingerprint:
+                raise OnwardError(
+                    f"{path} has another vocabulary. Train all of an ensemble with one task.vocabulary_from."
+                )
+        return [onward.load(path) for path in self.ensemble]
 
     @cached_property
     def _languages(self) -> Languages:
         return Languages.choose(self)
 
-    @cached_property
+    @property
     def _adversary(self) -> Adversary:
-        alternatives = Path(self.alternatives) if self.alternatives else None
-        return Adversary(self.adversary or AdversarySettings(), self._languages, alternatives, self.encoding)
+        """One for each of its settings, which a phase may change."""
+        if (key := repr((self.adversary, self.alternatives))) not in self._adversaries:
+            alternatives = Path(self.alternatives) if self.alternatives else None
+            settings = self.adversary or AdversarySettings()
+            self._adversaries[key] = Adversary(settings, self._languages, alternatives, self.encoding)
+        return self._adversaries[key]
+
+
+def _refuse_fsdp(model: Translator) -> None:
+    if hasattr(model.get_submodule("members.0.encoder.layers.0"), "unshard"):
+        raise OnwardError(
+            "translate does not go with parallel=fsdp, whose processes would have to decode in step. "
+            "Use parallel=replicate."
+        )
 
 
 def _by_sentence(values: Tensor, target: Target) -> Tensor:

@@ -42,7 +42,7 @@ class TransformerEncoder(_Stack):
 class TransformerDecoder(_Stack):
     def __init__(self, sizes: Sizes, layers: int) -> None:
         super().__init__(sizes, [_DecoderLayer(sizes) for _ in range(layers)])
-        # Not in the layers, whose weights FSDP gathers only while they are called.
+        # All layers' keys and values in one product.
         self.read_source = linear(sizes.width, 2 * sizes.width * layers)
         self._heads = sizes.heads
 

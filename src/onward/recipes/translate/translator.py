@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from onward.errors import OnwardError
 from onward.recipes.layers import Sizes
 from onward.recipes.translate.batches import Source, Target
 from onward.recipes.translate.characters import SPELLERS
@@ -61,8 +62,10 @@ class Translator(nn.Module):
         self._combine = settings.combine if count > 1 else None
         if self._combine == "bottleneck":
             self.bottleneck = nn.Linear(count * settings.width, settings.width)
+        self._mark = list(bytes.fromhex(languages.fingerprint))
         # It travels with the weights, to tell if they were learnt for other ids.
-        self.register_buffer("vocabularies", mark_of(languages))
+        self.register_buffer("vocabularies", torch.tensor(self._mark, dtype=torch.uint8))
+        self.register_load_state_dict_post_hook(_require_own_ids)
 
     def forward(self, source: Source, target: Target, embedded: Tensor | None = None) -> Tensor:
         """The logits for each of the target's `places`."""
@@ -110,8 +113,12 @@ class Translator(nn.Module):
         return each[0] if len(each) == 1 else torch.stack(each).mean(0)
 
 
-def mark_of(languages: Languages) -> Tensor:
-    return torch.tensor(list(bytes.fromhex(languages.fingerprint)), dtype=torch.uint8)
+def _require_own_ids(model: Translator, _: object) -> None:
+    if model.vocabularies.tolist() != model._mark:
+        raise OnwardError(
+            "The saved weights were learnt with another vocabulary, so that each id stands for another word. "
+            "Add task.vocabulary_from, with the run or export that they come from."
+        )
 
 
 def _embedding(words: int, width: int) -> nn.Embedding:

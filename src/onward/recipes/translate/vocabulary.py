@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -54,7 +55,7 @@ class Vocabulary:
                 f"The vocabulary {path} cannot be read: {reason}. Give a SentencePiece .model, a dictionary "
                 "with a word on each line, or a run or export of this recipe."
             ) from None
-        lines = (line.split() for line in read_text_lines(path, encoding, LONGEST_LINE))
+        lines = (tidied(line).split() for line in read_text_lines(path, encoding, LONGEST_LINE))
         if not (words := list(dict.fromkeys(cells[0] for cells in lines if cells))):
             raise OnwardError(f"The vocabulary {path} is empty. Put a word on each line.")
         return cls(words)
@@ -67,8 +68,8 @@ class Vocabulary:
 
     def split(self, lines: list[str]) -> list[list[str]]:
         if self._model:
-            return list(self._cutter.encode(lines, out_type=str, num_threads=1))
-        return [line.split() for line in lines]
+            return list(self._cutter.encode(list(map(tidied, lines)), out_type=str, num_threads=1))
+        return [tidied(line).split() for line in lines]
 
     def ids(self, pieces: Iterable[str]) -> list[int]:
         return [self._ids.get(piece, UNKNOWN) for piece in pieces]
@@ -83,7 +84,7 @@ class Vocabulary:
 
     def plain(self, line: str) -> str:
         """A line of the user's file as a reader would see it: subwords that came split are joined."""
-        return line if self._model else _JOINT.sub("", line)
+        return tidied(line) if self._model else _JOINT.sub("", tidied(line))
 
     def id_of_word(self, word: str) -> int | None:
         """None unless the word is one piece. `<unk>` names the unknown one."""
@@ -97,8 +98,13 @@ class Vocabulary:
         return _cutter(self._model or b"")
 
 
+def tidied(line: str) -> str:
+    """One spelling for each accent and each run of white space. Files joined with cat keep their marks."""
+    return " ".join(unicodedata.normalize("NFC", line.removeprefix("\ufeff")).split())
+
+
 def commonest_words(lines: Iterable[str], size: int) -> list[str]:
-    counts = Counter(word for line in lines for word in line.split())
+    counts = Counter(word for line in lines for word in tidied(line).split())
     return [word for word, _ in counts.most_common(size - len(RESERVED))]
 
 
@@ -107,12 +113,13 @@ def learn_subwords(lines: list[str], size: int) -> bytes:
     model = io.BytesIO()
     try:
         needed("sentencepiece", "translate").SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
+            sentence_iterator=map(tidied, lines),
             model_writer=model,
             model_type="bpe",
             vocab_size=size,
             hard_vocab_limit=False,
             character_coverage=1.0,
+            normalization_rule_name="identity",  # the default rewrites signs that a translation needs
             num_threads=1,
             minloglevel=2,
         )
