@@ -20,6 +20,7 @@ for name in (
     "transformers.models.gpt2.modeling_gpt2",
     "sklearn.metrics",
     "sacrebleu",
+    "scipy.signal",
     "onward.cli",
     "onward.recipes.digits",
     "onward.training.trainer",

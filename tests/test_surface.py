@@ -49,7 +49,7 @@ def test_the_public_names():
         sorted(command.name or command.callback.__name__ for command in app.registered_commands)
         == COMMANDS.split()
     )
-    assert recipe_names() == ["classify", "digits", "ehr", "gpt", "translate"]
+    assert recipe_names() == ["classify", "digits", "ehr", "glow", "gpt", "spectrogram", "translate"]
 
 
 def test_the_settings_and_which_may_change_freely():

@@ -8,7 +8,7 @@ import torch
 
 from onward import OnwardError, load, train
 from onward.tools.predict import predict
-from onward.tools.predictions import Format
+from onward.tools.predictions import format_of
 from processes import command, onward, together
 from runs import contents
 from tools.using import WORDS, Words, train_words
@@ -55,16 +55,16 @@ def test_text_stays_text_and_numbers_stay_numbers(file, separator):
     formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1", "\r=1"]
     others = ["-1", "", 'a "b",\tc;=1', "two\nlines", "a\rb", "naïve 🙂"]
     values = [-1, np.float32(-0.1), torch.tensor(-0.5).bfloat16(), True, None, ["=a", "é"], {"k": np.int8(1)}]
-    form = Format(file)
+    form = format_of(file)
     lines = form.lines({"=name": formulas + others + values})
-    Path(file).write_bytes(form.header(["=name"]) + b"".join(lines))
+    Path(file).write_bytes(form.header(["=name"], None) + b"".join(lines))
 
     assert [row["'=name"] for row in rows_of(file, separator)] == [
         *(f"'{formula}" for formula in formulas),
         *others,
         *("-1", "-0.1", "-0.5", "true", "", '["=a", "é"]', '{"k": 1}'),
     ]
-    assert Format("a.jsonl").lines({"a": ["=1"], "b": [float("nan")]}) == [b'{"a": "=1", "b": "NaN"}\n']
+    assert format_of("a.jsonl").lines({"a": ["=1"], "b": [float("nan")]}) == [b'{"a": "=1", "b": "NaN"}\n']
 
 
 def test_a_refusal_leaves_every_file_as_it_was(run):
@@ -78,7 +78,7 @@ def test_a_refusal_leaves_every_file_as_it_was(run):
     for source, out, message in [
         ("old.csv", "./old.csv", "is the input"),
         ("link.csv", "old.csv", "is the input"),
-        ("new.txt", "a.xlsx", "ends in .csv, .tsv or .jsonl"),
+        ("new.txt", "a.xlsx", "ends in .csv, .tsv, .jsonl"),
         ("new.txt", "folder.csv", "is a folder"),
         ("new.txt", "run/metrics.jsonl", "is a log of the run"),
         ("missing.txt", "old.csv", "does not exist"),

@@ -20,7 +20,7 @@ from onward.record.progress import Progress, mute, say
 from onward.store.folder import Folder, open_folder
 from onward.store.layout import is_run
 from onward.tools.opening import opened, ready_to_use
-from onward.tools.predictions import Format
+from onward.tools.predictions import Format, format_of
 from onward.tools.staging import is_local, staged, writing
 from onward.training.devices import autocast, to_device
 from onward.training.evaluation import Evaluation, evaluating
@@ -37,7 +37,7 @@ def predict(
 ) -> None:
     group = join()
     mute(not group.is_leader)
-    form, path = Format(out), Path(os.path.expanduser(source))
+    form, path = format_of(out), Path(os.path.expanduser(source))
     target, name = open_folder(os.path.dirname(out) or "."), os.path.basename(out)
     _require_usable(path, target, name)
     with opened(location, which, group) as trained, ExitStack() as held:
@@ -48,7 +48,9 @@ def predict(
         prediction = _Prediction(group, ready_to_use(trained, job, group), data, job.settings)
 
         with writing(out):
-            output = _Output(held.enter_context(staged(target, name)), form) if group.is_leader else None
+            output = (
+                _Output(held.enter_context(staged(target, name)), form, total) if group.is_leader else None
+            )
         with Progress(0, prediction.batches) as progress, closing(prediction.rounds(form)) as rounds:
             for batches in rounds:
                 if output:
@@ -119,8 +121,9 @@ def _length(column: Any) -> int | str:
 
 
 class _Output:
-    def __init__(self, file: IO[bytes], form: Format) -> None:
+    def __init__(self, file: IO[bytes], form: Format, total: int | None) -> None:
         self._file = file
+        self._total = total
         self._form = form
         self._names: list[str] = []
         self._early: dict[int, bytes] = {}
@@ -135,7 +138,7 @@ class _Output:
         for names, lines in batches:
             if not self._names:
                 self._names = names
-                self._file.write(self._form.header(names))
+                self._file.write(self._form.header(names, self._total))
             if names != self._names:
                 raise OnwardError(
                     f"predict() gave the columns {self._names} and then {names}. Give the same each time."
@@ -143,5 +146,5 @@ class _Output:
             self._early |= lines
             self.batches += 1
         while self._written in self._early:
-            self._file.write(self._early.pop(self._written))
+            self._file.write(self._form.stored(self._early.pop(self._written)))
             self._written += 1

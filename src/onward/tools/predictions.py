@@ -1,17 +1,21 @@
-"""Turns the columns that a task predicts into lines of CSV, TSV, JSONL or plain text."""
+"""Turns what a task predicts into the rows of a file: CSV, TSV, JSONL, text, an array or a picture."""
 
+import io
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from onward.errors import OnwardError
 from onward.record.jsonl import to_line
+from onward.training.sampling import as_png
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".txt": None}
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
@@ -19,14 +23,84 @@ _NUMBER = re.compile(r"[-+]([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _NEEDS_QUOTES = re.compile(r'["\r\n]')
 
 
-class Format:
-    def __init__(self, file: str) -> None:
-        if (suffix := PurePath(file).suffix.lower()) not in _SEPARATORS:
-            raise OnwardError(f"--out is {file}. Give a name that ends in .csv, .tsv, .jsonl or .txt.")
+class Format(ABC):
+    """Any process makes rows. Process 0 writes them in order, after the header."""
+
+    def header(self, names: Sequence[str], total: int | None) -> bytes:
+        return b""
+
+    @abstractmethod
+    def lines(self, columns: Mapping[str, Any]) -> list[bytes]: ...
+
+    def stored(self, line: bytes) -> bytes:
+        return line
+
+
+def format_of(file: str) -> Format:
+    suffix = PurePath(file).suffix.lower()
+    if suffix not in (*_SEPARATORS, ".npy", ".png"):
+        raise OnwardError(
+            f"--out is {file}. Give a name that ends in .csv, .tsv, .jsonl, .txt, .npy or .png."
+        )
+    return _Text(suffix) if suffix in _SEPARATORS else _Array() if suffix == ".npy" else _Picture()
+
+
+class _Array(Format):
+    """The first column alone."""
+
+    def __init__(self) -> None:
+        self._row: tuple[np.dtype[Any], tuple[int, ...]] | None = None
+
+    def header(self, names: Sequence[str], total: int | None) -> bytes:
+        if total is None:
+            raise OnwardError(
+                "The input is a stream, whose length is not known. Write .jsonl or .csv instead."
+            )
+        assert self._row
+        (dtype, shape), file = self._row, io.BytesIO()
+        fields = {"descr": dtype.str, "fortran_order": False, "shape": (total, *shape)}
+        np.lib.format.write_array_header_1_0(file, fields)
+        return file.getvalue()
+
+    def lines(self, columns: Mapping[str, Any]) -> list[bytes]:
+        name, column = next(iter(columns.items()))
+        rows = _as_array(column) if isinstance(column, Tensor) else column
+        row = (
+            (rows.dtype, rows.shape[1:])
+            if isinstance(rows, np.ndarray) and rows.dtype.kind in "biuf"
+            else None
+        )
+        if row is None or row != (self._row or row):
+            raise OnwardError(
+                f"The first column, {name!r}, is no array of numbers. Write .jsonl or .csv instead."
+            )
+        self._row = row
+        return [each.tobytes() for each in rows]
+
+
+class _Picture(_Array):
+    """The first column's images in a grid: bytes, or values from 0 to 1."""
+
+    def header(self, names: Sequence[str], total: int | None) -> bytes:
+        self._file, self._name, self._total = [super().header(names, total)], names[0], total or 0
+        return b""
+
+    def stored(self, line: bytes) -> bytes:
+        self._file.append(line)
+        if len(self._file) <= self._total:
+            return b""
+        images = torch.from_numpy(np.load(io.BytesIO(b"".join(self._file))))
+        if images.ndim != 4:
+            raise OnwardError(f"The first column, {self._name!r}, does not hold images. Write .npy instead.")
+        return as_png(self._name, images / 255 if images.dtype is torch.uint8 else images)
+
+
+class _Text(Format):
+    def __init__(self, suffix: str) -> None:
         self._separator = _SEPARATORS[suffix]
         self._is_plain = suffix == ".txt"
 
-    def header(self, names: Sequence[str]) -> bytes:
+    def header(self, names: Sequence[str], total: int | None) -> bytes:
         return self._line(names, names) if self._separator else b""
 
     def lines(self, columns: Mapping[str, Any]) -> list[bytes]:
@@ -58,11 +132,15 @@ def _quoted(cell: str, separator: str) -> str:
     return cell if is_plain else '"{}"'.format(cell.replace('"', '""'))
 
 
+def _as_array(tensor: Tensor) -> NDArray[Any]:
+    is_narrow = tensor.is_floating_point() and tensor.dtype is not torch.float64
+    return (tensor.float() if is_narrow else tensor).numpy(force=True)
+
+
 def _plain(column: str, value: Any) -> Any:
     """As JSON holds it, with the fewest digits that give a float32 back."""
     if isinstance(value, Tensor):
-        is_narrow = value.is_floating_point() and value.dtype is not torch.float64
-        value = (value.float() if is_narrow else value).numpy(force=True)
+        value = _as_array(value)
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
         if array.dtype.kind == "f" and array.itemsize < 8:

@@ -50,13 +50,13 @@ class Sampling:
         for name, sample in samples.items():
             stem = f"{SAMPLES}/{re.sub(r'[^A-Za-z0-9_.-]+', '_', name).lstrip('.')[:100]}-{run.step:08d}"
             if isinstance(sample, Tensor):
-                journal.write_sample(f"{stem}.png", name, run.step, _png(name, sample))
+                journal.write_sample(f"{stem}.png", name, run.step, as_png(name, sample))
             else:
                 text = sample if isinstance(sample, str) else "\n".join(map(str, sample))
                 journal.write_sample(f"{stem}.txt", name, run.step, text)
 
 
-def _png(name: str, images: Tensor) -> bytes:
+def as_png(name: str, images: Tensor) -> bytes:
     """Several images go in a grid that is about square."""
     from PIL import Image
 

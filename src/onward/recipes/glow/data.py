@@ -1,0 +1,174 @@
+"""The splits: aligned images of one domain or two, with their labels."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from torch import Tensor
+
+from onward.errors import OnwardError, suggestion
+from onward.recipes.cache import fingerprint
+from onward.recipes.folders import natural_order
+from onward.recipes.glow.images import Images, read_images, read_labels
+from onward.recipes.glow.pixels import augmented
+from onward.recipes.glow.settings import GlowSettings
+from onward.recipes.settings import Count, held_out
+
+_MOST_CLASSES = 100_000
+
+
+class Aligned(NamedTuple):
+    domains: list[Images]
+    labels: list[str] | None
+
+    @classmethod
+    def read(
+        cls,
+        paths: Sequence[Path],
+        labels: Path | None,
+        split: str,
+        settings: GlowSettings,
+        colours: Sequence[bool | None],
+    ) -> Self:
+        first, *others = domains = [
+            read_images(path, split, settings, colour) for path, colour in zip(paths, colours, strict=True)
+        ]
+        for other in others:
+            _require_aligned(first, other)
+        found = (read_labels(labels, split) if labels else first.labels) if settings.condition else None
+        if found is not None and len(found) != len(first.pixels):
+            raise OnwardError(
+                f"{labels or first.path} has {len(found):,} labels for {len(first.pixels):,} images. "
+                "Give one for each, with no header."
+            )
+        return cls(domains, found)
+
+    def required_labels(self, cure: str) -> list[str]:
+        if self.labels is None:
+            raise OnwardError(
+                f"task.condition is set, and {self.domains[0].path} has no labels. Put each class in a "
+                f"subfolder, or the labels in the .npz, or {cure}."
+            )
+        return self.labels
+
+
+class Facts(BaseModel):
+    """What the model takes from the training data."""
+
+    shapes: list[list[Count]]
+    """Each domain's channels and sides."""
+    classes: list[str] = []
+    mean: float = 0.0
+    std: float = 1.0
+
+    @classmethod
+    def of(cls, training: Aligned, settings: GlowSettings) -> Self:
+        facts = cls(shapes=[list(images.pixels.shape[1:]) for images in training.domains])
+        for images, (_, *sides) in zip(training.domains, facts.shapes, strict=True):
+            if any(side % 2**settings.levels for side in sides):
+                raise OnwardError(
+                    f"{images.path} has sides of {sides}, and {settings.levels} levels need multiples of "
+                    f"{2**settings.levels}. Lower task.levels, or "
+                    + ("pad the volumes." if settings.volumes else "set task.size.")
+                )
+        if settings.condition:
+            labels = training.required_labels("list a file of labels last in task.train")
+            if settings.condition == "number":
+                numbers = _numbers(labels, training.domains[0].path)
+                facts.mean, facts.std = float(numbers.mean()), float(numbers.std()) or 1.0
+            elif not 2 <= len(classes := sorted(set(labels), key=natural_order)) <= _MOST_CLASSES:
+                raise OnwardError(
+                    f"{training.domains[0].path} has {len(classes):,} classes. Check its labels."
+                )
+            else:
+                facts.classes = classes
+        return facts
+
+    def encoded(self, labels: list[str], path: Path) -> Tensor:
+        """Each class's number, or the standardised value."""
+        if not self.classes:
+            return torch.from_numpy((_numbers(labels, path) - self.mean) / self.std).float()
+        ids = {name: number for number, name in enumerate(self.classes)}
+        if strange := next((label for label in labels if label not in ids), None):
+            raise OnwardError(
+                f"{path}: the class {strange!r} is not in the training data. {suggestion(strange, ids)}"
+            )
+        return torch.tensor([ids[label] for label in labels])
+
+    def require_shape(self, images: Images, domain: int) -> None:
+        if (shape := list(images.pixels.shape[1:])) != self.shapes[domain]:
+            raise OnwardError(
+                f"{images.path} has channels and sides of {shape}, and the model {self.shapes[domain]}. "
+                "Give the same as in training, or for squares set task.size."
+            )
+
+
+class Examples:
+    def __init__(
+        self, aligned: Aligned, facts: Facts, rows: NDArray[Any] | None = None, augment: str = "none"
+    ) -> None:
+        self._domains, self._augment = aligned.domains, augment
+        self._rows = np.arange(len(self._domains[0].pixels)) if rows is None else rows
+        self._labels = facts.encoded(aligned.labels, self._domains[0].path) if aligned.labels else None
+        known_by = np.array([facts.model_dump_json(), *(images.fingerprint for images in self._domains)])
+        labels = {} if self._labels is None else {"labels": self._labels.numpy()}
+        self.fingerprint = fingerprint({"known_by": known_by, "rows": self._rows} | labels)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = self._rows[index]
+        pixels = [torch.tensor(images.pixels[row]) for images in self._domains]
+        example = {
+            "images": pixels if self._augment == "none" else augmented(pixels, self._augment == "affine")
+        }
+        label = {} if self._labels is None else {"label": self._labels[row]}
+        return example | label | ({"name": names[row]} if (names := self._domains[0].names) else {})
+
+
+def split_rows(first: Images, settings: GlowSettings) -> dict[str, NDArray[Any]]:
+    """The last of an array validate. A folder is sorted by class, so there they are spread evenly."""
+    count = len(first.pixels)
+    if (apart := 0 if settings.valid else held_out(settings.valid_size, count)) >= count:
+        raise OnwardError(
+            f"{first.path} has {count} images, too few to validate on {apart}. Lower task.valid_size."
+        )
+    valid = (
+        np.arange(1, apart + 1) * count // max(1, apart) - 1
+        if first.names
+        else np.arange(count - apart, count)
+    )
+    return {"train": np.delete(np.arange(count), valid)} | ({"valid": valid} if apart else {})
+
+
+def _require_aligned(first: Images, other: Images) -> None:
+    if first.pixels.shape[:1] + first.pixels.shape[2:] != other.pixels.shape[:1] + other.pixels.shape[2:]:
+        raise OnwardError(
+            f"{first.path} has shape {list(first.pixels.shape)} and {other.path} has "
+            f"{list(other.pixels.shape)}. Pairs need as many images on both sides, of one size."
+        )
+    for ours, theirs in zip(first.names or (), other.names or (), strict=False):
+        if PurePosixPath(ours).stem.casefold() != PurePosixPath(theirs).stem.casefold():
+            raise OnwardError(
+                f"{first.path / ours} would be paired with {other.path / theirs}. Name each pair alike."
+            )
+
+
+def _numbers(labels: list[str], path: Path) -> NDArray[np.float64]:
+    def number(place: int, label: str) -> float:
+        try:
+            if math.isfinite(value := float(label)):
+                return value
+        except ValueError:
+            pass
+        raise OnwardError(
+            f"Label {place} of {path} is {label[:40]!r}. Give a number, with a point for decimals."
+        )
+
+    return np.array([number(place, label) for place, label in enumerate(labels, start=1)])

@@ -1,0 +1,119 @@
+"""The `glow` recipe's settings, and which of them go together."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from onward.errors import OnwardError
+from onward.recipes.settings import FREE, Count, NotNegative, refuse_unused
+from onward.training.setting_types import Listed, Word
+
+Files = Path | list[Path]
+Mixing = Literal["convolution", "lu", "reverse", "shuffle"]
+
+_ONLY_IN = {
+    "paired": ("latent_loss", "latent_weight", "bits_weight", "side"),
+    "conditional": ("observed_weight", "label_loss", "temperature"),
+}
+_LABEL_LOSSES = {"class": ("softmax", "sigmoid"), "number": ("l2", "l1")}
+_ACTIONS = {
+    "single": ("encode", "decode", "sample"),
+    "paired": ("translate", "encode", "decode", "sample"),
+    "conditional": ("translate",),
+}
+
+
+@dataclass
+class GlowSettings:
+    train: Files
+    valid: Files | None = None
+    test: Files | None = None
+    mode: Annotated[Literal["single", "paired", "conditional"], Word] = "single"
+    valid_size: NotNegative = 0.1
+    size: Annotated[int, Field(gt=0, le=8192)] | None = None
+    colour: bool | None = None
+    volumes: bool = False
+    bits: Annotated[int, Field(ge=1, le=8)] = 8
+    augment: Annotated[Literal["none", "shift", "affine"], Word] = "none"
+
+    levels: Annotated[int, Field(gt=0, le=12)] = 3
+    depth: Count | list[Count] = 32
+    width: Count = 512
+    mixing: Annotated[Mixing, Word] = "convolution"
+    coupling: Annotated[Literal["affine", "additive"], Word] = "affine"
+    learn_top: bool = True
+    logit: Annotated[float, Field(ge=1e-6, lt=0.5)] | None = None
+
+    condition: Annotated[Literal["class", "number"], Word] | None = None
+    label_weight: NotNegative = 0.01
+    label_loss: Annotated[Literal["softmax", "sigmoid", "l2", "l1"], Word] | None = None
+    observed_weight: NotNegative = 0.001
+    latent_loss: Annotated[Literal["top", "all", "l1", "l2"], Word] = "top"
+    latent_weight: NotNegative = 1.0
+    bits_weight: NotNegative = 1.0
+
+    temperatures: Annotated[list[NotNegative], Listed] = field(
+        default_factory=lambda: [0, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1], metadata=FREE
+    )
+    action: Annotated[Literal["encode", "decode", "sample", "translate"], Word] | None = field(
+        default=None, metadata=FREE
+    )
+    side: Annotated[Literal["a", "b"], Word] = field(default="a", metadata=FREE)
+    temperature: NotNegative = field(default=0.0, metadata=FREE)
+    input_labels: Path | None = None
+
+    def __post_init__(self) -> None:
+        for mode, names in _ONLY_IN.items():
+            refuse_unused(self, () if mode == self.mode else names, f"task.mode is {self.mode}, not {mode}")
+        if self.volumes:
+            refuse_unused(self, ["size", "colour", "augment"], "it is for images, and task.volumes is true")
+        if not self.condition:
+            refuse_unused(self, ["label_weight", "label_loss", "input_labels"], "task.condition is not set")
+        elif self.mode == "paired" or (self.mode, self.condition) == ("single", "number"):
+            raise OnwardError(
+                f"task.condition={self.condition} does not go with task.mode={self.mode}. Leave it out."
+            )
+        elif self.label_loss not in (None, *(fitting := _LABEL_LOSSES[self.condition])):
+            raise OnwardError(
+                f"With task.condition={self.condition}, task.label_loss is {' or '.join(fitting)}."
+            )
+        if self.action not in (None, *_ACTIONS[self.mode]):
+            raise OnwardError(
+                f"With task.mode={self.mode}, task.action is one of: {', '.join(_ACTIONS[self.mode])}."
+            )
+        if len(self._depths) != self.levels:
+            raise OnwardError(
+                f"task.depth lists {len(self._depths)} levels, and task.levels is {self.levels}."
+            )
+        for split in ("train", "valid", "test"):
+            may_be_missing = () if split == "train" else (0,)
+            if len(self._files(split)) not in (
+                *may_be_missing,
+                self._domains,
+                self._domains + bool(self.condition),
+            ):
+                shape = {"single": "IMAGES", "paired": "A,B", "conditional": "OBSERVED,TARGET"}[self.mode]
+                labels = f" or [{shape},LABELS]" if self.condition else ""
+                raise OnwardError(f"With these settings, task.{split} should be [{shape}]{labels}.")
+
+    def _files(self, split: str) -> list[Path]:
+        given = getattr(self, split) or []
+        return [Path(path) for path in (given if isinstance(given, list | tuple) else [given])]
+
+    @property
+    def _domains(self) -> int:
+        return 1 if self.mode == "single" else 2
+
+    @property
+    def _depths(self) -> list[int]:
+        return self.depth if isinstance(self.depth, list) else [self.depth] * self.levels
+
+    @property
+    def _action(self) -> str:
+        return self.action or _ACTIONS[self.mode][0]
+
+    @property
+    def _label_loss(self) -> str:
+        return self.label_loss or _LABEL_LOSSES[self.condition or "class"][0]

@@ -1,0 +1,143 @@
+"""The channels and annotations of an EDF, NumPy or text file. A channel's samples are read when asked for."""
+
+import io
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onward.errors import OnwardError
+from onward.recipes.arrays import not_an_array
+from onward.recipes.extras import needed
+from onward.recipes.folders import Entry
+
+SUFFIXES = (".edf", ".npy", ".txt", ".csv")
+Samples = NDArray[np.float64]
+
+_IN_MICROVOLTS = {"v": 1e6, "mv": 1e3, "nv": 1e-3}
+_LONGEST_LINE = 1000
+
+
+class Channel(NamedTuple):
+    name: str
+    rate: float | None
+    """None where the file does not tell."""
+    read: Callable[[], Samples]
+
+
+class Event(NamedTuple):
+    seconds: float
+    label: str
+
+
+def channels_of(entry: Entry, encoding: str) -> list[Channel]:
+    match entry.name.suffix.lower():
+        case ".edf":
+            with _edf(entry) as edf:
+                return [
+                    Channel(
+                        signal.label.strip(". "),
+                        signal.sampling_frequency,
+                        partial(_edf_samples, entry, edf, signal),
+                    )
+                    for signal in edf.signals
+                ]
+        case ".npy":
+            return [
+                Channel(str(n), None, partial(np.array, row, np.float64))
+                for n, row in enumerate(_rows(entry))
+            ]
+    return [Channel("0", None, partial(_text_samples, entry, encoding))]
+
+
+def annotations_of(entry: Entry) -> list[Event]:
+    if entry.name.suffix.lower() != ".edf":
+        return []
+    with _edf(entry) as edf:
+        return [Event(note.onset, note.text.strip()) for note in edf.annotations if note.text.strip()]
+
+
+@contextmanager
+def _edf(entry: Entry) -> Iterator[Any]:
+    edfio = needed("edfio", "spectrogram")
+    with entry.open() as file, _damage_explained(entry):
+        source = (
+            {"edf_file": file.read()} if entry.archive else {"edf_file": str(entry), "lazy_load_data": True}
+        )
+        edf = edfio.read_edf(**source, header_encoding="latin-1")
+        if edf.reserved.startswith("EDF+D") and not edf.is_continuous:
+            raise OnwardError(f"{entry} has gaps in time. Save each unbroken stretch as a file of its own.")
+        yield edf
+
+
+@contextmanager
+def _damage_explained(entry: Entry) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="error", category=UserWarning):  # edfio only warns of a cut file
+            yield
+    except (ValueError, IndexError, ArithmeticError, UserWarning, NameError) as error:
+        raise OnwardError(
+            f"{entry} is not a whole EDF file ({str(error)[:200]}). Export or download it again."
+        ) from None
+
+
+def _edf_samples(entry: Entry, edf: Any, signal: Any) -> Samples:
+    with _damage_explained(entry):
+        samples: Samples = signal.get_data_slice(0, edf.duration)  # `data` would stay in memory
+    return samples * _IN_MICROVOLTS.get(signal.physical_dimension.strip().lower(), 1)
+
+
+def _rows(entry: Entry) -> NDArray[Any]:
+    """The longer of two axes is time."""
+    with entry.open() as file:
+        try:
+            array = np.load(io.BytesIO(file.read())) if entry.archive else np.load(str(entry), mmap_mode="r")
+        except (ValueError, EOFError) as error:
+            raise not_an_array(entry, error) from None
+    if (
+        not isinstance(array, np.ndarray)
+        or array.ndim not in (1, 2)
+        or array.dtype.kind not in "iuf"
+        or not array.size
+    ):
+        raise OnwardError(f"{entry} should hold real numbers, of shape [samples] or [channels, samples].")
+    rows = np.atleast_2d(array)
+    return rows.T if rows.shape[0] > rows.shape[1] else rows
+
+
+def _text_samples(entry: Entry, encoding: str) -> Samples:
+    """One number a line. What comes before the first number, such as a header, is passed over."""
+
+    def numbers(text: io.TextIOWrapper) -> Iterator[float]:
+        has_begun = False
+        for number, line in enumerate(iter(partial(text.readline, _LONGEST_LINE), ""), start=1):
+            cell = line.strip('\ufeff" \t\r\n')
+            try:
+                value = float(cell)
+            except ValueError:
+                if not cell or not (has_begun or cell[0] in "+-.0123456789" or len(line) == _LONGEST_LINE):
+                    continue
+                value = math.nan
+            if not math.isfinite(value):
+                raise OnwardError(
+                    f"{entry}, line {number} is {cell[:40]!r}. Give one finite number on each line, with a "
+                    "point for decimals. Save several channels as .npy or EDF."
+                )
+            has_begun = True
+            yield value
+
+    with entry.open() as file:
+        try:
+            samples = np.fromiter(numbers(io.TextIOWrapper(file, encoding)), np.float64)
+        except (UnicodeError, LookupError):
+            raise OnwardError(
+                f"{entry} is not {encoding} text. Save it as UTF-8, or set task.encoding."
+            ) from None
+    if not len(samples):
+        raise OnwardError(f"{entry} holds no numbers. If it is not a recording, move it out of the folder.")
+    return samples

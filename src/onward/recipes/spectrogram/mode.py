@@ -1,0 +1,163 @@
+"""What pre-training and fine-tuning share: the windows of each split, and the facts that a model keeps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onward.errors import OnwardError
+from onward.recipes.cache import fingerprint
+from onward.recipes.folders import Entry
+from onward.recipes.spectrogram.events import events_of
+from onward.recipes.spectrogram.recordings import Recordings, find_recordings, own_rate, split_recordings
+from onward.recipes.spectrogram.settings import Design, Facts, SpectrogramSettings
+from onward.recipes.spectrogram.transforms import Transform
+from onward.recipes.spectrogram.windows import Windows
+from onward.recipes.stored import read_facts, write_facts
+from onward.record.progress import say
+from onward.training.task import Task
+
+Batch = Mapping[str, Any]
+_WINDOWS_TO_MEASURE = 1000
+_HASH_DIGITS = 16
+
+
+class Examples:
+    def __init__(
+        self, windows: Windows, facts: Facts, finish: Callable[[int, Tensor], dict[str, Any]]
+    ) -> None:
+        """`finish` makes an example of a window's number and its spectrogram."""
+        self.windows, self._transform, self._finish = windows, Transform(facts, windows.length), finish
+        # Not the measured means, whose last digits may differ on another processor.
+        known_by = [
+            windows.recordings.fingerprint,
+            facts.design.model_dump_json(),
+            *facts.classes,
+            *windows.labels,
+        ]
+        self.fingerprint = fingerprint({"known_by": np.array(known_by), "windows": windows.table})
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._finish(index, self._transform(self.windows.samples(index)))
+
+
+class Mode(Task):
+    def __init__(self, settings: SpectrogramSettings) -> None:
+        self._settings = settings
+        self._reopened: Facts | None = None
+
+    def inputs(self, path: Path) -> Examples:
+        entries, rate = find_recordings([path], self._settings), self._design.rate
+        events = events_of(entries, self._settings)
+        windows = self._cut(entries, events if events and any(events) else None)
+
+        def placed(index: int, spectrogram: Tensor) -> dict[str, Any]:
+            trace, start, _ = windows.table[index]
+            recording, channel, _ = windows.recordings.traces[trace]
+            place = {"recording": str(entries[recording].name), "channel": channel, "start": start / rate}
+            return {"spectrogram": spectrogram, "place": place}
+
+        return Examples(windows, self._facts, placed)
+
+    def export(self, folder: Path) -> None:
+        write_facts(folder, "spectrogram", self._facts)
+
+    def reopen(self, folder: Path) -> None:
+        self._facts = self._reopened = read_facts(folder, "spectrogram", Facts)
+
+    def _warm_start(self, only: Sequence[str]) -> dict[str, Any]:
+        return (
+            {"init": [{"from": str(self._settings.pretrained), "only": only}]}
+            if self._settings.pretrained
+            else {}
+        )
+
+    def _windows(self, split: str) -> Windows | None:
+        settings = self._settings
+        if split == "train":
+            return self._training
+        if files := settings._files(split):
+            entries = find_recordings(files, settings)
+        elif not (entries := self._splits.get(split, [])):
+            return None
+        windows = self._cut(entries, events_of(entries, settings))
+        learnt_from = set(self._facts.learnt_from)
+        if seen := [
+            e
+            for e, d in zip(entries, windows.recordings.digests, strict=True)
+            if d[:_HASH_DIGITS] in learnt_from
+        ]:
+            say(
+                f"Warning: this model or task.pretrained trains on {len(seen):,} of the {split} "
+                f"recordings, such as {seen[0]}, which flatters the scores."
+            )
+        return windows
+
+    def _class_names(self, training: Windows) -> list[str]:
+        return []
+
+    def _cut(self, entries: Sequence[Entry], events: Any) -> Windows:
+        rate = self._design.rate
+        return Windows(Recordings(entries, rate, self._settings), events, rate, self._settings)
+
+    def _at_most_train_size(self, windows: Windows) -> Windows:
+        """The same ones for every seed, and a smaller set lies within a larger."""
+        if (size := self._settings.train_size) is None:
+            return windows
+        return windows.only(np.sort(np.random.RandomState(0).permutation(len(windows))[:size]))
+
+    @cached_property
+    def _splits(self) -> dict[str, list[Entry]]:
+        return split_recordings(
+            find_recordings(self._settings._files("train"), self._settings), self._settings
+        )
+
+    @cached_property
+    def _training(self) -> Windows:
+        return self._cut(self._splits["train"], events_of(self._splits["train"], self._settings))
+
+    @cached_property
+    def _source(self) -> Facts | None:
+        if not (path := self._settings.pretrained):
+            return None
+        return read_facts(Path(path), "spectrogram", Facts, f"task.pretrained, {path},")
+
+    @cached_property
+    def _design(self) -> Design:
+        given = self._settings._given_design
+        if known := self._reopened or self._source:
+            for name, value in given.items():
+                # A rate that is given is that of the files, which are then resampled to the model's.
+                if name != "rate" and value != (own := getattr(known.design, name)):
+                    raise OnwardError(
+                        f"task.{name} is {value}, and the trained model has {own}. Set it to null."
+                    )
+            return known.design
+        rate = self._settings.rate or own_rate(self._splits["train"], self._settings)
+        (design := Design.model_validate(given | {"rate": rate})).check()
+        return design
+
+    @cached_property
+    def _facts(self) -> Facts:
+        training, source = self._training, self._source
+        facts = (source or Facts(design=self._design)).model_copy(
+            update={"classes": self._class_names(training)}
+        )
+        facts.learnt_from = sorted(
+            {*facts.learnt_from, *(d[:_HASH_DIGITS] for d in training.recordings.digests)}
+        )
+        if facts.design.zscore == "training" and not source:
+            transform, step = Transform(facts, training.length), -(-len(training) // _WINDOWS_TO_MEASURE)
+            frames = torch.cat(
+                [transform.log_magnitudes(training.samples(i)) for i in range(0, len(training), step)]
+            )
+            stds, means = torch.std_mean(frames.double(), dim=0, correction=0)
+            facts.means, facts.stds = means.tolist(), torch.where(stds > 0, stds, 1).tolist()
+        return facts

@@ -1,0 +1,113 @@
+"""The mode that learns to fill in the masked parts of a spectrogram."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onward.recipes.spectrogram.masks import masked
+from onward.recipes.spectrogram.mode import Batch, Examples, Mode
+from onward.recipes.spectrogram.model import Reconstructor, pooled
+from onward.training.task import Loss
+
+_PICTURES, _WHITE, _LEAST_WIDTH = 4, 3.0, 256  # how many; the z-score that is drawn white; pixels
+
+
+class Pretraining(Mode):
+    _shown: Examples | None = None
+
+    def defaults(self) -> Mapping[str, Any]:
+        return {
+            "steps": 400_000,
+            "batch_size": 256,
+            "optimizer": {
+                "name": "lamb",
+                "lr": 1e-4,
+                "eps": 1e-6,
+                "weight_decay": 0,
+                "clip": 1.0,
+                "options": {"debias": False, "max_norm": 10},
+            },
+            "schedule": {"name": "step", "warmup": 0.025, "every": 0.01, "factor": 0.99},
+            "eval": {"every": 1000},
+            "samples": {"every": 1000},
+            **self._warm_start(only=[]),
+        }
+
+    def data(self, split: str) -> Examples | None:
+        if (windows := self._windows(split)) is None:
+            return None
+        examples = Examples(
+            self._at_most_train_size(windows) if split == "train" else windows, self._facts, self._masked
+        )
+        if split != "test":  # validation's, which comes second, if there is any
+            self._shown = examples
+        return examples
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return {name: cells.sum() for name, cells in _scored_cells(batch).items()}
+
+    def model(self) -> nn.Module:
+        return Reconstructor(self._design, self._settings.dropout)
+
+    def loss(self, model: nn.Module, batch: Batch) -> Loss:
+        errors = (model(batch["input"]) - batch["target"]).abs()
+        sums = {name: (errors * cells).sum() for name, cells in _scored_cells(batch).items()}
+        terms = sums | {"content": self._settings.content_weight * sums["content"]}
+        if model.training:
+            return Loss(terms)
+        # Beside a guess that needs no model, on the cells that really were hidden.
+        is_hidden, target = batch["input"] != batch["target"], batch["target"]
+        means = (target * ~is_hidden).sum(1, keepdim=True) / (~is_hidden).sum(1, keepdim=True).clamp(min=1)
+        measured = {"cells": 1, "hidden_error": errors, "hidden_error_of_mean": (means - target).abs()}
+        return Loss(
+            terms, outputs={name: (values * is_hidden).sum((1, 2)) for name, values in measured.items()}
+        )
+
+    def metrics(self, outputs: Mapping[str, Tensor]) -> dict[str, float]:
+        cells = max(1, int(outputs["cells"].sum()))
+        return {name: float(sums.double().sum()) / cells for name, sums in outputs.items() if name != "cells"}
+
+    def sample(self, model: nn.Module) -> dict[str, Tensor]:
+        """From the top: the waveform, its spectrogram, the mask, the input, and the reconstruction."""
+        assert self._shown
+        rows = torch.linspace(0, len(self._shown) - 1, _PICTURES).long().tolist()
+        batch = self.collate([self._shown[row] for row in rows])
+        rebuilt = model(batch["input"].to(next(model.parameters()).device)).cpu()
+        panels = [
+            batch["target"],
+            (batch["is_target"] * 2 - 1) * _WHITE,
+            batch["input"],
+            rebuilt.where(batch["is_target"], batch["input"]),
+        ]
+        zoom = -(-_LEAST_WIDTH // rebuilt.shape[1])
+        drawn = [
+            (p.mT.flip(1) / (2 * _WHITE) + 0.5).repeat_interleave(zoom, 2).repeat_interleave(2, 1)
+            for p in panels
+        ]
+        waves = torch.stack([_plotted(self._shown.windows.samples(row), *drawn[0].shape[1:]) for row in rows])
+        framed = [nn.functional.pad(panel, [4, 4, 1, 1], value=1) for panel in (waves, *drawn)]
+        return {"reconstruction": torch.cat(framed, dim=1)[:, None]}
+
+    def predict(self, model: Any, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:
+        return {
+            "embedding": pooled(model.backbone(batch["spectrogram"]), self._settings.pool),
+            **batch["place"],
+        }
+
+    def _masked(self, _: int, spectrogram: Tensor) -> dict[str, Tensor]:
+        shown, is_target = masked(spectrogram, self._settings.mask_rate, self._design.transform == "superlet")
+        return {"input": shown, "target": spectrogram, "is_target": is_target}
+
+
+def _scored_cells(batch: Batch) -> dict[str, Tensor]:
+    """Most cells are near 0, so those that stand out count a second time, or 0 would be a good answer."""
+    return {"l1": batch["is_target"], "content": batch["is_target"] & (batch["target"].abs() > 1)}
+
+
+def _plotted(samples: Tensor, height: int, width: int) -> Tensor:
+    levels = (samples.max() - samples) / (samples.max() - samples.min()).clamp(min=1e-30) * (height - 1)
+    top, bottom = (sign * nn.functional.adaptive_max_pool1d(sign * levels[None], width) for sign in (-1, 1))
+    rows = torch.arange(height)[:, None]
+    return ((rows < top.floor()) | (rows > bottom.ceil())).float()

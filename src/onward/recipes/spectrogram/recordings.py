@@ -1,0 +1,94 @@
+"""Finds the recordings, splits them, and keeps their cleaned channels in the cache."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onward.errors import OnwardError
+from onward.recipes.cache import Arrays
+from onward.recipes.folders import Entry, entries_in
+from onward.recipes.mapped import mapped_arrays
+from onward.recipes.settings import held_out
+from onward.recipes.spectrogram.cleaning import chosen_channels, cleaned, unknown_rate
+from onward.recipes.spectrogram.formats import SUFFIXES
+from onward.recipes.spectrogram.settings import SpectrogramSettings
+
+
+class Trace(NamedTuple):
+    """One channel of one recording."""
+
+    recording: int
+    channel: str
+    samples: NDArray[np.float32]
+
+
+class Recordings:
+    def __init__(self, entries: Sequence[Entry], rate: float, settings: SpectrogramSettings) -> None:
+        def prepare() -> Iterator[Arrays]:
+            for number, entry in enumerate(entries):
+                for name, samples in cleaned(entry, rate, settings):
+                    line = json.dumps([number, name, len(samples)]).encode() + b"\n"
+                    yield {"samples": samples.astype(np.float32), "traces": np.frombuffer(line, np.uint8)}
+
+        self.entries, self.digests = entries, [entry.digest() for entry in entries]
+        how = [
+            getattr(settings, name)
+            for name in ("rate", "channels", "line_frequency", "reference", "encoding")
+        ]
+        arrays, self.fingerprint = mapped_arrays("spectrogram-1", [self.digests, rate, how], prepare)
+        self.traces, start = [], 0
+        for number, name, length in map(json.loads, arrays["traces"].tobytes().splitlines()):
+            self.traces.append(Trace(number, name, arrays["samples"][start : start + length]))
+            start += length
+
+
+def find_recordings(paths: Sequence[Path], settings: SpectrogramSettings) -> list[Entry]:
+    found = (entry for path in paths for entry in entries_in(path, SUFFIXES))
+    return [entry for entry in found if Path(str(entry)) != Path(settings.events or "")]
+
+
+def own_rate(entries: Sequence[Entry], settings: SpectrogramSettings) -> float:
+    rates: dict[float, str] = {}
+    for entry in entries:
+        for channel in chosen_channels(entry, settings):
+            if channel.rate is None:
+                raise unknown_rate(entry)
+            rates.setdefault(channel.rate, f"{channel.name} of {entry} has {channel.rate:g} Hz")
+    if len(rates) > 1:
+        raise OnwardError(
+            f"{' and '.join(list(rates.values())[:2])}. Set task.rate to resample all to one rate, or choose "
+            "with task.channels."
+        )
+    return next(iter(rates))
+
+
+def split_recordings(entries: list[Entry], settings: SpectrogramSettings) -> dict[str, list[Entry]]:
+    """The last recordings of each folder test, and those before them validate. None is divided."""
+    by_folder = defaultdict(list)
+    for entry in entries:
+        by_folder[entry.root, entry.name.parent].append(entry)
+    sizes = {
+        split: getattr(settings, f"{split}_size") for split in ("test", "valid") if not settings._files(split)
+    }
+    least = 1 + sum(map(bool, sizes.values()))
+    groups = list(by_folder.values()) if min(map(len, by_folder.values()), default=0) >= least else [entries]
+    splits: dict[str, list[Entry]] = defaultdict(list)
+    for group in groups:
+        end = len(group)
+        for split, size in sizes.items():
+            start = end - held_out(size, len(group), f"task.{split}_size")
+            splits[split] += group[max(0, start) : end]
+            end = start
+        if end < 1:
+            raise OnwardError(
+                f"{len(group)} recordings in {settings._files('train')[0]} are too few to split, and one "
+                "is never divided. Give task.valid and task.test, or lower task.valid_size and "
+                "task.test_size, even to 0."
+            )
+        splits["train"] += group[:end]
+    return {split: chosen for split, chosen in splits.items() if chosen}

@@ -1,0 +1,132 @@
+"""The `spectrogram` recipe's settings, and those of them that a model keeps for good."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from onward.errors import OnwardError
+from onward.recipes.settings import FREE, Count, Finite, NotNegative, Rate, refuse_unused
+from onward.recipes.tables.settings import TableSettings
+from onward.training.setting_types import Listed, Word
+
+Files = Path | list[Path]
+Positive = Annotated[Finite, Field(gt=0)]
+Whole = Annotated[int, Field(ge=0)]
+Transform = Annotated[Literal["stft", "superlet"], Word]
+Zscore = Annotated[Literal["window", "training"], Word]
+Order = Annotated[float, Field(ge=1, le=100)]
+
+_TRIMS = {"stft": 10, "superlet": 5}
+
+
+class Design(BaseModel):
+    """What fine-tuning takes over from pre-training. Each is a setting, whose null means this default."""
+
+    rate: Positive
+    transform: Transform = "stft"
+    segment: Count = 400
+    hop: Count = 50
+    bins: Count = 40
+    max_frequency: Positive = 200.0
+    orders: tuple[Order, Order] = (3, 30)
+    trim: Whole | None = None
+    zscore: Zscore = "window"
+    layers: Count = 6
+    width: Count = 768
+    heads: Count = 12
+    feed_forward: Count = 3072
+
+    @property
+    def trimmed(self) -> int:
+        return _TRIMS[self.transform] if self.trim is None else self.trim
+
+    def check(self) -> None:
+        if self.width % self.heads:
+            raise OnwardError(f"task.width ({self.width}) must be a multiple of task.heads ({self.heads}).")
+        if self.transform == "stft" and (self.bins > self.segment // 2 + 1 or self.hop > self.segment):
+            raise OnwardError(
+                f"task.segment is {self.segment} samples, which allows up to {self.segment // 2 + 1} for "
+                f"task.bins and {self.segment} for task.hop. Lower them, or raise it."
+            )
+        if self.transform == "superlet" and self.max_frequency > self.rate / 2:
+            raise OnwardError(
+                f"At {self.rate:g} Hz, task.max_frequency can be at most {self.rate / 2:g}. Lower it."
+            )
+        if self.orders[0] > self.orders[1]:
+            raise OnwardError("task.orders should be the lowest order and then the highest.")
+
+
+class Facts(BaseModel):
+    """What is stored with the weights."""
+
+    design: Design
+    means: list[float] = []
+    stds: list[float] = []
+    """Of each frequency's log-magnitude in the training data, with `zscore: training`."""
+    classes: list[str] = []
+    learnt_from: list[str] = []
+    """A hash of each training recording, to tell when one is scored later."""
+
+
+@dataclass
+class SpectrogramSettings(TableSettings):
+    train: Files
+    valid: Files | None = None
+    test: Files | None = None
+    mode: Annotated[Literal["pretrain", "finetune"], Word] = "pretrain"
+    valid_size: NotNegative = 0.1
+    test_size: NotNegative = 0.1
+    train_size: Count | None = None
+
+    rate: Positive | None = None
+    channels: Annotated[list[str], Listed] = field(default_factory=list)
+    line_frequency: Annotated[Finite, Field(ge=1)] | None = None
+    reference: Annotated[Literal["average", "neighbours"], Word] | None = None
+    window: Annotated[Positive, Field(le=10**6)] = 5.0
+    stride: Annotated[Positive, Field(le=10**9)] | None = None
+
+    transform: Transform | None = None
+    segment: Count | None = None
+    hop: Count | None = None
+    bins: Count | None = None
+    max_frequency: Positive | None = None
+    orders: tuple[Order, Order] | None = None
+    trim: Whole | None = None
+    zscore: Zscore | None = None
+
+    pretrained: Path | None = None
+    layers: Count | None = None
+    width: Count | None = None
+    heads: Count | None = None
+    feed_forward: Count | None = None
+    dropout: Rate = 0.1
+    pool: Count | None = 10
+
+    mask_rate: Annotated[float, Field(gt=0, le=1)] = 0.05
+    content_weight: NotNegative = 2.0
+
+    annotations: bool = False
+    events: Path | None = None
+    classes: dict[str, Annotated[list[str], Listed]] | None = None
+    per_class: bool = False
+    embeddings: bool = field(default=False, metadata=FREE)
+
+    def __post_init__(self) -> None:
+        if self.mode == "pretrain":
+            refuse_unused(self, ["classes", "per_class"], "task.mode is pretrain")
+        else:
+            refuse_unused(self, ["mask_rate", "content_weight"], "task.mode is finetune")
+        if self.events:
+            refuse_unused(self, ["annotations"], "task.events lists the events")
+        if not self._files("train"):
+            raise OnwardError("task.train is an empty list. Name a recording, or a folder of them.")
+
+    def _files(self, split: str) -> list[Path]:
+        given = getattr(self, split) or []
+        return [Path(path) for path in (given if isinstance(given, list | tuple) else [given])]
+
+    @property
+    def _given_design(self) -> dict[str, object]:
+        return {name: value for name in Design.model_fields if (value := getattr(self, name)) is not None}

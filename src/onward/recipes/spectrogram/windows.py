@@ -1,0 +1,82 @@
+"""Where the windows of some recordings lie, and what their labels are."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from onward.errors import OnwardError
+from onward.recipes.spectrogram.formats import Event
+from onward.recipes.spectrogram.recordings import Recordings
+from onward.recipes.spectrogram.settings import SpectrogramSettings
+from onward.record.progress import say
+
+
+class Windows:
+    """Each is read from the mapped samples by itself. Without events, its label is its subfolder's name."""
+
+    def __init__(
+        self,
+        recordings: Recordings,
+        events: Sequence[Sequence[Event]] | None,
+        rate: float,
+        settings: SpectrogramSettings,
+    ) -> None:
+        self.recordings, self.length = recordings, max(1, round(settings.window * rate))
+        stride = max(1, round((settings.stride or settings.window) * rate))
+        ids: dict[str, int] = {}
+        tables, misfits = [], 0
+        for number, (recording, _, samples) in enumerate(recordings.traces):
+            if events is None:
+                starts = np.arange(0, len(samples) - self.length + 1, stride)
+                labels = np.full(
+                    len(starts), ids.setdefault(recordings.entries[recording].name.parent.name, len(ids))
+                )
+                misfits += not len(starts)
+            else:
+                starts = np.array(
+                    [round(event.seconds * rate) - self.length // 2 for event in events[recording]], int
+                )
+                labels = np.array([ids.setdefault(event.label, len(ids)) for event in events[recording]], int)
+                fits = (starts >= 0) & (starts + self.length <= len(samples))
+                starts, labels, misfits = starts[fits], labels[fits], misfits + (~fits).sum()
+            tables.append(np.stack([np.full_like(starts, number), starts, labels], axis=1))
+        self.table: NDArray[Any] = np.concatenate(tables)
+        """Each window's trace, first sample, and place in `labels`."""
+        self.labels = list(ids)
+        what = "channels are shorter than task.window" if events is None else "events lie too near an end"
+        if not len(self.table):
+            cause = (
+                f"its {what}. Lower task.window"
+                if misfits
+                else "it has no events. Check task.events or task.annotations"
+            )
+            raise OnwardError(
+                f"{recordings.entries[0]} gives no window, nor do the others of its split: {cause}."
+            )
+        if misfits:
+            say(f"Of {recordings.entries[0].root}, {misfits:,} {what}, and are left out.")
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def samples(self, index: int) -> Tensor:
+        trace, start, _ = self.table[index]
+        return torch.tensor(self.recordings.traces[trace].samples[start : start + self.length])
+
+    def only(self, chosen: NDArray[Any]) -> Self:
+        part = copy.copy(self)
+        part.table = self.table[chosen]
+        return part
+
+    def classes(self, class_of: Mapping[str, int]) -> NDArray[np.int64]:
+        """-1 where the label has none."""
+        return np.take([class_of.get(label.casefold(), -1) for label in self.labels], self.table[:, 2])
+
+    @property
+    def present_labels(self) -> list[str]:
+        return [self.labels[number] for number in np.unique(self.table[:, 2])]

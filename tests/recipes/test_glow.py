@@ -1,0 +1,241 @@
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from onward.recipes.glow import Glow
+from onward.recipes.glow.convolutions import ActNorm
+from processes import call, command, onward, together
+from recipes.classifying import refusal
+from recipes.drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
+from runs import DATA, manifest, metrics, needs_data, starts, tensors
+
+TINY = {"levels": 2, "depth": 1, "width": 4, "temperatures": [0, 0.7]}
+PIXELS = np.random.default_rng(0).integers(256, size=(20, 8, 8), dtype=np.uint8)
+PAIR = {"train": ["a.npz", "b.npy"]}
+MODES = {
+    "single": {"train": "a.npz", "augment": "affine", "mixing": "shuffle", "bits": 5},
+    "classes": {"train": "a.npz", "condition": "class", "mixing": "lu", "logit": 1e-3},
+    "paired": PAIR | {"mode": "paired", "latent_loss": "l1"},
+    "conditional": {
+        "train": ["v.npy", "v.npy", "ages.txt"],
+        "mode": "conditional",
+        "volumes": True,
+        "condition": "number",
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def files(alone):
+    np.savez("a.npz", images=PIXELS, labels=np.arange(20) % 2)
+    np.save("b.npy", 255 - PIXELS)
+    np.save("v.npy", PIXELS.reshape(20, 4, 4, 4) / 255)
+    Path("ages.txt").write_text("".join(f"{60 + age}\n" for age in range(20)))
+
+
+def glow(train, **settings):
+    return Glow(train, **TINY | {"valid_size": 0} | settings)
+
+
+def arguments(settings):
+    given = (f"task.{key}={json.dumps(value)}" for key, value in (TINY | settings).items())
+    return ["glow", *given, "batch_size=6", "threads=1", "schedule.warmup=12examples"]
+
+
+def pixels_of(task, split="train"):
+    return torch.stack([example["images"][0] for example in task.data(split)]).numpy()
+
+
+def save_pictures(folder, images, name="{}.png"):
+    for number, pixels in enumerate(images):
+        (path := Path(folder, name.format(number))).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(path)
+
+
+def test_every_format_gives_the_same_pixels():
+    save_pictures("folder", PIXELS, "img{}.PNG")
+    Path("folder/._img0.png").write_bytes(b"left by macOS"), Path("folder/notes.txt").touch()
+    save_pictures("deep", PIXELS.astype(np.uint16) * 257)
+    shutil.make_archive("packed", "zip", "folder")
+    header = bytes([0, 0, 8, 3]) + np.array(PIXELS.shape, ">u4").tobytes()
+    Path("idx3-ubyte.gz").write_bytes(gzip.compress(header + PIXELS.tobytes()))
+    np.save("last.npy", PIXELS[..., None] / 255), np.save("first.npy", PIXELS[:, None].astype(np.float32))
+    np.savez("keras.npz", x_train=PIXELS, y_train=np.zeros(20), x_test=PIXELS[:3], y_test=np.zeros(3))
+
+    for name in (
+        "a.npz",
+        "folder",
+        "deep",
+        "packed.zip",
+        "idx3-ubyte.gz",
+        "last.npy",
+        "first.npy",
+        "keras.npz",
+    ):
+        assert np.array_equal(pixels_of(glow(Path(name))), PIXELS[:, None]), name
+    assert len(glow(Path("keras.npz"), test=Path("keras.npz")).data("test")) == 3
+
+
+def test_a_folder_of_classes_is_scaled_coloured_and_split_evenly():
+    save_pictures("pets/cat", PIXELS[:4])
+    save_pictures("pets/dog", np.full((4, 20, 12, 3), (250, 0, 0), np.uint8))
+    task = glow(Path("pets"), size=8, condition="class", valid_size=2)
+
+    assert [int(example["label"]) for example in task.data("valid")] == [0, 1]
+    assert np.array_equal(pixels_of(task)[0], np.stack([PIXELS[0]] * 3))
+    assert pixels_of(task)[-1, :, 0, 0].tolist() == [250, 0, 0]
+    with refusal("dog/0.png is 12 by 20, and cat/0.png is 8 by 8. Set task.size"):
+        glow(Path("pets")).data("train")
+
+
+@pytest.mark.parametrize(
+    ("array", "settings", "message"),
+    [
+        (PIXELS / 128 - 1, {}, "holds float64 values from -1"),
+        (PIXELS * np.nan, {}, "values from nan"),
+        (PIXELS[:, :6], {}, "sides of [6, 8], and 2 levels need multiples of 4"),
+        (PIXELS.reshape(20, 4, 4, 4), {}, "set task.volumes=true"),
+        (PIXELS[0], {}, "should hold one array of images"),
+        (np.array([{"a": 1}]), {}, "holds Python objects"),
+        (PIXELS, {"condition": "class"}, "has no labels"),
+        (PIXELS, {"valid_size": 20}, "too few to validate on 20"),
+        (PIXELS, {"latent_weight": 2}, "task.latent_weight would have no effect"),
+        (PIXELS, {"mode": "paired"}, "task.train should be [A,B]"),
+    ],
+)
+def test_bad_input_is_refused(array, settings, message):
+    np.save("bad.npy", array)
+
+    with refusal(message):
+        glow(Path("bad.npy"), **settings).data("train")
+
+
+def test_pairs_that_do_not_line_up_and_damaged_pictures_are_refused():
+    save_pictures("a", PIXELS[:3]), save_pictures("b", PIXELS[:3])
+    Path("b/1.png").rename("b/3.png")
+
+    with refusal("a/1.png would be paired with b/2.png"):
+        glow([Path("a"), Path("b")], mode="paired").data("train")
+    with refusal("Pairs need as many images"):
+        glow([Path("a"), Path("b.npy")], mode="paired").data("train")
+    Path("a/2.png").write_bytes(Path("a/2.png").read_bytes()[:60])
+    with refusal("a/2.png is damaged"):
+        glow(Path("a")).data("train")
+
+
+@needs_data
+def test_mnist_finds_its_labels_and_validates_on_its_last_digits():
+    task = glow(DATA / "mnist/t10k-images-idx3-ubyte.gz", condition="class", valid_size=2000)
+
+    assert [int(task.data("train")[row]["label"]) for row in range(5)] == [7, 2, 1, 0, 4]
+    assert (len(task.data("train")), int(task.data("valid")[1999]["label"])) == (8000, 6)
+
+
+@pytest.mark.parametrize("latent_loss", ["top", "all", "l1", "l2"])
+def test_only_the_latent_loss_ties_a_pair_and_equal_flows_have_none(monkeypatch, latent_loss):
+    monkeypatch.setattr(torch, "rand_like", torch.zeros_like)
+
+    def gradient_of_a(second, weight):
+        torch.manual_seed(0)
+        task = glow(
+            [Path("a.npz"), Path(second)], mode="paired", latent_loss=latent_loss, latent_weight=weight
+        )
+        model = task.model()
+        model["b"].load_state_dict(model["a"].state_dict())
+        loss = task.loss(model, task.collate(list(task.data("train"))))
+        sum(loss.terms.values()).backward()
+        return model["a"].flow.levels[0][0].norm.bias.grad, loss.log["latent_error"]
+
+    (same, error), (untied, logged), (tied, _) = (
+        gradient_of_a(*given) for given in (("a.npz", 0), ("b.npy", 0), ("b.npy", 1))
+    )
+
+    assert torch.equal(same, untied) and not torch.equal(untied, tied)
+    assert error < 1e-6 < 0.01 < logged
+
+
+def test_actnorm_is_set_alike_on_any_number_of_processes_and_never_on_resume():
+    start = ["train", *arguments(MODES["classes"]), "slices=2", "checkpoint.keep=5"]
+    onward(*start, "steps=1", "dir=one").ok()
+    together(2, command, *start, "steps=1", "dir=two").ok()
+
+    def resume_without_measuring():
+        ActNorm.measure = None
+        command(*start, "steps=2", "dir=one")
+
+    call(resume_without_measuring).ok()
+
+    assert tensors("one", 0) == tensors("two", 0)
+    assert any(tensors("one", 0)["model", "flow.levels.1.0.norm.bias"]["data"])
+    assert starts("one") == [0, 1]
+
+
+def test_recomputing_activations_changes_no_byte():
+    for choice in ("true", "false"):
+        onward(
+            "train",
+            *arguments(MODES["paired"]),
+            "steps=3",
+            f"activation_checkpointing={choice}",
+            f"dir=r{choice}",
+        ).ok()
+
+    assert tensors("rtrue") == tensors("rfalse")
+    assert set(manifest("rtrue")["kept"]) == {"best", "best-train_loss", "best-a", "best-b"}
+    assert {"a/lr", "b/grad_norm", "bits_a", "bits_b", "latent_error"} <= set(metrics("rtrue", "train")[0])
+
+
+def test_a_trained_run_encodes_decodes_and_samples():
+    onward("train", *arguments(MODES["classes"]), "epochs=10", "dir=run").ok()
+    Path("a.npz").rename("new.npz")
+    Path("orders.txt").write_text("0 1\n0 1\n0.7 1\n0 0\n")
+
+    onward("predict", "run", "new.npz", "--out", "z.npy").ok()
+    onward("predict", "run", "z.npy", "--out", "back.npy", "task.action=decode").ok()
+    onward("predict", "run", "orders.txt", "--out", "drawn.png", "task.action=sample").ok()
+
+    assert np.load("z.npy").shape == (20, 64)
+    assert np.array_equal(np.load("back.npy"), PIXELS[:, None])
+    cold, again, warm, other = (
+        np.asarray(Image.open("drawn.png")).reshape(2, 8, 2, 8).swapaxes(1, 2).reshape(4, -1)
+    )
+    assert np.array_equal(cold, again) and not np.array_equal(cold, warm) and not np.array_equal(cold, other)
+    assert sorted(path.name for path in Path("run/samples").glob("*0.7*")) == [
+        f"temperature-0.7-{step:08d}.png" for step in (0, 3, 30)
+    ]
+    assert {"bits_per_dim", "class_bits", "class_error", "image", "label"} <= set(metrics("run", "valid")[0])
+
+
+@pytest.mark.parametrize("mode", ["paired", "conditional"])
+def test_a_trained_run_translates(mode):
+    smooth = np.linspace(20, 235, 200)[:, None, None] + np.random.default_rng(0).normal(size=(200, 4, 4)) * 4
+    np.save("a.npy", smooth.round()), np.save("b.npy", 255 - smooth.round())
+    tie = {"latent_weight": 10} if mode == "paired" else {}
+    settings = arguments({"train": ["a.npy", "b.npy"], "mode": mode, "levels": 1, "valid_size": 0} | tie)
+    fast = [
+        "steps=250",
+        "batch_size=32",
+        "optimizer.lr=0.05",
+        "ema=0.8",
+        "activation_checkpointing=false",
+        "eval.every=250",
+    ]
+    onward("train", *settings, *fast, "dir=run").ok()
+
+    onward("predict", "run", "a.npy", "--out", "made.npy").ok()
+
+    assert np.abs(np.load("made.npy")[:, 0] - (255 - smooth)).mean() < 20  # the mean image is 54 off
+
+
+@on_one_process_and_from_two_to_one
+@pytest.mark.parametrize("mode", MODES)
+def test_each_mode_passes_the_drill_with_equal_sample_images(mode, processes):
+    samples = assert_passes_the_drill(processes, *arguments(MODES[mode]), "steps=7", "samples.every=2")
+
+    assert len(samples) >= 8 and all(name.endswith(".png") for name in samples)
