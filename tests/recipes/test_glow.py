@@ -62,6 +62,7 @@ def test_every_format_gives_the_same_pixels():
     save_pictures("folder", PIXELS, "img{}.PNG")
     Path("folder/._img0.png").write_bytes(b"left by macOS"), Path("folder/notes.txt").touch()
     save_pictures("deep", PIXELS.astype(np.uint16) * 257)
+    save_pictures("floats", (PIXELS / 255).astype(np.float32), "{}.tif")
     shutil.make_archive("packed", "zip", "folder")
     header = bytes([0, 0, 8, 3]) + np.array(PIXELS.shape, ">u4").tobytes()
     Path("idx3-ubyte.gz").write_bytes(gzip.compress(header + PIXELS.tobytes()))
@@ -72,6 +73,7 @@ def test_every_format_gives_the_same_pixels():
         "a.npz",
         "folder",
         "deep",
+        "floats",
         "packed.zip",
         "idx3-ubyte.gz",
         "last.npy",
@@ -114,6 +116,15 @@ def test_bad_input_is_refused(array, settings, message):
 
     with refusal(message):
         glow(Path("bad.npy"), **settings).data("train")
+
+
+def test_a_label_file_may_come_from_a_spreadsheet_but_holds_nothing_else():
+    Path("saved.csv").write_text('"0"\r\n1.0,\r\n\r\n' * 10)
+    Path("wide.csv").write_text("0.png,0\n" * 20)
+
+    assert glow([Path("b.npy"), Path("saved.csv")], condition="class")._mode._facts.classes == ["0", "1"]
+    with refusal("wide.csv, line 1 is '0.png,0'"):
+        glow([Path("b.npy"), Path("wide.csv")], condition="class").data("train")
 
 
 def test_pairs_that_do_not_line_up_and_damaged_pictures_are_refused():

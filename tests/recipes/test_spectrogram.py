@@ -100,11 +100,11 @@ def test_an_edf_tells_its_rate_and_other_rates_are_resampled_or_left_out():
     )
 
 
-def test_windows_are_centred_on_annotations_or_on_a_tables_events():
+def test_windows_are_centred_on_annotations_or_on_a_tables_events(capsys):
     events = [(0.1, "early"), (1.0, "rest"), (2.5, "Move"), (3.0, "move")]
     write_edf("s1.edf", events=events)
     Path("events.csv").write_text(
-        "Recording;Seconds;Label\n" + "".join(f"S1;{at};{text}\n" for at, text in events)
+        "Recording;Seconds;Label\ntypo;1;rest\n" + "".join(f"S1;{at};{text}\n" for at, text in events)
     )
 
     for source in ({"annotations": True}, {"events": Path("events.csv")}):
@@ -112,6 +112,9 @@ def test_windows_are_centred_on_annotations_or_on_a_tables_events():
 
         assert [example["class"] for example in data] == [1, 0, 0]
         np.testing.assert_allclose(data.windows.samples(1), NOISE[0, 256:384], atol=0.02)
+        for at_events, windows in ((False, 12), (True, 9)):
+            assert len(spectrogram("s1.edf", at_events=at_events, **source).inputs(Path("s1.edf"))) == windows
+    assert "such as 'typo', are in no split" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -120,6 +123,8 @@ def test_windows_are_centred_on_annotations_or_on_a_tables_events():
         ("1\n2\nNaN\n", {}, "bad.txt, line 3 is 'NaN'"),
         ("1,5\n2,5\n", {}, "bad.txt, line 1 is '1,5'"),
         ("1\noops\n", {}, "bad.txt, line 2 is 'oops'"),
+        ('1\n""\n4\n', {}, "bad.txt, line 2 is ''"),
+        ("EEG\nNA\n4\n", {}, "bad.txt, line 2 is 'NA'"),
         ("Read me\n", {}, "holds no numbers"),
         ("1\n" * 10, {}, "shorter than task.window"),
         ("1\n" * 200, {"rate": None}, "does not tell its sampling rate"),
@@ -129,7 +134,7 @@ def test_windows_are_centred_on_annotations_or_on_a_tables_events():
         ("1\n" * 200, {"mode": "finetune"}, "needs two labels or more"),
         ("1\n" * 200, {"line_frequency": 70}, "beyond what 128 Hz can hold"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_bad_input_is_refused(content, settings, message):
     Path("bad.txt").write_text(content)
@@ -180,6 +185,25 @@ def test_the_loss_is_l1_on_the_targets_with_a_second_term_for_the_large_ones(tar
     assert sum(terms[name] / max(1, counts[name]) for name in terms).item() == pytest.approx(expected)
 
 
+def test_a_small_folder_only_trains_and_leaves_the_others_split_alone():
+    write_classes(["a", "b", "c"], files=4)
+    for number in (2, 3):
+        Path(f"data/a/{number}.npy").unlink()
+    task = spectrogram("data", mode="finetune", valid_size=0.25, test_size=0.25)
+
+    assert [task.data(split).windows.present_labels for split in ("train", "test")] == [[*"abc"], [*"bc"]]
+
+
+def test_other_means_in_the_pre_trained_model_are_other_data():
+    write_classes()
+    found = []
+    for folder in ("burst", "quiet"):
+        spectrogram(f"data/{folder}", zscore="training").export(Path())
+        found.append(spectrogram("data", mode="finetune", pretrained=Path.cwd()).data("train").fingerprint)
+
+    assert found[0] != found[1]
+
+
 def test_pre_training_then_fine_tuning_finds_a_planted_burst():
     write_classes()
     pretraining = [
@@ -192,7 +216,7 @@ def test_pre_training_then_fine_tuning_finds_a_planted_burst():
     tuning = [*arguments(mode="finetune", pretrained="first", pool=4), "optimizer.lr=0.02", "eval.every=10"]
     onward("train", *tuning, "steps=30", "dir=tuned").ok()
     onward("train", *tuning, "steps=2", "freeze=backbone", "dir=frozen").ok()
-    leaky = onward("train", *tuning, "steps=0", "task.test=data/burst/0.npy", "dir=leaky")
+    leaky = onward("train", *tuning, "steps=0", "task.test=data/burst/0.npy", "dir=leaky").ok()
     other_size = onward("train", *tuning, "task.width=32", "dir=wide").refused()
     shutil.copy("data/burst/7.npy", "new.npy"), shutil.rmtree("data")
     onward("predict", "first", "new.npy", "--out", "embeddings.npy").ok()
@@ -226,7 +250,14 @@ def test_a_pre_trained_backbone_learns_at_a_tenth_of_the_rate():
 
 DRILLED = {
     "stft": {"line_frequency": 50, "mask_rate": 0.2},
-    "superlet": {"transform": "superlet", "max_frequency": 50, "orders": [3, 5], "hop": 4, "mask_rate": 0.2},
+    "superlet": {
+        "transform": "superlet",
+        "segment": None,
+        "max_frequency": 50,
+        "orders": [3, 5],
+        "hop": 4,
+        "mask_rate": 0.2,
+    },
     "finetune": {"mode": "finetune", "zscore": "training"},
 }
 

@@ -45,6 +45,9 @@ def test_spectrograms_have_the_published_shape_whatever_the_scale(transform, fra
 
     assert made(samples).shape == (frames, 40)
     torch.testing.assert_close(made(samples * 1024), made(samples), rtol=0, atol=2e-3)
+    torch.testing.assert_close(made(samples + 100), made(samples), rtol=0, atol=0.05)
+    with torch.autocast("cpu"):
+        assert made(samples).dtype is torch.float32
     assert made(samples * 0).isfinite().all()
     assert made(samples).std(0).mean().item() == pytest.approx(1, abs=0.05)
 

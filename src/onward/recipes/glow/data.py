@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from torch import Tensor
 
 from onward.errors import OnwardError, suggestion
@@ -60,15 +60,18 @@ class Aligned(NamedTuple):
 class Facts(BaseModel):
     """What the model takes from the training data."""
 
-    shapes: list[list[Count]]
+    shapes: Annotated[list[Annotated[list[Count], Field(min_length=3, max_length=4)]], Field(min_length=1)]
     """Each domain's channels and sides."""
     classes: list[str] = []
     mean: float = 0.0
     std: float = 1.0
+    learnt_from: str = ""
+    """The fingerprint of the training images."""
 
     @classmethod
     def of(cls, training: Aligned, settings: GlowSettings) -> Self:
         facts = cls(shapes=[list(images.pixels.shape[1:]) for images in training.domains])
+        facts.learnt_from = training.domains[0].fingerprint
         for images, (_, *sides) in zip(training.domains, facts.shapes, strict=True):
             if any(side % 2**settings.levels for side in sides):
                 raise OnwardError(
@@ -94,7 +97,7 @@ class Facts(BaseModel):
         if not self.classes:
             return torch.from_numpy((_numbers(labels, path) - self.mean) / self.std).float()
         ids = {name: number for number, name in enumerate(self.classes)}
-        if strange := next((label for label in labels if label not in ids), None):
+        if (strange := next((label for label in labels if label not in ids), None)) is not None:
             raise OnwardError(
                 f"{path}: the class {strange!r} is not in the training data. {suggestion(strange, ids)}"
             )

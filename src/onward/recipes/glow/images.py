@@ -15,7 +15,8 @@ from onward.recipes.cache import Arrays
 from onward.recipes.folders import Entry, entries_in, folder_labels, is_folder
 from onward.recipes.glow.settings import GlowSettings
 from onward.recipes.mapped import mapped_arrays
-from onward.recipes.text_files import digest_of, read_text_lines
+from onward.recipes.tables.files import place, read_lines
+from onward.recipes.text_files import digest_of
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _FORMATS = (
@@ -27,8 +28,15 @@ _FORMATS = (
     "TIFF",
     "PPM",
 )  # and not EPS, for which Pillow runs a program
-_GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B")
-_SPLIT_WORDS = {"train": "train", "valid": "val|dev", "test": "test"}
+_GREY_MODES = ("1", "L", "LA")
+_SPLIT_WORDS = {
+    split: rf"(?<![a-z])({words})(?![a-z])"
+    for split, words in {
+        "train": "train|training",
+        "valid": "val|valid|validation|dev",
+        "test": "test",
+    }.items()
+}
 
 
 class Images(NamedTuple):
@@ -66,7 +74,8 @@ def read_images(path: Path, split: str, settings: GlowSettings, colour: bool | N
 def read_labels(path: Path, split: str) -> list[str]:
     """From an array file, or from text with one on each line."""
     if path.suffix.lower() in (".txt", ".csv", ".tsv"):
-        return [line.strip() for line in read_text_lines(path, "utf-8", 1000) if line.strip()]
+        lines = enumerate(read_lines(path, "utf-8"), start=1)
+        return [_label(line, place(path, number)) for number, line in lines if line.strip()]
     if (labels := _labels_among(_of_split(read_arrays(path), split))) is None:
         raise OnwardError(f"{path} does not hold one list of labels. Give an array with one for each image.")
     return labels
@@ -75,9 +84,9 @@ def read_labels(path: Path, split: str) -> list[str]:
 def _array_and_labels(
     path: Path, split: str, settings: GlowSettings
 ) -> tuple[NDArray[Any], list[str] | None]:
-    arrays = _of_split(read_arrays(path), split)
+    arrays = _of_split(everything := read_arrays(path), split)
     if len(found := [array for array in arrays.values() if array.ndim > 2 and array.size]) != 1:
-        shapes = ", ".join(f"{name} {list(array.shape)}".strip() for name, array in arrays.items())
+        shapes = ", ".join(f"{name} {list(array.shape)}".strip() for name, array in everything.items())
         raise OnwardError(
             f"{path} should hold one array of images, such as [images, height, width], or one with "
             f"{split!r} in its name. It holds: {shapes or 'nothing'}."
@@ -104,7 +113,15 @@ def _labels_among(arrays: Mapping[str, NDArray[Any]]) -> list[str] | None:
     lists = [array.ravel() for array in arrays.values() if array.ndim and array.shape[1:] in ((), (1,))]
     if len(lists) != 1:
         return None
-    return [label.removesuffix(".0") for label in lists[0].astype(str).tolist()]
+    values = lists[0].tolist()
+    return [str(v.decode(errors="replace") if isinstance(v, bytes) else v).removesuffix(".0") for v in values]
+
+
+def _label(line: str, where: str) -> str:
+    label = line.strip().rstrip(",;").strip('"')
+    if re.fullmatch(r"|nan?|n/a|null|#.*|.*[,;\t].*", label, re.IGNORECASE):
+        raise OnwardError(f"{where} is {line.strip()[:40]!r}. Give one label on each line, and nothing else.")
+    return re.sub(r"^([0-9]+)\.0*$", r"\1", label)
 
 
 def _decoded(entries: list[Entry], size: int | None, colour: bool | None) -> Iterator[NDArray[np.uint8]]:
@@ -130,12 +147,15 @@ def _picture(entry: Entry) -> Image.Image:
             raise OnwardError(
                 f"{entry} is damaged, far too large, or no picture. Replace it or remove it."
             ) from None
+    if picture.mode.startswith("I;16"):  # which convert() would clip
+        return Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.mode in ("I", "F"):
+        values = np.asarray(picture)
+        return Image.fromarray(np.rint(values * _scale_to_bytes(Path(str(entry)), values)).astype(np.uint8))
     return picture
 
 
 def _fitted(picture: Image.Image, size: int | None, colour: bool) -> NDArray[np.uint8]:
-    if picture.mode.startswith("I"):  # 16 bits, which convert() would clip
-        picture = Image.fromarray((np.asarray(picture).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     picture = picture.convert("RGB" if colour else "L")

@@ -13,6 +13,7 @@ from onward.recipes.glow.data import Aligned, Examples, Facts, split_rows
 from onward.recipes.glow.pixels import dequantised, quantised, viewable
 from onward.recipes.glow.settings import GlowSettings
 from onward.recipes.stored import read_facts, write_facts
+from onward.record.progress import say
 from onward.training.devices import to_device
 from onward.training.task import Task
 
@@ -45,6 +46,8 @@ class Mode(Task):
             return None
         else:
             aligned = self._training
+        if rows is None and aligned.domains[0].fingerprint == facts.learnt_from:
+            say(f"Warning: task.{split} holds the images of task.train, which flatters the scores.")
         for domain, images in enumerate(aligned.domains):
             facts.require_shape(images, domain)
         if settings.condition:
@@ -71,6 +74,12 @@ class Mode(Task):
         labels = Path(settings.input_labels) if settings.input_labels else None
         aligned = Aligned.read([path], labels, "test", settings, [is_colour])
         self._facts.require_shape(aligned.domains[0], domain)
+        if (
+            settings.mode == "single"
+            and not labels
+            and set(aligned.labels or ()).isdisjoint(self._facts.classes)
+        ):
+            aligned = aligned._replace(labels=None)  # folders that name no class
         return aligned, Examples(aligned, self._facts)
 
     def _as_images(self, x: Tensor, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:

@@ -79,7 +79,9 @@ def without_line_noise(samples: Samples, rate: float, line_frequency: float) -> 
 
 
 def unknown_rate(entry: Entry) -> OnwardError:
-    return OnwardError(f"{entry} does not tell its sampling rate. Set task.rate, in Hz.")
+    return OnwardError(
+        f"{entry} does not tell its sampling rate. Set task.rate in Hz, or remove it if it is no recording."
+    )
 
 
 def _resampled(samples: Samples, rate: float, wanted: float) -> Samples:

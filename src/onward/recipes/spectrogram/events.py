@@ -1,6 +1,7 @@
 """The moments that windows are centred on, from EDF+ annotations or from a table."""
 
 import math
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
@@ -10,7 +11,9 @@ from onward.recipes.folders import Entry
 from onward.recipes.spectrogram.formats import Event, annotations_of
 from onward.recipes.spectrogram.settings import SpectrogramSettings
 from onward.recipes.tables import read_table
+from onward.recipes.tables.columns import fold
 from onward.recipes.tables.texts import texts_in
+from onward.record.progress import say
 
 _COLUMNS = ("recording", "seconds", "label")
 
@@ -23,13 +26,7 @@ def events_of(entries: Sequence[Entry], settings: SpectrogramSettings) -> list[l
     owners: dict[str, Entry] = {}
     found: list[list[Event]] = []
     for entry in entries:
-        parts = PurePosixPath(str(entry).casefold()).parts
-        endings = [PurePosixPath(*parts[start:]) for start in range(len(parts))]
-        names = [
-            name
-            for name in dict.fromkeys(str(n) for e in endings for n in (e, e.with_suffix("")))
-            if name in by_name
-        ]
+        names = [name for name in _names_of(entry) if name in by_name]
         for name in names:
             if (other := owners.setdefault(name, entry)) is not entry:
                 raise OnwardError(
@@ -37,6 +34,19 @@ def events_of(entries: Sequence[Entry], settings: SpectrogramSettings) -> list[l
                 )
         found.append(sorted(event for name in names for event in by_name[name]))
     return found
+
+
+def mention_strays(entries: Sequence[Entry], settings: SpectrogramSettings) -> None:
+    names = {name for entry in entries for name in _names_of(entry)}
+    if strays := [name for name in _read(Path(settings.events or ""), settings) if name not in names]:
+        say(f"Warning: {len(strays):,} recordings in task.events, such as {strays[0]!r}, are in no split.")
+
+
+def _names_of(entry: Entry) -> list[str]:
+    """With or without its folders and its suffix."""
+    parts = PurePosixPath(fold(str(entry))).parts
+    endings = [PurePosixPath(*parts[start:]) for start in range(len(parts))]
+    return list(dict.fromkeys(str(name) for ending in endings for name in (ending, ending.with_suffix(""))))
 
 
 def _read(path: Path, settings: SpectrogramSettings) -> dict[str, list[Event]]:
@@ -52,5 +62,7 @@ def _read(path: Path, settings: SpectrogramSettings) -> dict[str, list[Event]]:
                 f"{table.where(row)} needs a recording, a label, and the seconds from its start as a number "
                 "with a point for decimals."
             )
-        by_name[name.strip().casefold().replace("\\", "/")].append(Event(seconds, label.strip()))
+        by_name[fold(name).replace("\\", "/")].append(
+            Event(seconds, unicodedata.normalize("NFKC", label).strip())
+        )
     return by_name

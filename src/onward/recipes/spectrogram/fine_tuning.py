@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -13,6 +14,7 @@ from onward.recipes.scores import ranking_scores, single_label_scores
 from onward.recipes.spectrogram.mode import Batch, Examples, Mode
 from onward.recipes.spectrogram.model import Classifier
 from onward.recipes.spectrogram.windows import Windows
+from onward.record.progress import say
 from onward.training.task import Loss
 
 _BACKBONE_PACE = 0.1
@@ -51,6 +53,10 @@ class FineTuning(Mode):
         windows = found.only(found.classes(class_of) >= 0)
         windows = self._at_most_train_size(windows) if split == "train" else windows
         classes = windows.classes(class_of)
+        counts = zip(
+            self._facts.classes, np.bincount(classes, minlength=len(self._facts.classes)), strict=True
+        )
+        say(f"{split} windows: {', '.join(f'{name} {count:,}' for name, count in counts)}")
 
         def labelled(index: int, spectrogram: Tensor) -> dict[str, Any]:
             recording = windows.recordings.traces[windows.table[index, 0]].recording
@@ -100,9 +106,9 @@ class FineTuning(Mode):
     def _class_names(self, training: Windows) -> list[str]:
         present = {label.casefold(): label for label in training.present_labels}
         if not (given := self._settings.classes):
-            if "" in present or len(present) < 2:
+            if len(present) < 2:
                 raise OnwardError(
-                    "Fine-tuning needs two labels or more, and one for each recording. Put each class in a "
+                    "Fine-tuning needs two labels or more. Put each class in a "
                     "subfolder of task.train, or set task.annotations=true or task.events."
                 )
             return sorted(present.values(), key=natural_order)

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ Samples = NDArray[np.float64]
 
 _IN_MICROVOLTS = {"v": 1e6, "mv": 1e3, "nv": 1e-3}
 _LONGEST_LINE = 1000
+# No header: a missing sample, which would shift all later ones if it were passed over, or a bad number.
+_SAMPLE_LIKE = re.compile(r"|n/?a|null|none|\?|#.*[!?a]|[-+.(<>~$]*\d.*|-+", re.IGNORECASE)
 
 
 class Channel(NamedTuple):
@@ -82,7 +85,8 @@ def _damage_explained(entry: Entry) -> Iterator[None]:
             yield
     except (ValueError, IndexError, ArithmeticError, UserWarning, NameError) as error:
         raise OnwardError(
-            f"{entry} is not a whole EDF file ({str(error)[:200]}). Export or download it again."
+            f"{entry} is not a whole EDF file ({str(error)[:200]}). Export it again, or "
+            "leave a channel that is at fault out of task.channels."
         ) from None
 
 
@@ -116,11 +120,13 @@ def _text_samples(entry: Entry, encoding: str) -> Samples:
     def numbers(text: io.TextIOWrapper) -> Iterator[float]:
         has_begun = False
         for number, line in enumerate(iter(partial(text.readline, _LONGEST_LINE), ""), start=1):
-            cell = line.strip('\ufeff" \t\r\n')
+            if not (written := line.strip("\ufeff \t\r\n")):
+                continue
+            cell = written.strip('"').replace("\u2212", "-")
             try:
                 value = float(cell)
             except ValueError:
-                if not cell or not (has_begun or cell[0] in "+-.0123456789" or len(line) == _LONGEST_LINE):
+                if not (has_begun or _SAMPLE_LIKE.fullmatch(cell) or len(line) == _LONGEST_LINE):
                     continue
                 value = math.nan
             if not math.isfinite(value):

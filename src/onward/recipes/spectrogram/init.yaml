@@ -41,6 +41,7 @@ task:
   events: null              # or a table with the columns recording, seconds and label
   classes: null             # finetune: join labels, and leave out the rest: {rest: [T0], move: [T1, T2]}
   per_class: false          # finetune: also each class's ROC-AUC
+  at_events: false          # onward predict centres its windows on the events too, and does not slide
   embeddings: false         # finetune: onward predict also writes each window's embedding
   encoding: utf-8
   header: null              # these three are worked out from the events table when null

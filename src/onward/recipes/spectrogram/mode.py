@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from onward.errors import OnwardError
-from onward.recipes.cache import fingerprint
+from onward.recipes.cache import fingerprint, hash_json
 from onward.recipes.folders import Entry
-from onward.recipes.spectrogram.events import events_of
+from onward.recipes.spectrogram.events import events_of, mention_strays
 from onward.recipes.spectrogram.recordings import Recordings, find_recordings, own_rate, split_recordings
 from onward.recipes.spectrogram.settings import Design, Facts, SpectrogramSettings
 from onward.recipes.spectrogram.transforms import Transform
@@ -24,6 +24,7 @@ from onward.training.task import Task
 Batch = Mapping[str, Any]
 _WINDOWS_TO_MEASURE = 1000
 _HASH_DIGITS = 16
+_SPLITS = ("train", "valid", "test")
 
 
 class Examples:
@@ -32,12 +33,12 @@ class Examples:
     ) -> None:
         """`finish` makes an example of a window's number and its spectrogram."""
         self.windows, self._transform, self._finish = windows, Transform(facts, windows.length), finish
-        # Not the measured means, whose last digits may differ on another processor.
         known_by = [
             windows.recordings.fingerprint,
             facts.design.model_dump_json(),
             *facts.classes,
-            *windows.labels,
+            *(windows.labels if facts.classes else ()),
+            facts.inherited,
         ]
         self.fingerprint = fingerprint({"known_by": np.array(known_by), "windows": windows.table})
 
@@ -55,8 +56,7 @@ class Mode(Task):
 
     def inputs(self, path: Path) -> Examples:
         entries, rate = find_recordings([path], self._settings), self._design.rate
-        events = events_of(entries, self._settings)
-        windows = self._cut(entries, events if events and any(events) else None)
+        windows = self._cut(entries, events_of(entries, self._settings) if self._settings.at_events else None)
 
         def placed(index: int, spectrogram: Tensor) -> dict[str, Any]:
             trace, start, _ = windows.table[index]
@@ -121,6 +121,10 @@ class Mode(Task):
 
     @cached_property
     def _training(self) -> Windows:
+        if (settings := self._settings).events:
+            mention_strays(
+                find_recordings([p for split in _SPLITS for p in settings._files(split)], settings), settings
+            )
         return self._cut(self._splits["train"], events_of(self._splits["train"], self._settings))
 
     @cached_property
@@ -147,9 +151,10 @@ class Mode(Task):
     @cached_property
     def _facts(self) -> Facts:
         training, source = self._training, self._source
-        facts = (source or Facts(design=self._design)).model_copy(
+        facts = (source or Facts.model_construct(design=self._design)).model_copy(
             update={"classes": self._class_names(training)}
         )
+        facts.inherited = hash_json([source.means, source.stds]) if source else ""
         facts.learnt_from = sorted(
             {*facts.learnt_from, *(d[:_HASH_DIGITS] for d in training.recordings.digests)}
         )

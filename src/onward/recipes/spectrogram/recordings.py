@@ -76,8 +76,11 @@ def split_recordings(entries: list[Entry], settings: SpectrogramSettings) -> dic
         split: getattr(settings, f"{split}_size") for split in ("test", "valid") if not settings._files(split)
     }
     least = 1 + sum(map(bool, sizes.values()))
-    groups = list(by_folder.values()) if min(map(len, by_folder.values()), default=0) >= least else [entries]
-    splits: dict[str, list[Entry]] = defaultdict(list)
+    groups = [group for group in by_folder.values() if len(group) >= least]
+    small = [entry for group in by_folder.values() if len(group) < least for entry in group]
+    can_split_small = len(small) >= least or not groups
+    groups += [small] * can_split_small
+    splits: dict[str, list[Entry]] = defaultdict(list, train=[] if can_split_small else small)
     for group in groups:
         end = len(group)
         for split, size in sizes.items():

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from onward.errors import OnwardError
 from onward.recipes.settings import FREE, Count, Finite, NotNegative, Rate, refuse_unused
@@ -68,6 +68,14 @@ class Facts(BaseModel):
     classes: list[str] = []
     learnt_from: list[str] = []
     """A hash of each training recording, to tell when one is scored later."""
+    inherited: str = ""
+    """A hash of the means, if they were read. Measured ones may differ in their last digits elsewhere."""
+
+    @model_validator(mode="after")
+    def _fits_its_design(self) -> Self:
+        if {len(self.means), len(self.stds)} != {self.design.bins if self.design.zscore == "training" else 0}:
+            raise ValueError("There should be a mean and a deviation for each frequency.")
+        return self
 
 
 @dataclass
@@ -111,6 +119,7 @@ class SpectrogramSettings(TableSettings):
     events: Path | None = None
     classes: dict[str, Annotated[list[str], Listed]] | None = None
     per_class: bool = False
+    at_events: bool = field(default=False, metadata=FREE)
     embeddings: bool = field(default=False, metadata=FREE)
 
     def __post_init__(self) -> None:
@@ -118,6 +127,12 @@ class SpectrogramSettings(TableSettings):
             refuse_unused(self, ["classes", "per_class"], "task.mode is pretrain")
         else:
             refuse_unused(self, ["mask_rate", "content_weight"], "task.mode is finetune")
+        if self.transform == "superlet":
+            refuse_unused(self, ["segment"], "task.transform is superlet")
+        elif not self.pretrained:
+            refuse_unused(self, ["orders", "max_frequency"], "task.transform is stft")
+        if not (self.events or self.annotations):
+            refuse_unused(self, ["at_events"], "neither task.events nor task.annotations is set")
         if self.events:
             refuse_unused(self, ["annotations"], "task.events lists the events")
         if not self._files("train"):

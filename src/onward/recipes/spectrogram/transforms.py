@@ -41,7 +41,11 @@ class Transform:
         return (magnitudes + (magnitudes.mean() * 1e-4).clamp(min=_QUIETEST)).log()
 
     def _magnitudes(self, samples: Tensor) -> Tensor:
-        return stft(samples, self._design) if self._design.transform == "stft" else self._superlets(samples)
+        samples = samples - samples.mean()  # an offset would make a step at each padded end
+        with torch.autocast("cpu", enabled=False):
+            return (
+                stft(samples, self._design) if self._design.transform == "stft" else self._superlets(samples)
+            )
 
     def _trimmed(self, frames: Tensor) -> Tensor:
         return frames[self._design.trimmed : len(frames) - self._design.trimmed]

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from onward.record.progress import say
 
 
 class Windows:
-    """Each is read from the mapped samples by itself. Without events, its label is its subfolder's name."""
+    """Each is read from the mapped samples by itself. Without events, its label is its folder's name."""
 
     def __init__(
         self,
@@ -34,7 +35,8 @@ class Windows:
             if events is None:
                 starts = np.arange(0, len(samples) - self.length + 1, stride)
                 labels = np.full(
-                    len(starts), ids.setdefault(recordings.entries[recording].name.parent.name, len(ids))
+                    len(starts),
+                    ids.setdefault(Path(str(recordings.entries[recording])).absolute().parent.name, len(ids)),
                 )
                 misfits += not len(starts)
             else:
