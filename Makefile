@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The release that the tests' pinned figures were taken with. Any from 2.11 on will run Onward.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv/demo-ready
 	$(BIN)/onward drill digits steps=300 threads=1 --kills 2
@@ -18,6 +18,10 @@ lint: .venv/dev-ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# Needs the data of examples/README.md under ONWARD_DATA. ONLY names some of benchmarks/speed.
+bench: .venv/bench-ready
+	$(BIN)/python benchmarks/speed $(ONLY)
+
 .venv/demo-ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
@@ -26,4 +30,8 @@ lint: .venv/dev-ready
 
 .venv/dev-ready: .venv/demo-ready
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/bench-ready: .venv/demo-ready
+	$(BIN)/pip install --quiet --editable '.[bench]'
 	touch $@

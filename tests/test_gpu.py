@@ -6,10 +6,14 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from recipes.tiny_gpt import make_tiny_gpt, write_table, write_text
+from recipes.translating import arguments, write_pairs
 from runs import assert_same_run, events, manifest, saved, starts, tensors
+from tiny_encoder import make_tiny_encoder
 
 GPUS = torch.cuda.device_count()
 VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS))))
@@ -137,3 +141,43 @@ def test_fsdp_resumes_exactly():
     train("run", "parallel=fsdp", processes=2)
 
     assert tensors("run") == tensors("whole")
+
+
+FLOWS = "glow task.train=[images.npy,images.npy] task.levels=2 task.depth=2 task.width=8 batch_size=8"
+RECIPES = {
+    "classify": "classify task.train=rows.csv task.valid=rows.csv task.text=a task.model=encoder",
+    "gpt": "gpt task.train=text.txt task.width=32 task.layers=1 task.context=16 task.sample_length=8",
+    "gpt-choice": "gpt task.mode=choice task.train=rows.csv task.text=a task.choices=[b,c] task.model=causal",
+    "ehr": "ehr task.train=events.csv task.layers=1",
+    "transformer": arguments(adversary={"warmup_epochs": 0, "neighbours": 3}),
+    "lstm": arguments(architecture="lstm", adversary={"warmup_epochs": 0}),
+    "hybrid": arguments(architecture="hybrid", characters="cnn"),
+    "glow": f"{FLOWS} task.mode=paired task.latent_loss=l1",
+    "dual-glow": f"{FLOWS} task.mode=conditional task.mixing=lu",
+    "spectrogram": "spectrogram task.train=signal.npy task.valid=signal.npy task.test_size=0 task.rate=1000 "
+    "task.window=1.5 task.layers=1 task.width=48 task.feed_forward=48",
+}
+
+
+def recipe(name):
+    """The arguments of a tiny run, with its files written."""
+    chance = np.random.default_rng(0)
+    np.save("images.npy", chance.integers(256, size=(40, 8, 8), dtype=np.uint8))
+    np.save("signal.npy", chance.normal(size=(4, 2000)))
+    write_pairs(count=200), write_pairs("valid", 4), write_text(), write_table()
+    rows = (
+        f"{patient},2020-01-{day + 10},C{chance.integers(9)}\n" for patient in range(80) for day in range(5)
+    )
+    Path("events.csv").write_text("patient,date,code\n" + "".join(rows))
+    make_tiny_gpt("causal"), make_tiny_encoder(Path("encoder"))
+    given = RECIPES[name]
+    return given.split() if isinstance(given, str) else given
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipe_passes_the_drill_in_bf16(name):
+    given = [*recipe(name), "steps=8", "precision=bf16", "threads=1", "device=cuda", "--kills", "1"]
+
+    done = subprocess.run([sys.executable, "-m", "onward", "drill", *given], capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stdout + done.stderr

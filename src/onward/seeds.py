@@ -19,7 +19,10 @@ from onward.errors import OnwardError
 # pairs with the same noise. Its Mersenne Twister is therefore filled whole. The state's layout, in
 # 64-bit words: the seed, two words of counters, the twister's 624 words, then cached normals.
 _TWISTER_WORDS = 624
+_TWISTER_BYTES = 4 * (_TWISTER_WORDS + 1)
 _BLANK_STATE = torch.Generator().manual_seed(0).get_state().numpy().view(np.uint64)
+_GLOBAL_STATE = _BLANK_STATE.copy()
+_GLOBAL_STATE_BYTES = torch.from_numpy(_GLOBAL_STATE.view(np.uint8))
 
 
 class Moment(NamedTuple):
@@ -53,8 +56,9 @@ def generator(*key: int | str) -> torch.Generator:
         parts = tuple(str(part) if isinstance(part, str) else operator.index(part) for part in key)
     except TypeError:
         raise OnwardError(f"A generator's key must be whole numbers and text, not {key!r}.") from None
-    keyed = torch.Generator()
-    keyed.set_state(_twister_state((_seed, "user", *parts)))
+    keyed, state = torch.Generator(), _BLANK_STATE.copy()
+    _fill(state, entropy((_seed, "user", *parts), _TWISTER_BYTES))
+    keyed.set_state(torch.from_numpy(state.view(np.uint8)))
     return keyed
 
 
@@ -86,14 +90,16 @@ def seed_globals(run_seed: int, purpose: str, *numbers: int) -> None:
     """Give every global generator a stream of its own for this piece of work."""
     global _seed
     _seed = run_seed
-    key: tuple[int | str, ...] = (purpose, *numbers)
-    torch.default_generator.set_state(_twister_state((run_seed, "torch", *key)))
-    np.random.seed(np.frombuffer(entropy((run_seed, "numpy", *key), 16), "<u4"))
-    random.seed(int.from_bytes(entropy((run_seed, "random", *key), 16), "little"))
+    # What `entropy` gives for (run_seed, library, purpose, *numbers), spelt once: this runs in every step.
+    key = ascii((run_seed, "%b", purpose, *numbers)).encode()
+    _fill(_GLOBAL_STATE, hashlib.shake_128(key % b"torch").digest(_TWISTER_BYTES))
+    torch.default_generator.set_state(_GLOBAL_STATE_BYTES)
+    np.random.seed(np.frombuffer(hashlib.shake_128(key % b"numpy").digest(16), "<u4"))
+    random.seed(int.from_bytes(hashlib.shake_128(key % b"random").digest(16), "little"))
     if _ACCELERATOR is not None and torch.utils.data.get_worker_info() is None:
         # All devices, since a model may be on one that is not the current one.
         seed_all = getattr(_ACCELERATOR, "manual_seed_all", _ACCELERATOR.manual_seed)
-        seed_all(int.from_bytes(entropy((run_seed, "device", *key), 8), "little"))
+        seed_all(int.from_bytes(hashlib.shake_128(key % b"device").digest(8), "little"))
 
 
 @contextmanager
@@ -113,12 +119,10 @@ def leaving_no_trace() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _twister_state(key: tuple[int | str, ...]) -> torch.Tensor:
-    words = np.frombuffer(entropy(key, 4 * (_TWISTER_WORDS + 1)), "<u4")
-    state = _BLANK_STATE.copy()
+def _fill(state: Any, random_bytes: bytes) -> None:
+    words = np.frombuffer(random_bytes, "<u4")
     state[0] = words[0]
     state[3 : 3 + _TWISTER_WORDS] = words[1:]
-    return torch.from_numpy(state.view(np.uint8))
 
 
 # Asking what torch was built for starts no driver, so the process can still fork loader workers.

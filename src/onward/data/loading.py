@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from onward import seeds
@@ -54,6 +56,11 @@ class Loader:
         if self.workers:
             with map_in_workers(self._in_worker, requests, self.workers) as loaded:
                 yield from loaded
+        elif self._is_only_tensors(self.dataset):  # no code of the user's runs, so there is nothing to seed
+            for request in requests:
+                yield {
+                    index: self._fetch(self.dataset, examples) for index, examples in request.slices.items()
+                }
         else:
             yield from map(self._on_one_thread, requests)
 
@@ -78,13 +85,30 @@ class Loader:
             batches[index] = self._fetch(self.dataset, examples)
         return batches
 
+    def _is_only_tensors(self, dataset: Any) -> bool:
+        if type(dataset) is Subset:
+            return self._is_only_tensors(dataset.dataset)
+        is_array = (
+            type(dataset) in (np.ndarray, np.memmap)
+            and dataset.dtype.kind in "biuf"
+            and dataset.dtype.isnative
+        )
+        return self.collate is None and (is_array or type(dataset) in (TensorDataset, Tensor))
+
     def _fetch(self, dataset: Any, examples: list[int]) -> Any:
         if type(dataset) is Subset:
             return self._fetch(dataset.dataset, [dataset.indices[i] for i in examples])
-        if type(dataset) is TensorDataset and self.collate is None:
-            # The same batch as fetching and stacking row by row, many times faster.
-            places = torch.tensor(examples)
-            return [tensor[places].contiguous() for tensor in dataset.tensors]
+        if self._is_only_tensors(dataset):  # the same batch as from stacking row by row, many times faster
+            places = np.array(examples)
+            if isinstance(dataset, np.ndarray):
+                return torch.from_numpy(np.ascontiguousarray(dataset[places]))
+            if isinstance(dataset, Tensor):
+                return _rows(dataset, places)
+            return [_rows(tensor, places) for tensor in dataset.tensors]
         fetch_many = getattr(dataset, "__getitems__", None)
         rows = fetch_many(examples) if fetch_many else [dataset[i] for i in examples]
         return (self.collate or default_collate)(rows)
+
+
+def _rows(tensor: Tensor, places: Any) -> Tensor:
+    return tensor[torch.from_numpy(places)].contiguous()

@@ -60,7 +60,7 @@ class Boundary:
         with ExitStack() as held, explained(folder, "open"):
             self.tracked = Tracked(objects)
             held.callback(self.tracked.close)
-            camera = Camera(self.tracked, options.leave_out_frozen)
+            camera = Camera(self.tracked, options.leave_out_frozen, link.changed_only_by_updates)
             group.on_leader("the start", lambda: self._take_folder(held))
             identity = {"seed": options.seed, **link.identity}
             self.resume = Resume(group, folder, self.tracked, identity, options)

@@ -78,7 +78,9 @@ class Loops:
     def hand_out_step(self, count: Callable[[Any], Any] | None, data: Sliced) -> Step:
         boundary = self._boundary
         self._step = Step(boundary.group, self._seed, boundary.position.step, data, count, boundary.tracked)
-        self._seed_code("before slices", boundary.position.step)
+        seeds.set_now(seeds.Moment(boundary.position.step, boundary.position.epoch))
+        if not boundary.link.seeds_around_slices:
+            self._step._seed_before()
         return self._step
 
     def log(self, split: str, values: Mapping[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """What a `Run` is told besides its objects."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,10 @@ class TrainerLink:
     is_deterministic: bool = True
     is_sharded: bool = False
     scores_at_end: bool = False
+    seeds_around_slices: bool = False
+    """The trainer seeds what it runs before and after the slices, since mostly there is nothing."""
+    changed_only_by_updates: Collection[str] = ()
+    """Tracked objects that stand still until the trainer has called `Saver.await_copy`."""
 
 
 @dataclass

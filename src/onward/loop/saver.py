@@ -40,8 +40,9 @@ class Saver:
         self._journal = journal
         self._camera = camera
         self._keep = keep
-        self._done = threading.Event()
+        self._done, self._copied = threading.Event(), threading.Event()
         self._done.set()
+        self._copied.set()
         self._failure: Exception | None = None
         self.last = last
         """The manifest of the newest checkpoint. Up to date after `wait`, in process 0."""
@@ -58,6 +59,7 @@ class Saver:
         arguments = (describe(), snapshot, stall := time.monotonic() - began)
         self.stalled_seconds += stall
         self._done.clear()
+        self._copied.clear()
         threading.Thread(target=self._write, args=arguments, name="onward-writer", daemon=True).start()
 
     def amend_newest(self, names: Iterable[str], ended_for_good: bool) -> None:
@@ -70,6 +72,13 @@ class Saver:
             with explained(self._folder, "write to"):
                 self._require_lock()
                 writing.write_manifest(self._folder, self.last)
+
+    def await_copy(self) -> None:
+        """Before the objects that the writer copies for itself may change."""
+        if not self._copied.is_set():
+            began = time.monotonic()
+            self._copied.wait()
+            self.stalled_seconds += time.monotonic() - began
 
     def wait(self) -> None:
         self._done.wait()
@@ -95,6 +104,8 @@ class Saver:
             return writing.begin(self._folder, step)
 
         try:
+            snapshot.finish_copying()
+            self._copied.set()
             in_use = writers.on_leader("a save", partial(saving, begin))
             write_part = partial(writing.write_part, self._folder, step, writers.rank, snapshot, in_use)
             part = writers.on_each("a save", partial(saving, write_part))
@@ -108,6 +119,7 @@ class Saver:
                 writing.abandon(self._folder, step)
         finally:
             snapshot.objects.clear()  # a failure's traceback must not pin a second copy of the state
+            self._copied.set()
             self._done.set()
 
     def _commit(

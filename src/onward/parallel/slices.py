@@ -71,7 +71,14 @@ class Step:
         """By slice, for the trainer. After a pass, every process has those of all slices."""
 
     def __iter__(self) -> Iterator[Any]:
-        return self._pass("means")
+        yield from self._pass("means")
+        self._seed_after()
+
+    def _seed_before(self) -> None:
+        seeds.seed_globals(self._seed, "before slices", self._number)
+
+    def _seed_after(self) -> None:
+        seeds.seed_globals(self._seed, "after slices", self._number, self._passes - 1)
 
     def _of_all_slices(self, measure: Callable[[Any], Any]) -> list[Any]:
         own = [measure(self._batches[index]) for index in self._own]
@@ -80,10 +87,18 @@ class Step:
 
     def _pass(self, mode: Mode) -> Iterator[Any]:
         self._require_whole_passes()
+        is_alone = len(self._examples) == 1 and self._group.size == 1
+        if (
+            is_alone and mode == "shares"
+        ):  # the slice's gradient is the step's, and the task sees no run.state
+            self._slice = 0
+            seeds.seed_globals(self._seed, "step", self._number, self._passes, 0)
+            yield self._batches[0]
+            self._slice, self._passes = None, self._passes + 1
+            return
         marks = self._shared.marks()
         parameters, slices = self._shared.all_parameters(), len(self._examples)
         self._sum = None if mode == "sharded" else PassSum(self._group, parameters, slices, mode == "shares")
-        is_alone = slices == 1 and self._group.size == 1
         at_start = Buffers(() if is_alone else self._shared.modules.values())
         watched = (
             [] if is_alone or mode == "sharded" else [p for p in parameters if not nn.parameter.is_lazy(p)]
@@ -111,7 +126,6 @@ class Step:
         elif self._sum:
             self._sum.finish([])
         self._sum = None
-        seeds.seed_globals(self._seed, "after slices", self._number, self._passes)
         self._passes += 1
 
     def _own_slices(self, mode: Mode, at_start: Buffers) -> Any:

@@ -26,6 +26,13 @@ class Dropout(nn.Dropout):
         return input * is_kept.to(input.dtype) * (_STEPS / (_STEPS - dropped))
 
 
+def use_fast_dropout(model: nn.Module) -> None:
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) is nn.Dropout:
+                module.add_module(name, Dropout(child.p))
+
+
 def sinusoids(start: int, count: int, like: Tensor) -> Tensor:
     """The encodings of `count` positions, as wide as `like`: sines at even places, cosines at odd ones."""
     width, dtype = like.shape[-1], torch.promote_types(like.dtype, torch.float32)

@@ -77,7 +77,7 @@ def loggable(name: str, value: Any) -> Any:
     if type(value) in (float, int, str, Latest, IfFinite):
         return value
     if hasattr(value, "shape") and hasattr(value, "item"):
-        if any(size != 1 for size in value.shape):
+        if value.shape and any(size != 1 for size in value.shape):
             raise OnwardError(
                 f"The logged value `{name}` has shape {list(value.shape)}. Log its .mean(), or its .tolist()."
             )

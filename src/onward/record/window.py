@@ -2,6 +2,7 @@
 
 import math
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 
@@ -39,8 +40,8 @@ class Window:
 
     def totals(self) -> dict[str, list[Any]]:
         """For each name, [sum, steps], or [latest value, 0]. Values on a GPU are fetched only here."""
-        self.entries.sort(key=lambda entry: entry[:2])
-        for _, entries in groupby(self.entries, key=lambda entry: entry.step):
+        self.entries.sort(key=itemgetter(0, 1))
+        for _, entries in groupby(self.entries, key=itemgetter(0)):
             by_name: dict[str, list[Entry]] = {}
             for entry in entries:
                 by_name.setdefault(entry.name, []).append(entry)
@@ -57,6 +58,12 @@ class Window:
         return means
 
     def _add(self, name: str, logged: list[Entry]) -> None:
+        if len(logged) == 1 and type(only := logged[0].value) in (float, Latest):  # by far the commonest
+            total, steps = self._totals.get(name, (0, 0))
+            self._totals[name] = (
+                [only.value, 0] if type(only) is Latest else [total + only if steps else only, steps + 1]
+            )
+            return
         values = [fetched(entry.value) for entry in logged]
         if isinstance(logged[0].value, IfFinite) and not math.isfinite(values[0]):
             return

@@ -32,8 +32,16 @@ class Snapshot:
     own: Collection[Key] = ()
     """What differs from process 0's."""
     trained: list[Tensor] = field(default_factory=list)
+    put_off: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Buffers that are still to be filled, each with its live tensor."""
     await_copies: Callable[[], None] = lambda: None
     """Call before the tensors are read."""
+
+    def finish_copying(self) -> None:
+        """With NumPy, because torch would start a second team of threads to compete with training."""
+        while self.put_off:
+            buffer, tensor = self.put_off.pop()
+            np.copyto(*(np.frombuffer(raw_bytes(each), np.uint8) for each in (buffer, tensor)))
 
     def is_finite(self) -> bool:
         return all(map(is_finite, self.trained))
@@ -42,8 +50,9 @@ class Snapshot:
 class Camera:
     """Takes snapshots into the same host buffers each time. Only the newest one is valid."""
 
-    def __init__(self, tracked: Tracked, leave_out_frozen: bool) -> None:
-        self._tracked = tracked
+    def __init__(self, tracked: Tracked, leave_out_frozen: bool, still: Collection[str] = ()) -> None:
+        """The objects named in `still` are copied only by a snapshot's `finish_copying`."""
+        self._tracked, self._still = tracked, still
         self._buffers: dict[tuple[str, str], Tensor] = {}
         # What is frozen from the start is what the user's code will build again.
         self._rebuilt = {
@@ -85,16 +94,22 @@ class Camera:
         trainable |= {
             address(b) for norm in norms for b in norm.buffers() if not torch.nn.parameter.is_lazy(b)
         }
-        from_gpu = []
+        from_gpu, later = [], []
         for (owner, name), tensor in live.items():
             if (owner, name) not in self._buffers:
                 self._buffers[owner, name] = torch.empty(
                     tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
                 )
             buffer = snapshot.objects[owner].tensors[name] = self._buffers[owner, name]
-            from_gpu.append((buffer, tensor)) if tensor.is_cuda else buffer.copy_(tensor)
+            if tensor.is_cuda:
+                from_gpu.append((buffer, tensor))
+            elif owner in self._still and tensor.is_cpu and tensor.data_ptr() not in trainable:
+                later.append((buffer, tensor))
+            else:
+                buffer.copy_(tensor)
             if tensor.data_ptr() in trainable:
                 snapshot.trained.append(buffer)
+        snapshot.put_off = later
         if from_gpu:
             snapshot.await_copies = _start_copies(from_gpu)
 

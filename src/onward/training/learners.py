@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from onward.data.plan import Position
 from onward.errors import OnwardError, suggestion
@@ -48,6 +49,12 @@ class Learner:
         )
         plateaus = state.get(_PLATEAUS, {}).get(self.name, {}).get("drops", 0)
         return peak * self._schedule.factor(position.step, plateaus, position.examples)
+
+    def clear_gradients(self) -> None:
+        if type(self.optimizer).zero_grad is not Optimizer.zero_grad:
+            return self.optimizer.zero_grad()
+        for parameter in self.parameters:  # what that does, without its bookkeeping
+            parameter.grad = None
 
     def drop_state_that_lacks_something(self) -> bool:
         """As after amsgrad has been turned on."""

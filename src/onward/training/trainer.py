@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Collection
+from contextlib import nullcontext
 from typing import Any
 
 from onward import seeds
@@ -20,6 +21,7 @@ from onward.training.assembly import Assembly
 from onward.training.conclusion import Result, conclude, whole_best
 from onward.training.config import nested
 from onward.training.job import Job, job_from_name, job_from_task
+from onward.training.memory import keeping_freed_memory
 from onward.training.sampling import Sampling
 from onward.training.task import Task
 from onward.training.timing import Timing
@@ -63,8 +65,9 @@ class Trainer:
         with self._open_run(accept_changes, began) as self.run:
             run, total = self.run, self._take_up()
             self._timing = Timing(self._seen())
+            memory = keeping_freed_memory() if parts.objective.device.type == "cpu" else nullcontext()
             try:
-                with Progress(run.step, total) as self._progress:
+                with Progress(run.step, total) as self._progress, memory:
                     for step in run.steps(
                         parts.training_data,
                         settings.batch_size,
@@ -194,6 +197,9 @@ class Trainer:
             is_deterministic=settings.deterministic,
             is_sharded=parts.objective.is_sharded,
             scores_at_end="test" in parts.data,
+            seeds_around_slices=True,
+            # Not the weights: a forward pass may write to them, as Embedding(max_norm=...) does.
+            changed_only_by_updates=[EMA, *(learner.tracked_as for learner in parts.learners)],
         )
         tracked: dict[str, Any] = {learner.tracked_as: learner.optimizer for learner in parts.learners}
         return Run(

@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from onward.run import Run
 from onward.training.learners import Learner
 from onward.training.nonfinite import LateWatch, not_finite
 from onward.training.objective import Objective, with_total
+from onward.training.optimizers import BY_NAME
 from onward.training.settings import Settings
 
 
@@ -49,6 +52,7 @@ class Update:
         self.scaler = torch.GradScaler(objective.device.type) if settings.precision == "fp16" else None
         if self.scaler:  # it sets itself up on first use, which a process with no slice never gets to
             self.scaler.scale(torch.zeros((), device=objective.device))
+        self._may_draw = any(type(learner.optimizer) not in BY_NAME.values() for learner in learners)
         are_fused = all(learner.optimizer.defaults.get("fused") for learner in learners)
         must_look_at_once = self._skips or needs_loss or objective.is_sharded or not are_fused
         self._watch = None
@@ -59,10 +63,13 @@ class Update:
         # A forward pass that is not finite also poisons batch norm's statistics.
         buffers = Buffers([self._objective.model]) if self._skips else None
         own_losses, counts = self._backward(run, step)
+        if self._may_draw:
+            step._seed_after()
+        run._boundary.saver.await_copy()
         norms = {learner: norm for learner in self._learners if (norm := self._norm(learner)) is not None}
         examples = [example for part in step._examples for example in part]
         loss = sum(step._notes[index][0] for index in sorted(step._notes))
-        norm = sum(norms.values(), torch.zeros(()))
+        norm = reduce(add, norms.values()) if norms else torch.zeros(())
 
         if self._watch:
             self._watch.note(run.step, examples, own_losses, norm)
@@ -82,7 +89,7 @@ class Update:
         if self.scaler and norms:  # it raises on a step with nothing to learn from
             self.scaler.update()
         for learner in norms:
-            learner.optimizer.zero_grad()
+            learner.clear_gradients()
         return Outcome(examples, max(counts.values(), default=0), loss, has_moved)
 
     def require_finite_so_far(self) -> None:
@@ -101,7 +108,11 @@ class Update:
             return None
         if self.scaler:
             self.scaler.unscale_(learner.optimizer)
-        norm: Any = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        norm: Any
+        if self._objective.is_sharded or len({(g.dtype, g.device) for g in gradients}) > 1:
+            norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        else:  # the same, without the sorting by type
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         return norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # type: ignore[no-any-return]
 
     def _step(self, learner: Learner, rate: float, norm: Tensor) -> None:
@@ -117,8 +128,10 @@ class Update:
         """Each slice adds its share of the whole step's mean, so the slices need no weighing after."""
         objective = self._objective
         counts: Counter[str] = Counter()
-        for own in step._of_all_slices(objective.counts) if objective.has_counts else ():
-            counts.update(own)
+        if objective.has_counts:
+            step._seed_before()
+            for own in step._of_all_slices(objective.counts):
+                counts.update(own)
         examples, losses = sum(map(len, step._examples)), []
         for batch in step._pass("sharded" if objective.is_sharded else "shares"):
             (_, index), weight = step._place()
@@ -147,7 +160,7 @@ class Update:
                 step._notes[index] = (value := values["loss"].item(), named)
                 if math.isfinite(value):
                     run.log("train", **(extras | {name: t.item() / share for name, t in values.items()}))
-        if unused := {*(+counts)}.difference(*(named for _, named in step._notes.values())):
+        if counts and (unused := {*(+counts)}.difference(*(named for _, named in step._notes.values()))):
             task = type(objective.task).__name__
             raise OnwardError(
                 f"{task}.counts() counts {min(unused)!r}, but {task}.loss() gives no term of that name. "

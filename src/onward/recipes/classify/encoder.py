@@ -15,6 +15,7 @@ from onward.recipes.cache import Arrays, cached_arrays
 from onward.recipes.classify.first_token import skip_unread_tokens
 from onward.recipes.extras import needed
 from onward.recipes.labels import Classes
+from onward.recipes.layers import use_fast_dropout
 from onward.recipes.pretrained import config_fingerprint, load_pretrained, load_tokenizer, quiet
 
 _TEXTS_AT_ONCE = 4096
@@ -70,6 +71,7 @@ class Encoder:
         if not is_trained:
             _restart(output, bias, std=getattr(self._config, "initializer_range", 0.02))
         skip_unread_tokens(model)
+        use_fast_dropout(model)
         return cast(nn.Module, model.train())
 
     def network(self) -> nn.Module:

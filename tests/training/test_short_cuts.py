@@ -1,0 +1,93 @@
+"""What the trainer does for speed alone must change no byte."""
+
+import os
+import platform
+import resource
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from onward import train
+from onward.data.loading import Loader, Request
+from onward.seeds import Moment
+from onward.store.snapshot import Snapshot
+from onward.training.memory import keeping_freed_memory
+from processes import call
+from recipes.drilling import assert_passes_the_drill
+from runs import tensors
+
+NOISY = """
+import torch
+
+class Noisy(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad += torch.randn_like(parameter)
+        super().step()
+"""
+
+
+def test_an_update_waits_for_a_writer_that_is_slow_to_copy_the_moments(monkeypatch):
+    settings = {"steps": 6, "threads": 1, "ema": 0.9, "checkpoint": {"every": 2, "keep": 9}}
+    train("digits", dir="quick", **settings)
+    finish, put_off = Snapshot.finish_copying, []
+
+    def dawdle(snapshot):
+        put_off.append(len(snapshot.put_off))
+        time.sleep(0.3)
+        finish(snapshot)
+
+    monkeypatch.setattr(Snapshot, "finish_copying", dawdle)
+    train("digits", dir="slow", **settings)
+
+    assert min(put_off) > 0
+    assert [tensors("slow", step) for step in (2, 4)] == [tensors("quick", step) for step in (2, 4)]
+
+
+def test_an_optimizer_that_draws_noise_is_exact_on_any_number_of_processes(tmp_path):
+    (tmp_path / "noisy.py").write_text(NOISY)
+
+    assert_passes_the_drill((2, 1), "digits", "steps=6", "optimizer.name=noisy:Noisy")
+
+
+ARRAY = np.arange(24.0).reshape(6, 2, 2)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        ARRAY,
+        ARRAY.T.T[:, 0, 0].astype(np.int16),
+        np.asfortranarray(ARRAY),
+        torch.tensor(ARRAY).mT,
+        Subset(TensorDataset(torch.tensor(ARRAY), torch.arange(6)), [5, 4, 3, 2]),
+    ],
+    ids=["array", "numbers", "columns", "tensor", "subset"],
+)
+def test_a_batch_fetched_at_once_equals_one_stacked_row_by_row(data):
+    (slices,) = Loader(data, None, 0, 0).load([Request("load", 0, Moment(0, 0), {0: [3, 0, 3]})])
+
+    expected = default_collate([data[row] for row in (3, 0, 3)])
+    torch.testing.assert_close(slices[0], expected, rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_freed_memory_is_reused_and_given_back_at_the_end():
+    def faults_of_a_large_tensor():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        torch.ones(2**24)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    def inside_and_after():
+        for name in [name for name in os.environ if name.startswith(("MALLOC_", "GLIBC_"))]:
+            del os.environ[name]
+        with keeping_freed_memory():
+            inside = min(faults_of_a_large_tensor() for _ in range(20))
+        return inside, faults_of_a_large_tensor()
+
+    inside, after = call(inside_and_after).ok().value
+
+    assert inside < 10 < after
