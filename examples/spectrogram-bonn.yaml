@@ -6,7 +6,7 @@ task:
   train: ${oc.env:ONWARD_DATA,data}/eeg/bonn.zip
   test_size: 0.2
   rate: 173.61
-  window: 6
+  window: 4
   stride: 0.5
   pool: null                # the label holds for the whole window, and not only for its middle
   per_class: true

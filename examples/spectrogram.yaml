@@ -5,17 +5,18 @@ task:
   train: ${oc.env:ONWARD_DATA,data}/eeg/bonn.zip
   test_size: 0.2
   rate: 173.61
-  window: 6
+  window: 4
   stride: 0.5
   segment: 64
-  hop: 32
+  hop: 16
   bins: 24
-  trim: 1
+  trim: 2
   zscore: training          # which keeps the amplitudes that tell these recordings apart
   layers: 2
   width: 64
   heads: 4
   feed_forward: 128
+  dropout: 0
   mask_rate: 0.08
 
 dir: runs/eeg
