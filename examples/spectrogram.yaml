@@ -18,11 +18,13 @@ task:
   feed_forward: 128
   dropout: 0
   mask_rate: 0.08
+  content_weight: 0.5       # the paper's 2 suits z-scores by window, and here pulls every guess outwards
 
 dir: runs/eeg
-steps: 1500
+steps: 2000
 batch_size: 64
 optimizer: {lr: 1e-2}
+schedule: {name: cosine}
 eval: {every: 500, batch_size: 256}
 samples: {every: 500}
 log: {every: 100}

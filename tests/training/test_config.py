@@ -112,3 +112,9 @@ def test_another_optimizer_does_not_inherit_the_arguments_that_a_task_chose_for_
 
     assert [job.settings.optimizer.betas is None for job in jobs] == [False, False, True]
     assert {job.settings.optimizer.clip for job in jobs} == {1}
+
+
+def test_nor_does_another_schedule():
+    schedule = job_from_command("spectrogram", ["task.train=a", "schedule.name=cosine"]).settings.schedule
+
+    assert (schedule.every, schedule.warmup) == (None, 0.025)

@@ -22,7 +22,11 @@ _LISTS = {"phases", "init", "models"}
 _DEFAULTS = {"batch_size": 32}
 # The user's value for either of a pair also clears a default for the other.
 _ALTERNATIVES = ({"epochs", "steps"}, {"batch_size", "max_tokens"})
-_OF_ONE_OPTIMIZER = ("betas", "eps", "momentum", "options")
+# A section's default name, and the task's defaults that still hold when the user names another kind.
+_OF_ANY_KIND = {
+    "optimizer": ("adamw", ("lr", "weight_decay", "clip", "groups")),
+    "schedule": ("constant", ("warmup", "floor")),
+}
 
 
 @dataclass
@@ -100,8 +104,11 @@ def _settings(
     task: type[Task], own: Mapping[str, Any], given: Mapping[str, Any], task_keys: list[str]
 ) -> Settings:
     defaults = merged({"dir": f"runs/{task.__name__.lower()}", **_DEFAULTS}, own)
-    if _is_another_optimizer(given.get("optimizer"), suited := defaults.get("optimizer", {})):
-        defaults["optimizer"] = {key: value for key, value in suited.items() if key not in _OF_ONE_OPTIMIZER}
+    for section, (usual, general) in _OF_ANY_KIND.items():
+        suited, chosen = defaults.get(section, {}), given.get(section)
+        usual = suited.get("name", usual)
+        if isinstance(chosen, Mapping) and str(chosen.get("name", usual)).lower() != usual:
+            defaults[section] = {key: value for key, value in suited.items() if key in general}
     for pair in _ALTERNATIVES:
         if any(given.get(key) is not None for key in pair):
             defaults = {key: value for key, value in defaults.items() if key not in pair}
@@ -121,8 +128,3 @@ def _settings(
     if settings.epochs is None and settings.steps is None:
         raise OnwardError("The run has no length. Set epochs or steps.")
     return settings
-
-
-def _is_another_optimizer(given: Any, suited: Mapping[str, Any]) -> bool:
-    usual = suited.get("name", "adamw")
-    return isinstance(given, Mapping) and str(given.get("name", usual)).lower() != usual
