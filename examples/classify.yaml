@@ -14,7 +14,7 @@ task:
 dir: runs/emotions
 epochs: 2
 batch_size: 32
-precision: fp32             # bf16 is faster where the processor has instructions for it, and far slower elsewhere
+precision: auto             # bf16 where the processor has instructions for it, and else fp32
 optimizer: {lr: 1e-4, weight_decay: 0.01, clip: 1.0}
 schedule: {name: linear, warmup: 0.06}
 eval: {every: 1epoch, best: f1_macro}

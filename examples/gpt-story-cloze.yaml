@@ -19,7 +19,7 @@ epochs: 3
 epoch_size: 1472            # 46 whole batches of the 1,497 stories
 batch_size: 32
 slices: 4                   # 8 stories at a time, as on the paper's four GPUs
-precision: fp32             # bf16 is faster where the processor has instructions for it, and far slower elsewhere
+precision: auto             # bf16 where the processor has instructions for it, and else fp32
 optimizer:
   lr: 6.25e-5
   weight_decay: 0.01

@@ -22,7 +22,7 @@ task:
 dir: runs/multi30k
 epochs: 8
 max_tokens: 1500
-precision: fp32             # bf16 is faster where the processor has instructions for it, and far slower elsewhere
+precision: auto             # bf16 where the processor has instructions for it, and else fp32
 optimizer: {lr: 3e-3}
 schedule: {name: linear, warmup: 300}
 eval: {every: 1epoch, best: bleu}

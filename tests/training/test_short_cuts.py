@@ -14,6 +14,7 @@ from onward import train
 from onward.data.loading import Loader, Request
 from onward.seeds import Moment
 from onward.store.snapshot import Snapshot
+from onward.training import assembly
 from onward.training.memory import keeping_freed_memory
 from processes import call
 from recipes.drilling import assert_passes_the_drill
@@ -91,3 +92,12 @@ def test_freed_memory_is_reused_and_given_back_at_the_end():
     inside, after = call(inside_and_after).ok().value
 
     assert inside < 10 < after
+
+
+def test_an_automatic_precision_is_chosen_at_the_first_start_and_then_kept(monkeypatch):
+    train("digits", dir="whole", steps=4, threads=1, precision="bf16")
+    for steps, fastest in ((2, "bf16"), (4, "fp32")):
+        monkeypatch.setattr(assembly, "fastest_precision", lambda _, fastest=fastest: fastest)
+        train("digits", dir="run", steps=steps, threads=1, precision="auto")
+
+    assert tensors("run") == tensors("whole")

@@ -23,7 +23,7 @@ from onward.store.layout import ASSETS, CONFIG
 from onward.training.averaging import MovingAverage
 from onward.training.blocks import compile_model, recompute_activations, shard
 from onward.training.config import to_yaml
-from onward.training.devices import choose_device, to_device
+from onward.training.devices import choose_device, fastest_precision, to_device
 from onward.training.job import Job
 from onward.training.learners import learners_of
 from onward.training.objective import Objective
@@ -38,8 +38,8 @@ class Assembly:
         self._group = group
         self._job = job
         self._task, self._settings = task, settings = job.task, job.settings
-        self.is_new = self._recall_the_first_start()
         device = choose_device(settings.device, settings.deterministic, group.size)
+        self.is_new = self._recall_the_first_start(device)
         self.phases = Phases(settings.phases, task)
         splits = {split: data_of(task, split, settings.seed) for split in ("train", "valid", "test")}
         self.data = {split: data for split, data in splits.items() if data is not None}
@@ -110,18 +110,25 @@ class Assembly:
         files = {f"{ASSETS}/{name}": content for name, content in exported_files(self._task).items()}
         return files | {CONFIG: to_yaml(self._job.config()).encode()}
 
-    def _recall_the_first_start(self) -> bool:
+    def _recall_the_first_start(self, device: torch.device) -> bool:
         """Before the data is prepared, because a mean over it depends on the thread count too."""
         settings = self._settings
 
-        def choices() -> tuple[bool, int, int]:
+        def choices() -> tuple[bool, int, int, Any]:
             folder = open_folder(where_to_run(settings.dir))
             earlier = newest.manifest.identity if (newest := next(readable(folder), None)) else {}
             slices = earlier.get("slices", self._group.size)
-            return not saved_steps(folder), slices, earlier.get("threads", torch.get_num_threads())
+            threads = earlier.get("threads", torch.get_num_threads())
+            return (
+                not saved_steps(folder),
+                slices,
+                threads,
+                earlier.get("precision") or fastest_precision(device),
+            )
 
-        is_new, slices, threads = self._group.on_leader("the start", choices)
+        is_new, slices, threads, precision = self._group.on_leader("the start", choices)
         settings.slices, settings.threads = settings.slices or slices, settings.threads or threads
+        settings.precision = precision if settings.precision == "auto" else settings.precision
         torch.set_num_threads(settings.threads)
         return is_new
 

@@ -40,6 +40,14 @@ def choose_device(name: str, is_deterministic: bool, processes: int) -> torch.de
     return device
 
 
+def fastest_precision(device: torch.device) -> str:
+    """Without instructions of its own, bf16 is emulated and far slower than fp32."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return "bf16" if device.type == "cpu" and has_instructions else "fp32"
+
+
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, _AUTOCAST[precision]) if precision in _AUTOCAST else nullcontext()
 

@@ -105,7 +105,7 @@ class Settings(Section):
     max_tokens: Positive | None = None
     slices: Annotated[Positive, Field(le=MAX_SLICES)] | None = None
     threads: Annotated[Positive, Field(le=MAX_THREADS)] | None = None
-    precision: Annotated[Literal["fp32", "bf16", "fp16"], Word] = "fp32"
+    precision: Annotated[Literal["fp32", "bf16", "fp16", "auto"], Word] = "fp32"
     parallel: Annotated[Literal["replicate", "fsdp"], Word] = "replicate"
     deterministic: bool = True
     compile: bool = False
