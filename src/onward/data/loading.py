@@ -15,6 +15,8 @@ from onward.data.workers import map_in_workers
 from onward.errors import OnwardError
 
 Collate = Callable[[list[Any]], Any]
+# index_select copies whole rows, several times faster than indexing, but does not know every type.
+_SELECTABLE = (torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int32, torch.uint8)
 
 
 class Request(NamedTuple):
@@ -111,4 +113,6 @@ class Loader:
 
 
 def _rows(tensor: Tensor, places: Any) -> Tensor:
+    if tensor.is_cpu and tensor.layout is torch.strided and tensor.dtype in _SELECTABLE and places.min() >= 0:
+        return tensor.index_select(0, torch.from_numpy(places)).contiguous()
     return tensor[torch.from_numpy(places)].contiguous()

@@ -22,7 +22,7 @@ from onward.errors import OnwardError
 # each epoch gives an example other neighbours.
 _POOL_BATCHES = 64
 # Positions are turned into examples in blocks, since one NumPy call per batch would show in small steps.
-_BLOCK = 8192
+_BLOCK = 32768
 
 
 class Limits(NamedTuple):

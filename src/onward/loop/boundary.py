@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -38,6 +39,15 @@ from onward.store.snapshot import Camera
 from onward.store.tracked import Tracked
 
 _open_by_folder: dict[str, "Boundary"] = {}
+_all: "WeakSet[Boundary]" = WeakSet()
+
+
+def _note_fork() -> None:
+    for boundary in _all:
+        boundary.is_forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 class Boundary:
@@ -54,7 +64,9 @@ class Boundary:
         self.stops = Stops(None if drill else min((s for s in limits if s is not None), default=None))
         self._options = options
         self.link = link
-        self._pid = os.getpid()
+        self.is_forked = False
+        """Whether this is a loader worker's copy, which stands still."""
+        _all.add(self)
         if earlier := _open_by_folder.get(folder.key):  # a notebook cell that is run again
             earlier.close()
         with ExitStack() as held, explained(folder, "open"):
@@ -95,11 +107,6 @@ class Boundary:
         self._has_ended = self._has_failed = False
         _open_by_folder[folder.key] = self
         self.exit = Exit(self.close, self.note_failure)
-
-    @property
-    def is_forked(self) -> bool:
-        """Whether this is a loader worker's copy, which stands still."""
-        return os.getpid() != self._pid
 
     def keep(self, name: str) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"(?!last$|step-)[^\W\d][\w.-]*", name):

@@ -7,7 +7,7 @@ sum its own.
 """
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -74,11 +74,12 @@ def sum_rows(rows: Tensor, spans: list[Span]) -> Tensor:
     return rows[0]
 
 
-def cut(count: int, parts: int) -> list[range]:
+@lru_cache(maxsize=256)
+def cut(count: int, parts: int) -> tuple[range, ...]:
     """Runs of nearly equal length, the longer ones first. With too few to go round, the last are empty."""
     size, longer = divmod(count, parts)
     starts = [index * size + min(index, longer) for index in range(parts + 1)]
-    return [range(starts[index], starts[index + 1]) for index in range(parts)]
+    return tuple(range(starts[index], starts[index + 1]) for index in range(parts))
 
 
 @cache
