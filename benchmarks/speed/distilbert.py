@@ -19,7 +19,7 @@ import torch
 from measuring import DATA, EXAMPLES, device, in_turn, print_table, timing_steps
 
 ROUNDS, BATCH = 3, 32
-SHORT_TURN = 32 * BATCH
+SHORT_TURN = 16 * BATCH
 CONFIG = str(EXAMPLES / "classify.yaml")
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from measuring import print_table, spread
 
-ROUNDS, SHORT, LONG, CHECKPOINTS = 5, 10, 1_000_000, 1000
+ROUNDS, SHORT, LONG, CHECKPOINTS = 7, 10, 1_000_000, 1000
 
 
 def train(folder: str, steps: int, leaves_at_once: bool) -> None:

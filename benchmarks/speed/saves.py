@@ -8,6 +8,7 @@ unless told otherwise, so that a writer in the background has a core.
 """
 
 import logging
+import os
 import shutil
 import statistics
 import sys
@@ -36,7 +37,7 @@ from onward.training.trainer import Trainer
 ROUNDS = 7
 WIDTH, LAYERS = 1024, 48  # with AdamW's two moments, 605 MB
 QUIET = 5  # steps that are timed before each save
-CYCLE = 24 if device() == "cpu" else 400  # the trainer's steps between saves, enough for one to end
+CYCLE = 14 if device() == "cpu" else 400  # the trainer's steps between saves, enough for one to end
 IsBusy = Callable[[], bool]
 Save = Callable[[Path], IsBusy]
 
@@ -45,7 +46,7 @@ class Net(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))).to(device())
-        self.adamw = torch.optim.AdamW(self.parameters(), fused=True)
+        self.adamw = torch.optim.AdamW(self.parameters(), 1e-6, fused=True)
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
         return self.layers(batch).square().mean()
@@ -66,6 +67,10 @@ def idle() -> bool:
     return False
 
 
+def is_writing() -> bool:
+    return any(thread.name == "onward-writer" for thread in threading.enumerate())
+
+
 def memory_copy(net: Net) -> Save:
     tensors = [*net.state_dict().values(), *(t for state in net.adamw.state.values() for t in state.values())]
     buffers = [torch.empty_like(t, device="cpu", pin_memory=t.is_cuda) for t in tensors]
@@ -84,7 +89,7 @@ def with_onward(run: onward.Run) -> Save:
 
     def save(_: Path) -> IsBusy:
         next(boundaries)
-        return lambda: any(thread.name == "onward-writer" for thread in threading.enumerate())
+        return is_writing
 
     return save
 
@@ -159,14 +164,16 @@ class TimedTrainer(Trainer):
         self.train(False, 0)
 
     def _learn(self, step: Step) -> None:
+        is_disturbed = is_writing()
         super()._learn(step)
-        self._steps.append(now() - self._began)
+        if is_disturbed or len(self._steps) < QUIET + 1:  # as for the others: those before, and those during
+            self._steps.append(now() - self._began)
         saver = self.run._boundary.saver
         if (self.run.step + 1 + QUIET) % CYCLE == 0:
             saver.wait()
             if self.run.step > CYCLE:
-                times = self._steps
-                lost = sum(times[QUIET:]) - statistics.median(times[:QUIET]) * len(times[QUIET:])
+                before, during = self._steps[:QUIET], self._steps[QUIET:]
+                lost = sum(during) - statistics.median(before) * len(during)
                 self._costs["Onward, trainer"].append((saver.stalled_seconds - self._stalled, lost))
                 self._others()
             self._steps, self._stalled = [], saver.stalled_seconds
@@ -189,7 +196,9 @@ def main(root: Path, net: Net, run: onward.Run) -> None:
         "batch_size": 16,
         "checkpoint": {"every": CYCLE, "keep": 1},
     }
-    trainer = TimedTrainer(job_from_task(Layers(), settings | {"dir": root / "trainer", "log.every": 1000}))
+    trainer = TimedTrainer(
+        job_from_task(Layers(), settings | {"dir": root / "trainer", "optimizer.lr": 1e-6})
+    )
     trainer.measure(partial(one_round, contenders, net, root / "peer", costs), costs)
 
     copy = statistics.median(stall for stall, _ in costs["memory copy"][1:])
@@ -204,6 +213,7 @@ def main(root: Path, net: Net, run: onward.Run) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
+    os.environ["MALLOC_PERTURB_"] = "0"  # any such variable stops the trainer tuning the allocator for all
     torch.set_flush_denormal(True)  # so deep a stack of plain layers has vanishing gradients
     torch.set_num_threads(int(sys.argv[1]) if sys.argv[1:] else 1)
     with tempfile.TemporaryDirectory() as scratch:

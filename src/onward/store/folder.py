@@ -12,6 +12,7 @@ from typing import Protocol
 
 from onward.errors import OnwardError
 from onward.store.log_pieces import BOARD, INDEX, METRICS, PIECES, encode_index, is_log, join, read_index
+from onward.store.pages import write_all
 from onward.store.scratch import make_scratch
 
 Pieces = Iterable[bytes | memoryview]
@@ -179,7 +180,7 @@ def _replace(path: Path, pieces: Pieces) -> None:
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     try:
         with open(partial, "wb") as file:
-            file.writelines(pieces)
+            write_all(file, pieces)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)

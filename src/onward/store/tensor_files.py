@@ -16,6 +16,7 @@ from torch.utils.dlpack import from_dlpack
 from onward.errors import OnwardError
 from onward.store.checkpoint import Checkpoint
 from onward.store.manifest import DTYPES, FileEntry, TensorEntry, checksum
+from onward.store.pages import fault_in
 from onward.store.shards import local_part, shard_of
 from onward.store.values import dtype_name
 
@@ -74,6 +75,7 @@ def read_into(checkpoint: Checkpoint, owner: str, name: str, target: Tensor) -> 
                 "from the one trained with. Build the model from the same pretrained weights as before."
             )
     elif target.is_cpu and target.is_contiguous() and not (target.is_conj() or target.is_neg()):
+        fault_in(target.data_ptr(), target.nbytes)
         checkpoint.read_into(name, entry, raw_bytes(target), start)
         torch.autograd.graph.increment_version(target)
     else:

@@ -1,0 +1,59 @@
+"""Spares the kernel work on large transfers, where it takes more time over pages than over the bytes."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import sys
+from collections.abc import Iterable
+from typing import IO
+
+_BLOCK = 2**23
+_WORTH_A_CALL = 2**20
+_MADV_POPULATE_WRITE = 23
+_LIBC = ctypes.CDLL(None)
+_DIRECT = getattr(os, "O_DIRECT", 0)
+
+
+def fault_in(address: int, size: int) -> None:
+    """For fresh memory that is about to be filled: all its pages in one call. Only advice, so it may fail."""
+    if sys.platform == "linux" and size >= _WORTH_A_CALL:
+        skipped = -address % mmap.PAGESIZE
+        span = ctypes.c_void_p(address + skipped), ctypes.c_size_t((size - skipped) & -mmap.PAGESIZE)
+        _LIBC.madvise(*span, _MADV_POPULATE_WRITE)
+
+
+def write_all(file: IO[bytes], pieces: Iterable[bytes | memoryview]) -> None:
+    """Into an empty file. A large one bypasses the page cache, which keeps the training data there too."""
+    if not (_DIRECT and isinstance(pieces, list) and sum(map(len, pieces)) > 4 * _BLOCK):
+        file.writelines(pieces)
+        return
+    import numpy as np  # whose copies let go of the GIL
+
+    block, filled = np.frombuffer(mmap.mmap(-1, _BLOCK), np.uint8), 0  # aligned, as a direct write must be
+    is_direct = True
+    for piece in pieces:
+        rest = np.frombuffer(piece, np.uint8)
+        while len(rest):
+            taken, rest = rest[: _BLOCK - filled], rest[_BLOCK - filled :]
+            block[filled : filled + len(taken)] = taken
+            if (filled := (filled + len(taken)) % _BLOCK) == 0:
+                written = _write_directly(file.fileno(), block.data) if is_direct else 0
+                is_direct = written == _BLOCK
+                file.write(block.data[written:])
+    file.write(block.data[:filled])
+
+
+def _write_directly(descriptor: int, block: memoryview) -> int:
+    """How many bytes it took: none where the file system has no direct writes."""
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | _DIRECT)
+        return os.write(descriptor, block)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+            raise
+        return 0
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
