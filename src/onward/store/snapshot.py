@@ -41,7 +41,7 @@ class Snapshot:
         """With NumPy, because torch would start a second team of threads to compete with training."""
         while self.put_off:
             buffer, tensor = self.put_off.pop()
-            np.copyto(*(np.frombuffer(raw_bytes(each), np.uint8) for each in (buffer, tensor)))
+            np.copyto(np.frombuffer(raw_bytes(buffer), np.uint8), np.frombuffer(raw_bytes(tensor), np.uint8))
 
     def is_finite(self) -> bool:
         return all(map(is_finite, self.trained))
