@@ -1,5 +1,6 @@
 """What every test process would otherwise do for itself. It starts no thread, so forking stays safe."""
 
+import gc
 from contextlib import suppress
 from importlib import import_module
 
@@ -23,6 +24,11 @@ for name in (
     "scipy.signal",
     "onward.cli",
     "onward.recipes.digits",
+    "onward.recipes.ehr",
+    "onward.recipes.glow",
+    "onward.recipes.gpt",
+    "onward.recipes.spectrogram",
+    "onward.recipes.translate",
     "onward.training.trainer",
 ):
     with suppress(ImportError):
@@ -32,3 +38,5 @@ for module in ("onward.store.manifest", "onward.training.settings"):
     for model in vars(import_module(module)).values():
         if isinstance(model, type) and issubclass(model, BaseModel) and model is not BaseModel:
             model.model_rebuild()
+
+gc.freeze()  # or each fork would walk all of this, and so copy it

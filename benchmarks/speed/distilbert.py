@@ -1,45 +1,41 @@
 """DistilBERT on GoEmotions: examples a second beside the Hugging Face Trainer, and the F1 that each reaches.
 
-python benchmarks/speed/distilbert.py [EXAMPLES]
+python benchmarks/speed/distilbert.py [STEPS]
 
 All use the loss, the rate and the schedule of examples/classify.yaml, and the same tokens. Speed is taken in
-short turns. Then each trains one epoch of the first EXAMPLES comments, unless that is 0, and is scored.
+short turns. Then each trains for STEPS, by default an epoch, and is scored. 0 leaves that out.
 """
 
-import gzip
-import itertools
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from measuring import DATA, EXAMPLES, device, in_turn, print_table, timing_steps
+from measuring import EXAMPLES, device, in_turn, print_table, timing_steps
 
 ROUNDS, BATCH = 3, 32
-SHORT_TURN = 16 * BATCH
+TURN = 51  # steps. The Trainer sorts 50 batches by length at a time, and takes them longest first.
+UNSORTED_TURN, EPOCH = 9, 1357
 CONFIG = str(EXAMPLES / "classify.yaml")
 
 
-def with_onward(files: list[str], folder: str, is_scored: bool, **settings: Any) -> float | None:
+def with_onward(folder: str, steps: int, is_scored: bool, **settings: Any) -> float | None:
     import onward
 
-    given = dict(setting.split("=", 1) for setting in files) | ({} if is_scored else {"task.test": None})
-    result = onward.train(
-        CONFIG, dir=folder, epochs=1, **given | {"task.valid": None, "eval.best": "loss"} | settings
-    )
+    given = {"task.valid": None, "eval.best": "loss"} | ({} if is_scored else {"task.test": None})
+    result = onward.train(CONFIG, dir=folder, steps=steps, **given | settings)
     return result.scores["test"]["f1_macro"] if is_scored else None
 
 
-def with_trainer(files: list[str], folder: str, is_scored: bool, **options: Any) -> float | None:
+def with_trainer(folder: str, steps: int, is_scored: bool, **options: Any) -> float | None:
     import transformers
 
     from onward.recipes.classify import losses
     from onward.training.job import job_from_command
 
-    task = job_from_command(CONFIG, files).task
+    task = job_from_command(CONFIG, []).task
     train, name = list(task.data("train")), task.pretrained
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         name, num_labels=len(task._counts)
@@ -50,7 +46,7 @@ def with_trainer(files: list[str], folder: str, is_scored: bool, **options: Any)
     )
     arguments = transformers.TrainingArguments(
         folder,
-        num_train_epochs=1,
+        max_steps=steps,
         per_device_train_batch_size=BATCH,
         learning_rate=1e-4,
         weight_decay=0.01,
@@ -78,39 +74,29 @@ def with_trainer(files: list[str], folder: str, is_scored: bool, **options: Any)
     ]
 
 
-def measure(train: Callable[..., float | None], examples: int, is_scored: bool) -> tuple[float, float | None]:
-    with tempfile.TemporaryDirectory() as folder, gzip.open(DATA / "goemotions/train.tsv.gz") as file:
-        Path(folder, "train.tsv").write_bytes(b"".join(itertools.islice(file, examples)))
-        with timing_steps(1, examples // BATCH) as times:
-            score = train([f"task.train={folder}/train.tsv"], f"{folder}/run", is_scored)
-    return (examples // BATCH - 1) * BATCH / (times[1] - times[0]), score
+def measure(train: Callable[..., float | None], steps: int, is_scored: bool) -> tuple[float, float | None]:
+    """Onward's first save, which the Trainer does not make, falls in the timed steps."""
+    with tempfile.TemporaryDirectory() as folder, timing_steps(1, steps) as times:
+        score = train(f"{folder}/run", steps, is_scored)
+    return (steps - 1) * BATCH / (times[1] - times[0]), score
 
 
-def main(examples: int) -> None:
-    tuned = {"bf16": True, "train_sampling_strategy": "group_by_length", "optim": "adamw_torch_fused"}
-    runners = {
-        "Trainer, tuned": partial(with_trainer, **tuned),
-        "Onward": with_onward,
-        "Trainer, defaults": with_trainer,
-    }
+def main(steps: int) -> None:
+    from onward.training.devices import fastest_precision
+
+    has_bf16 = fastest_precision(torch.device(device())) == "bf16"
+    tuned = {"bf16": has_bf16, "train_sampling_strategy": "group_by_length", "optim": "adamw_torch_fused"}
+    runners = {"Trainer, tuned": partial(with_trainer, **tuned), "Onward": with_onward}
     if device() == "cuda":
         runners["Onward, deterministic=false"] = partial(with_onward, deterministic=False)
-    turns = in_turn(
-        {name: partial(measure, train, SHORT_TURN, False) for name, train in runners.items()}, ROUNDS
-    )
-    print_table(
-        {name: [speed for speed, _ in own] for name, own in turns.items()},
-        "examples a second",
-        "Trainer, tuned",
-        1,
-    )
-    for name in ("Trainer, tuned", "Onward") if examples else ():
-        ((speed, score),) = in_turn({name: partial(measure, runners[name], examples, True)}, 1)[name]
-        print(
-            f"{name}: test macro F1 {score:.3f} after {examples:,} examples, at {speed:.1f} a second",
-            flush=True,
-        )
+    turns = {name: partial(measure, train, TURN, False) for name, train in runners.items()}
+    turns["Trainer, defaults"] = partial(measure, with_trainer, UNSORTED_TURN, False)
+    speeds = {name: [speed for speed, _ in own] for name, own in in_turn(turns, ROUNDS).items()}
+    print_table(speeds, "examples a second", "Trainer, tuned", 1)
+    for name in ("Trainer, tuned", "Onward") if steps else ():
+        ((speed, score),) = in_turn({name: partial(measure, runners[name], steps, True)}, 1)[name]
+        print(f"{name}: test macro F1 {score:.3f} after {steps:,} steps, at {speed:.1f} a second", flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 43_392)
+    main(int(sys.argv[1]) if sys.argv[1:] else EPOCH)

@@ -3,12 +3,13 @@
 The long run logs every step and keeps a thousand checkpoints, so it also shows what a large folder costs.
 """
 
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 from measuring import print_table, spread
@@ -20,6 +21,7 @@ def train(folder: str, steps: int, leaves_at_once: bool) -> None:
     import torch
 
     import onward
+    import onward.run  # which would otherwise load at its first use
 
     began, model = time.perf_counter(), torch.nn.Linear(8, 8)
     with onward.Run(folder, model=model, save_every=LONG // CHECKPOINTS, keep=CHECKPOINTS) as run:
@@ -37,6 +39,10 @@ def timed(*command: object) -> tuple[float, str]:
 
 
 def main(root: Path) -> None:
+    from onward.store.checkpoint import pick
+    from onward.store.folder import open_folder
+    from onward.store.writing import clear_old
+
     folders = {f"step {steps:,}": root / str(steps) for steps in (SHORT, LONG)}
     for folder in folders.values():
         timed(__file__, folder, folder.name)
@@ -48,10 +54,12 @@ def main(root: Path) -> None:
     print_table(whole, "ms from the command to its first step", "step 10")
     print_table(own, "of those, after the imports", "step 10")
 
-    events = map(json.loads, (root / str(LONG) / "events.jsonl").read_text().splitlines())
-    saves = [row for row in events if row["event"] == "save"]
-    for name, part in (("first", saves[:100]), ("last", saves[-100:])):
-        print(f"The {name} 100 saves: {spread([1e3 * row['write_seconds'] for row in part], 1)} ms to write.")
+    for name, folder in folders.items():
+        run = open_folder(folder)
+        clear = partial(clear_old, run, pick(run, "last").manifest, 2 * CHECKPOINTS)
+        print(
+            f"At {name}, clearing up after a save takes {1e3 * min(timeit.repeat(clear, number=1)):.1f} ms."
+        )
     for command in ("status", "check"):
         seconds = [
             spread([timed("-m", "onward", command, f)[0] for _ in range(3)], 2) for f in folders.values()

@@ -1,10 +1,12 @@
 """Time and memory to restore 605 MB of weights and AdamW state, in a new process, from the page cache.
 
-Onward's time runs to the first batch, and includes every checksum.
+Onward's time runs to the first batch, and includes every checksum. With mmap, torch leaves the moments
+unread until the first step touches them.
 """
 
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import torch
 from measuring import device, in_turn, now, peak_megabytes, print_table, spread
@@ -22,8 +24,8 @@ def built() -> tuple[nn.Module, torch.optim.Optimizer]:
     return model, torch.optim.AdamW(model.parameters(), fused=True)
 
 
-def with_torch(folder: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> float:
-    state = torch.load(f"{folder}/state.pt")
+def with_torch(folder: str, model: nn.Module, optimizer: torch.optim.Optimizer, mmap: bool = False) -> float:
+    state = torch.load(f"{folder}/state.pt", mmap=mmap)
     model.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
     return now()
@@ -56,7 +58,10 @@ def prepare(folder: str) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         prepare(scratch)
+        for path in Path(scratch).rglob("*.safetensors"):  # which were written past the page cache
+            path.read_bytes()
         ways = {"torch.load": with_torch, "Onward": with_onward}
+        ways["torch.load, mmap=True"] = partial(with_torch, mmap=True)
         results = in_turn(
             {name: partial(measure, partial(way, scratch)) for name, way in ways.items()}, ROUNDS, True
         )

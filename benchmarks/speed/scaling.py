@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from measuring import DATA, EXAMPLES, in_turn, now, peak_megabytes, timing_steps
 
-STEPS = 6
+FIRST, STEPS = 3, 15
 Settings = dict[str, Any]
 
 
@@ -81,9 +81,9 @@ def measure(recipe: str, folder: Path, settings: Settings) -> tuple[float, float
     began = now()
     trainer = Trainer(job)
     prepared = now() - began
-    with timing_steps(1, STEPS) as times:
+    with timing_steps(FIRST, STEPS) as times:
         trainer.train(False, began)
-    return prepared, (times[1] - times[0]) / (STEPS - 1) * 1e3, peak_megabytes()
+    return prepared, (times[1] - times[0]) / (STEPS - FIRST) * 1e3, peak_megabytes()
 
 
 def once(make: Callable[[Path, int], Settings], times: int) -> tuple[float, float, float]:

@@ -19,7 +19,8 @@ each_model = pytest.mark.parametrize("kind", ALL_MODELS)
 
 def built(kind, train=None, **settings):
     task = translate(train, **ALL_MODELS[kind] | settings)
-    task._languages = dataclasses.replace(task, members=[])._languages
+    dataclasses.replace(task, members=[]).export(Path())
+    task.reopen(Path())  # so that the members need not exist
     return task, lively_model(task)
 
 

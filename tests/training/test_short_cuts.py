@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from onward import train
+from onward import Run, now, train
 from onward.data.loading import Loader, Request
 from onward.seeds import Moment
 from onward.store.snapshot import Snapshot
@@ -54,6 +54,21 @@ def test_an_optimizer_that_draws_noise_is_exact_on_any_number_of_processes(tmp_p
     assert_passes_the_drill((2, 1), "digits", "steps=6", "optimizer.name=noisy:Noisy")
 
 
+def test_a_count_sees_its_own_step_and_the_same_noise_after_a_resume():
+    def counted(folder, steps):
+        seen, model = [], torch.nn.Linear(1, 1)
+        count = lambda _: seen.append((now().step, torch.rand(()).item())) or 1  # noqa: E731
+        with Run(folder, model=model) as run:
+            for step in run.steps(torch.zeros(8, 1), 2, slices=2, count=count, steps=steps):
+                list(step)
+        return seen
+
+    whole = counted("whole", 3)
+
+    assert [step for step, _ in whole] == [0, 0, 1, 1, 2, 2]
+    assert counted("parts", 2) + counted("parts", 3) == whole
+
+
 ARRAY = np.arange(24.0).reshape(6, 2, 2)
 
 
@@ -64,7 +79,7 @@ ARRAY = np.arange(24.0).reshape(6, 2, 2)
         ARRAY.T.T[:, 0, 0].astype(np.int16),
         np.asfortranarray(ARRAY),
         torch.tensor(ARRAY).mT,
-        Subset(TensorDataset(torch.tensor(ARRAY), torch.arange(6)), [5, 4, 3, 2]),
+        Subset(TensorDataset(torch.tensor(ARRAY), torch.arange(6)), np.array([5, 4, 3, 2], np.int16)),
     ],
     ids=["array", "numbers", "columns", "tensor", "subset"],
 )

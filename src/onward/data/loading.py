@@ -101,7 +101,7 @@ class Loader:
         if type(dataset) is Subset:
             return self._fetch(dataset.dataset, [dataset.indices[i] for i in examples])
         if self._is_only_tensors(dataset):  # the same batch as from stacking row by row, many times faster
-            places = np.array(examples)
+            places = np.array(examples, np.int64)
             if isinstance(dataset, np.ndarray):
                 return torch.from_numpy(np.ascontiguousarray(dataset[places]))
             if isinstance(dataset, Tensor):

@@ -77,8 +77,8 @@ class Loops:
 
     def hand_out_step(self, count: Callable[[Any], Any] | None, data: Sliced) -> Step:
         boundary = self._boundary
-        self._step = Step(boundary.group, self._seed, boundary.position.step, data, count, boundary.tracked)
         seeds.set_now(seeds.Moment(boundary.position.step, boundary.position.epoch))
+        self._step = Step(boundary.group, self._seed, boundary.position.step, data, count, boundary.tracked)
         if not boundary.link.seeds_around_slices:
             self._step._seed_before()
         return self._step

@@ -58,9 +58,7 @@ class Step:
         self._examples, self._batches = data
         self._own = cut(len(self._examples), group.size)[group.rank]
         self._shared = shared
-        self._counts = (
-            self._of_all_slices(lambda b: float(count(b))) if count else list(map(len, data.examples))
-        )
+        self._counts = self._counted(count) if count else list(map(len, data.examples))
         if not all(0 <= value < float("inf") for value in self._counts):
             raise OnwardError(f"count gave {self._counts} at step {number + 1}. Each must be 0 or more.")
         self._passes = 0
@@ -79,6 +77,15 @@ class Step:
 
     def _seed_after(self) -> None:
         seeds.seed_globals(self._seed, "after slices", self._number, self._passes - 1)
+
+    def _counted(self, count: Callable[[Any], Any]) -> list[Any]:
+        numbers = iter(self._own)
+
+        def seeded(batch: Any) -> float:
+            seeds.seed_globals(self._seed, "count", self._number, next(numbers))
+            return float(count(batch))
+
+        return self._of_all_slices(seeded)
 
     def _of_all_slices(self, measure: Callable[[Any], Any]) -> list[Any]:
         own = [measure(self._batches[index]) for index in self._own]

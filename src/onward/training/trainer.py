@@ -199,7 +199,7 @@ class Trainer:
             scores_at_end="test" in parts.data,
             seeds_around_slices=True,
             # Not the weights: a forward pass may write to them, as Embedding(max_norm=...) does.
-            changed_only_by_updates=[EMA, *(learner.tracked_as for learner in parts.learners)],
+            changed_only_by_updates=[EMA, *(each.tracked_as for each in parts.learners if each.is_built_in)],
         )
         tracked: dict[str, Any] = {learner.tracked_as: learner.optimizer for learner in parts.learners}
         return Run(

@@ -19,7 +19,6 @@ from onward.run import Run
 from onward.training.learners import Learner
 from onward.training.nonfinite import LateWatch, not_finite
 from onward.training.objective import Objective, with_total
-from onward.training.optimizers import BY_NAME
 from onward.training.settings import Settings
 
 
@@ -52,7 +51,7 @@ class Update:
         self.scaler = torch.GradScaler(objective.device.type) if settings.precision == "fp16" else None
         if self.scaler:  # it sets itself up on first use, which a process with no slice never gets to
             self.scaler.scale(torch.zeros((), device=objective.device))
-        self._may_draw = any(type(learner.optimizer) not in BY_NAME.values() for learner in learners)
+        self._may_draw = not all(learner.is_built_in for learner in learners)
         are_fused = all(learner.optimizer.defaults.get("fused") for learner in learners)
         must_look_at_once = self._skips or needs_loss or objective.is_sharded or not are_fused
         self._watch = None
