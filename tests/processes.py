@@ -71,6 +71,10 @@ class Process:
         _running.add(self)
 
     @property
+    def out(self):
+        return (self._files / "out").read_text()
+
+    @property
     def err(self):
         return (self._files / "err").read_text()
 
@@ -87,7 +91,7 @@ class Process:
         assert not self._process.is_alive(), f"still running\n{self.err}"
         result = self._files / "value"
         value = cloudpickle.loads(result.read_bytes()) if result.exists() else None
-        return Outcome(self._process.exitcode, (self._files / "out").read_text(), self.err, value)
+        return Outcome(self._process.exitcode, self.out, self.err, value)
 
 
 class Team:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onward
 from onward.cli import app
-from onward.training.lookup import recipe_names
+from onward.training.recipe_index import recipe_names
 from onward.training.setting_types import keys_of
 from onward.training.settings import OPERATIONAL, Settings
 
@@ -17,7 +17,7 @@ TASK = (
     "collate counts data defaults export initialize inputs lengths loss metrics model predict reopen sample"
 )
 RUN = "batch_index batches close dir epoch epochs finish keep log state step steps"
-COMMANDS = "average check diff drill eval export init predict status train"
+COMMANDS = "average check diff drill eval export fork init predict replay report status train"
 IDENTITY = """
     seed epochs steps epoch_size batch_size max_tokens slices threads precision
     parallel deterministic compile activation_checkpointing
@@ -26,13 +26,13 @@ IDENTITY = """
     optimizer.groups.weight_decay
     schedule.name schedule.warmup schedule.floor schedule.decay schedule.every schedule.at schedule.factor
     schedule.patience schedule.metric freeze ema models.best
-    phases.steps phases.epochs phases.lr phases.freeze phases.task
+    skip_steps phases.steps phases.epochs phases.lr phases.freeze phases.task
     eval.every eval.at eval.batch_size eval.train eval.best eval.mode eval.top eval.patience
 """
 FREE = """
     dir init.from init.checkpoint init.only init.skip init.rename init.state
     checkpoint.every checkpoint.keep checkpoint.milestones checkpoint.leave_out_frozen log.every
-    samples.every samples.at nonfinite device workers time_limit requeue
+    log.trackers samples.every samples.at nonfinite device workers time_limit requeue
 """
 # A model's own optimizer and schedule have the keys of the top level's.
 KEYS = [key for key in keys_of(Settings) if not key.startswith(("models.optimizer.", "models.schedule."))]

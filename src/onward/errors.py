@@ -1,5 +1,7 @@
 """Onward's one family of errors."""
 
+import json
+import shlex
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -27,6 +29,20 @@ class OnwardWarning(UserWarning):
 def headline(error: BaseException) -> str:
     """One line on why a run failed."""
     return str(error).partition("\n")[0] if isinstance(error, OnwardError) else type(error).__name__
+
+
+def missing_extra(user: str, module: str, extra: str) -> OnwardError:
+    """The command names where this copy came from, since Onward is not on PyPI."""
+    from importlib.metadata import distribution
+    from urllib.parse import unquote
+
+    origin = json.loads(distribution("onward").read_text("direct_url.json") or "{}")
+    url, vcs = origin.get("url"), origin.get("vcs_info")
+    source = f" @ {vcs['vcs']}+{url}@{vcs['commit_id']}" if vcs else f" @ {url}" if url else ""
+    target = shlex.quote(f"onward[{extra}]{source}")
+    if origin.get("dir_info", {}).get("editable"):
+        target = "-e " + shlex.quote(f"{unquote(url.removeprefix('file://'))}[{extra}]")
+    return OnwardError(f"{user} needs {module.partition('.')[0]}. Install it with: pip install {target}")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

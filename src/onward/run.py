@@ -6,7 +6,7 @@ user's code before it runs, and pass through the `Boundary` before they hand out
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from onward.loop.options import Options, TrainerLink
 from onward.loop.stream_feed import StreamFeed
 from onward.parallel.slices import Step
 from onward.parallel.wrappers import prepare_wrappers, require_unwrapped
+from onward.record.trackers.sidecars import checked_trackers
 from onward.store.manifest import MAX_SLICES, MAX_THREADS
 
 
@@ -46,6 +47,7 @@ class Run:
         requeue: bool = False,
         accept_changes: bool = False,
         leave_out_frozen: bool = False,
+        trackers: str | Iterable[str] = (),
         _link: TrainerLink | None = None,
         **tracked: Any,
     ) -> None:
@@ -61,6 +63,7 @@ class Run:
             requeue=requeue,
             accept_changes=accept_changes,
             leave_out_frozen=leave_out_frozen,
+            trackers=checked_trackers(trackers),
         )
         self._boundary = Boundary(dir, tracked, options, self._link)
         self._loops = Loops(self._boundary, self._seed, self._log_every)

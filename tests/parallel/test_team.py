@@ -98,7 +98,7 @@ def test_an_error_ends_all_and_is_shown_once(whole, who):
 
     assert outcomes.statuses == [1] * 3
     assert outcomes.err.count("Traceback") == outcomes.err.count("ZeroDivisionError") == 1
-    assert read_status("run")["state"] == "failed: ZeroDivisionError"
+    assert [read_status("run")[key] for key in ("state", "reason")] == ["failed", "ZeroDivisionError"]
     together(2, train, "run").ok()
     assert_same_run("run", "whole")
 

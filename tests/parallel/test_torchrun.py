@@ -153,7 +153,7 @@ def test_sigterm_to_torchrun_alone_saves_at_the_next_step():
     os.kill(launcher.pid, signal.SIGTERM)
 
     assert launcher.wait().err.count("saved step 7 and stopped for SIGTERM") == 1
-    assert "stopped for SIGTERM" in onward("status", "run").ok().out
+    assert "stopped: SIGTERM" in onward("status", "run").ok().out
     call(script, "train.py", "run").ok()
     assert_exact(resumed_at=7)
 

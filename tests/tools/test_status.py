@@ -2,15 +2,22 @@ import io
 import json
 import re
 import shutil
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
+import toy
 from onward.record.jsonl import to_line
+from onward.store.checkpoint import pick
+from onward.store.folder import open_folder
 from onward.tools.log_search import rows_at
-from onward.tools.status import format_status, read_status
-from processes import onward
-from runs import checkpoint, contents, metrics, saved
+from onward.tools.pace import last_step_of, seconds_a_step, seconds_by_activity
+from onward.tools.status import read_status
+from onward.tools.status_text import format_status
+from processes import Process, call, command, onward, script
+from runs import assert_same_run, checkpoint, contents, events, metrics, saved
 from training.toy import trained
 
 
@@ -34,6 +41,8 @@ def test_json_is_all_that_is_printed_and_nothing_is_written(runs):
     assert status["checkpoints"] == saved(runs / "done") == [14, 24, 27, 28]
     assert status["metrics"]["test"]["checkpoint"] == 14
     assert status["digest"] != read_status(runs / "killed")["digest"]
+    assert status["best"] == {"step": 14, **status["checkpoint_metrics"]["14"]}
+    assert status["bytes"] == sum(map(len, contents(runs / "done").values()))
     assert contents(runs) == before
 
 
@@ -42,13 +51,13 @@ def test_the_text_names_the_best_checkpoint(runs):
 
 
 def test_a_parent_folder_gives_a_table(runs):
-    rows = [line.split() for line in onward("status", runs).ok().out.splitlines()[1:]]
+    rows = [re.split("   +", line) for line in onward("status", runs).ok().out.splitlines()[1:]]
 
-    assert [(Path(row[0]).name, row[1], " ".join(row[2:-1])) for row in rows] == [
-        ("done", "28", "finished"),
-        ("killed", "9", "running, or killed"),
-        ("stopped", "11", "stopped for SIGTERM"),
-        ("young", "-", "running, or killed"),
+    assert [(Path(row[0]).name, row[1], row[2]) for row in rows] == [
+        ("done", "28 of 28 (100%)", "finished"),
+        ("killed", "9 of 28 (32%)", "stopped: killed"),
+        ("stopped", "11 of 28 (39%)", "stopped: SIGTERM"),
+        ("young", "0 of 28 (0%)", "stopped: left before its end"),
     ]
     assert [run["finished"] for run in read_status(runs)] == [True, False, False, False]
 
@@ -66,7 +75,7 @@ def test_a_run_that_trains_for_longer_is_no_longer_finished(runs):
     trained("run", kill_at=("step", 34), epochs=5, checkpoint={"every": "1h"}).killed()
 
     status = read_status("run")
-    assert (status["step"], status["finished"], status["state"]) == (28, False, "running, or killed")
+    assert (status["step"], status["finished"], status["state"]) == (28, False, "stopped")
 
 
 def test_a_folder_without_runs_is_refused(runs):
@@ -105,3 +114,79 @@ def test_a_steps_rows_are_found_without_reading_the_log():
         assert rows_at(log, step) == [row for row in rows if row["step"] == step]
     assert 0 < log.lines < 200
     assert rows_at(io.BytesIO(), 0) == []
+
+
+def test_the_command_that_it_gives_resumes_the_run(runs):
+    shutil.copytree(runs / "killed", "my run")
+    Path("train.py").write_text(
+        "import sys, toy\ntoy.train(sys.argv[1], kill_at=8 * ('onward.cli' in sys.modules))"
+    )
+    call(script, "train.py", "own; run").killed()
+    call(toy.train, "twin").ok()
+
+    assert re.search(r"\nresume +onward train 'my run'$", format_status(read_status("my run")))
+    status = read_status("own; run")
+    assert (status["reached"], status["last_step"]) == (6, 12)
+    subprocess.run(
+        f"export PYTHONPATH={Path(toy.__file__).parent}; {status['resume']}", shell=True, check=True, cwd="/"
+    )
+    assert_same_run("own; run", "twin")
+
+
+def test_a_live_run_is_followed_to_its_end(monkeypatch):
+    def wait_in_step_5(run, _objects):
+        while run.step == 4 and not Path("go").exists():
+            time.sleep(0.01)
+
+    monkeypatch.setenv("ONWARD_LEASE_SECONDS", "0.3")
+    training = Process(toy.train, "run", in_step=wait_in_step_5)
+    training.wait_until(lambda: saved("run") == [0, 3] and read_status("run")["reached"] == 4)
+    watcher = Process(command, "status", "run", "--watch", "--json")
+    watcher.wait_until(lambda: watcher.out)
+    Path("go").touch()
+
+    first, *_, last = map(json.loads, watcher.wait().ok().out.splitlines())
+    assert (first["state"], first["step"], first["reached"], first["last_step"]) == ("live", 3, 4, 12)
+    assert first["seconds_left"] > 0
+    assert (last["state"], last["reached"]) == ("finished", 12)
+
+
+@pytest.mark.parametrize(("age", "state"), [(5, "live"), (40, "stopped")])
+def test_a_run_on_another_host_is_live_while_it_renews_its_lease(runs, age, state):
+    shutil.copytree(runs / "killed", "run")
+    lease = json.loads(Path("run/.lease").read_text()) | {"host": "elsewhere", "renewed": time.time() - age}
+    Path("run/.lease").write_text(json.dumps(lease))
+
+    assert read_status("run")["state"] == state
+
+
+def test_a_later_process_with_the_same_number_is_not_taken_for_the_run(runs):
+    shutil.copytree(runs / "killed", "run")
+    Path("run/.lease").write_text(json.dumps(json.loads(Path("run/.lease").read_text()) | {"pid": 1}))
+
+    assert read_status("run")["reason"] == "killed"
+
+
+def test_the_pace_and_the_times_follow_from_the_events(runs):
+    def event(kind, second, step, **details):
+        return {"event": kind, "time": f"2026-01-01T00:00:{second:02}+00:00", "step": step, **details}
+
+    events = [
+        event("start", 0, 0),
+        event("save", 10, 100, stall_seconds=1),
+        event("start", 30, 100, reached=130),
+        event("timing", 50, 200, seconds={"training": 15, "validating": 3, "saving": 2}),
+        event("start", 55, 200),
+    ]
+
+    assert seconds_a_step(events) == 0.2
+    assert list(seconds_by_activity(events).values()) == [24, 3, 0, 3, 30 * 30 / 200]
+    newest = pick(open_folder(runs / "killed"), "last").manifest  # two steps into the second epoch of seven
+    assert last_step_of({"steps": None, "epochs": 5}, newest) == 35
+
+
+def test_a_resume_notes_how_far_the_killed_start_had_got(runs):
+    trained("run", kill_at=("step", 9), log={"every": 1}).killed()
+    trained("run", log={"every": 1}).ok()
+
+    assert [(each["step"], each.get("reached")) for each in events("run", "start")] == [(0, None), (7, 8)]

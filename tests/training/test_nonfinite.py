@@ -41,7 +41,7 @@ def test_the_run_stops_and_names_the_step_and_its_examples(where):
     assert failure.value.exit_status == 1
     assert saved("run")[-1] == 4
     assert tensors("run") == tensors("healthy", 4)
-    assert read_status("run")["state"].startswith(f"failed: The {where} of step 5")
+    assert read_status("run")["reason"].startswith(f"The {where} of step 5")
 
 
 @both

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from onward.cli import inspection, training, using
+from onward.cli import going_back, inspection, training, using
 from onward.errors import OnwardError, OnwardWarning
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (*training.COMMANDS, *inspection.COMMANDS, *using.COMMANDS):
+for command in (*training.COMMANDS, *inspection.COMMANDS, *going_back.COMMANDS, *using.COMMANDS):
     app.command()(command)
 
 

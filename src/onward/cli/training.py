@@ -33,7 +33,15 @@ def train(
     Trainer(job_from_command(what, overrides or [])).train(accept_changes, began)
 
 
-def init(recipe: Annotated[str, Argument(help="A recipe, such as digits or classify.")]) -> None:
+def _recipes() -> list[str]:
+    from onward.training.recipe_index import recipe_names
+
+    return recipe_names()
+
+
+def init(
+    recipe: Annotated[str, Argument(help="A recipe, such as digits or classify.", autocompletion=_recipes)],
+) -> None:
     """Print a commented config to start from."""
     from onward.training.lookup import starter_config
 

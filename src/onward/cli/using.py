@@ -1,12 +1,10 @@
 """Commands that use a trained model."""
 
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from typing import Annotated
 
 from typer import Argument, Option
+
+from onward.cli.output import printing_to_standard_error
 
 Model = Annotated[str, Argument(metavar="RUN", help="A run folder or an export.")]
 Which = Annotated[
@@ -28,7 +26,7 @@ def eval(
     as_json: Annotated[bool, Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
     """Score a trained model on a split of its task's data."""
-    with _printing_to_standard_error():
+    with printing_to_standard_error():
         from onward.parallel.launch import join
         from onward.record.jsonl import to_line
         from onward.record.progress import format_values
@@ -46,7 +44,9 @@ def eval(
 def predict(
     run: Model,
     source: Annotated[str, Argument(metavar="INPUT", help="A file that the task can read.")],
-    out: Annotated[str, Option(metavar="FILE", help="Where to write: .csv, .tsv or .jsonl.")],
+    out: Annotated[
+        str, Option(metavar="FILE", help="Where to write: .csv, .tsv, .jsonl, .txt, .npy or .png.")
+    ],
     overrides: Overrides = None,
     checkpoint: Which = None,
 ) -> None:
@@ -84,21 +84,6 @@ def average(
     from onward.tools.average import average_run
 
     print(average_run(run, out, last, best))
-
-
-@contextmanager
-def _printing_to_standard_error() -> Iterator[None]:
-    """Whatever the task prints, even from C or from another process, must stay out of the result."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)
 
 
 COMMANDS = (eval, predict, export, average)

@@ -136,17 +136,20 @@ class Plan:
 
     def last_step(self, start: Position, epochs: int | None, steps: int | None) -> int:
         """The step at which a run ends that now stands at `start`."""
-        batch_size, max_tokens = self.limits
         room = sys.maxsize if steps is None else max(0, steps - start.step)
         if epochs is None:
             return start.step + room
-        if batch_size and not max_tokens and not (self._grouped and start.offset) and start.epoch < epochs:
-            rest = max(0, self._order.size - start.offset)
-            this_epoch = rest // batch_size if self._drop_last else -(-rest // batch_size)
-            return start.step + min(
-                room, this_epoch + (epochs - start.epoch - 1) * -(-self.epoch_size // batch_size)
-            )
+        if not self.limits.max_tokens and not (self._grouped and start.offset):
+            return start.step + min(room, self.even_steps(start, epochs))
         return start.step + sum(1 for _ in islice(self.steps(start, epochs), room))
+
+    def even_steps(self, start: Position, epochs: int) -> int:
+        """How many are left, if each batch but an epoch's last has `batch_size` examples."""
+        batch_size, rest = self.limits.batch_size, max(0, self._order.size - start.offset)
+        assert batch_size is not None
+        this_epoch = rest // batch_size if self._drop_last else -(-rest // batch_size)
+        later = (epochs - start.epoch - 1) * -(-self.epoch_size // batch_size)
+        return this_epoch + later if start.epoch < epochs else 0
 
     def steps_to_see(self, examples: int) -> int:
         """How many steps from the start it takes to get through so many."""

@@ -31,6 +31,7 @@ from onward.loop.stops import Stopped, Stops
 from onward.parallel.group import PeerLost
 from onward.parallel.launch import join
 from onward.record.progress import mute, say
+from onward.record.trackers.sidecars import Ending
 from onward.store.folder import open_folder
 from onward.store.layout import require_run_or_empty
 from onward.store.lock import Lock
@@ -91,6 +92,11 @@ class Boundary:
             group, folder, lambda: self._lock.check(), self.journal, camera, options.keep, manifest
         )
         self.position = _position(manifest.progress) if manifest else Position()
+        self.journal.is_own_loop = link.task is None
+        if group.is_leader:
+            self.journal.trackers = [] if drill else options.trackers
+            self.journal.reached = self._lock.earlier.get("step", 0)
+            self._lock.step = lambda: self.position.step
         self.epoch_begun = bool(manifest and manifest.progress.epoch_begun)
         self.ended_for_good = bool(manifest and manifest.progress.ended_for_good)
         self.needs_same_processes = False
@@ -179,10 +185,10 @@ class Boundary:
         if self.is_stopping:
             self._stop()
         if (is_due and is_new) or self._has_news():
-            self._save(ended=False)
+            self.save(ended=False)
         self._is_first = False
         if self.probe:
-            self.probe.obey(position.step, lambda: self._save(ended=False), self.saver.wait)
+            self.probe.obey(position.step, lambda: self.save(ended=False), self.saver.wait)
 
     def at_end(self) -> None:
         self.meet("the end")
@@ -192,7 +198,7 @@ class Boundary:
         if self.is_stopping:
             self._stop()
         if self._saved != self._progress(ended=True) or self._has_news():
-            self._save(ended=True)
+            self.save(ended=True)
         self.saver.wait()
         self.meet("the end")
         if self.is_stopping:  # by a signal during that save, and whatever follows the loop must not begin
@@ -220,6 +226,7 @@ class Boundary:
         del _open_by_folder[self.folder.key]
         self.exit.cancel()
         with self._held:
+            self._held.callback(lambda: self.journal.end_trackers(self._ending()))
             self._held.callback(self.stops.stop_listening)
             self._held.callback(self.saver.close)
             if not self.stops.is_urgent:
@@ -229,6 +236,11 @@ class Boundary:
                 if not self._has_failed:
                     self.logbook.settle_without_a_boundary(self.folder.key)
                     self._mention_unsaved_steps()
+
+    def _ending(self) -> Ending | None:
+        if self.stops.is_urgent:
+            return None
+        return "failed" if self._has_failed else "stopped" if self.is_stopping else "finished"
 
     def _mention_unsaved_steps(self) -> None:
         if self._saved and self._saved.step < self.position.step:
@@ -252,10 +264,7 @@ class Boundary:
             team.require_alike(self.group, self.resume.identity | self.resume.hyperparameters.built)
             if not (self.resume.manifest or self.needs_same_processes):
                 team.start_alike(self.group, self.tracked)
-            if self.journal.is_open:  # by a log before the loop, when the data was unknown
-                self.journal.write_run_file()
-            elif self.resume.manifest:
-                self.journal.open()
+            self.journal.begin_training()
         self.link.between_steps(ended)
         if self.probe and (ended or not self.ended_for_good):
             self._kept |= dict.fromkeys(self._names_to_keep, self.position.step)
@@ -269,7 +278,7 @@ class Boundary:
         return bool(self._names_to_keep) or (self._is_first and is_unrecorded)
 
     def _stop(self) -> None:
-        self._save(ended=False)
+        self.save(ended=False)
         self.saver.wait()
         self._leave()
 
@@ -290,7 +299,7 @@ class Boundary:
             self.group.share("the exit", None)
         raise Stopped(128 + number)
 
-    def _save(self, ended: bool) -> None:
+    def save(self, ended: bool) -> None:
         self.link.before_save()
         progress, best = self._progress(ended), self.link.best
         self.saver.save(

@@ -1,11 +1,12 @@
 """What each step is handed: its examples, cut into slices, of which this process loads its own."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice, tee
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from onward.data.loading import Loader, Request
 from onward.data.plan import Plan, Planned, Position
@@ -24,10 +25,15 @@ class Upcoming(NamedTuple):
 Steps = Generator[Upcoming, None, None]
 
 
-class Feed(Protocol):
+class Feed(ABC):
     identity: dict[str, Any]
 
+    @abstractmethod
     def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps: ...
+
+    def likely_last_step(self, start: Position, epochs: int | None, steps: int | None) -> int | None:
+        """None where that is not known, or would take long to find."""
+        return None
 
 
 @dataclass
@@ -46,7 +52,7 @@ class Slicing:
         return range(1) if self.gives_all_work and not own else own
 
 
-class IndexedFeed:
+class IndexedFeed(Feed):
     def __init__(self, plan: Plan, loader: Loader, slicing: Slicing) -> None:
         self._plan = plan
         self._loader = loader
@@ -62,6 +68,12 @@ class IndexedFeed:
             for planned in plan:
                 yield Upcoming(planned.position, partial(self._next, planned, loaded))
 
+    def likely_last_step(self, start: Position, epochs: int | None, steps: int | None) -> int | None:
+        if self._plan.limits.max_tokens or epochs is None:
+            return None
+        by_epochs = start.step + self._plan.even_steps(start, epochs)
+        return by_epochs if steps is None else min(steps, by_epochs)
+
     def _request(self, planned: Planned) -> Request:
         step, epoch = planned.position.step, planned.position.epoch
         slices = self._slicing.cut(planned.examples)
@@ -73,7 +85,7 @@ class IndexedFeed:
         return planned, Sliced(self._slicing.cut(planned.examples), next(loaded))
 
 
-class NoFeed:
+class NoFeed(Feed):
     """For a loop that draws its own data. Each slice is the step's number."""
 
     def __init__(self, slicing: Slicing) -> None:

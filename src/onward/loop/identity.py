@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from onward.errors import OnwardError
+from onward.record.progress import aligned
 
 Changes = dict[str, tuple[Any, Any]]
 
@@ -31,8 +32,7 @@ def refusal(folder: object, step: int, changes: Changes) -> OnwardError:
 
 def table(changes: Changes, headings: tuple[str, str, str] = ("setting", "was", "now")) -> str:
     rows = [headings, *((key, _shown(was), _shown(now)) for key, (was, now) in changes.items())]
-    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
-    return "\n".join(f"  {key:{first}}   {was:{second}}   {now}" for key, was, now in rows)
+    return aligned(rows, "  ")
 
 
 def _shown(value: Any) -> str:

@@ -1,7 +1,10 @@
 """Everything that a run writes besides its checkpoints. The folder is untouched until there is cause."""
 
 import json
+import os
+import sys
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -13,12 +16,13 @@ from onward.loop.environment import describe_environment, reasons_for_inexactnes
 from onward.loop.identity import table
 from onward.loop.resume import Resume
 from onward.record.events import write_event
-from onward.record.jsonl import EVENTS, METRICS
+from onward.record.jsonl import EVENTS, METRICS, read_rows
 from onward.record.metrics import MetricsLog
 from onward.record.progress import say
+from onward.record.trackers.sidecars import Ending, Sidecars
 from onward.store.checkpoint import directory_of
 from onward.store.folder import Folder
-from onward.store.layout import DAMAGED, RUN_FILE
+from onward.store.layout import DAMAGED, RUN_FILE, read_run_file
 from onward.store.manifest import FORMAT, LogMark
 
 
@@ -42,6 +46,13 @@ class Journal:
         self._log: MetricsLog | None = None
         self._unlike_machines = unlike_machines
         self._opened_at = time.monotonic()
+        self._id: str | None = None
+        self._sidecars: Sidecars | None = None
+        self.trackers: list[str] = []
+        self.reached = 0
+        """The last step that a killed start is known to have done."""
+        self.length: dict[str, int | None] = {}
+        self.is_own_loop = True
         self.environment: dict[str, Any] = {}
         self.inexact = list(resume.manifest.inexact) if resume.manifest else []
 
@@ -56,11 +67,21 @@ class Journal:
     def open(self) -> None:
         self._opened()
 
-    def write_run_file(self) -> None:
-        self.environment = describe_environment()
-        known = {key: self._resume.identity.get(key) for key in ("seed", "slices", "threads", "data")}
-        fields = {"format": FORMAT, "onward": version("onward"), **known, "environment": self.environment}
-        self._folder.write(RUN_FILE, [json.dumps(fields, indent=2).encode(), b"\n"])
+    def begin_training(self) -> None:
+        """Once the identity is whole and accepted, which for a log before the loop it was not."""
+        if self.is_open:
+            self._write_run_file()
+        elif self._resume.manifest or self.trackers:
+            self.open()
+        if self.trackers and self.is_open:
+            settings = self._resume.hyperparameters.built | self._resume.identity
+            run = {"id": self._id, "name": self._folder.key.rpartition("/")[2], "settings": settings}
+            self._sidecars = Sidecars(self.trackers, self._folder.local / METRICS, run)
+
+    def end_trackers(self, ending: Ending | None) -> None:
+        """None in haste."""
+        if self._sidecars:
+            self._sidecars.close(ending) if ending else self._sidecars.kill()
 
     def write_files(self, files: Mapping[str, bytes]) -> None:
         self.open()
@@ -112,17 +133,31 @@ class Journal:
                 self._log.close()
                 self.sync()
 
+    def _write_run_file(self) -> None:
+        self.environment = describe_environment()
+        earlier = str(read_run_file(self._folder).get("id", ""))
+        self._id = earlier if earlier.isalnum() else uuid.uuid4().hex
+        known = {key: self._resume.identity.get(key) for key in ("seed", "slices", "threads", "data")}
+        fields = {"format": FORMAT, "onward": version("onward"), "id": self._id, **known}
+        fields |= {"length": self.length, "environment": self.environment}
+        if self.is_own_loop and (command := _command()):
+            fields["command"] = command
+        self._folder.write(RUN_FILE, [json.dumps(fields, indent=2).encode(), b"\n"])
+
     def _opened(self) -> MetricsLog:
         if self._log is None:
             with explained(self._folder, "write to"):
-                self.write_run_file()
+                self._write_run_file()
+                logged = (row.get("step") for row in read_rows(self._folder.local / METRICS, 2**13))
+                self.reached = max([self.reached, *(step for step in logged if isinstance(step, int))])
                 self._log = MetricsLog(self._folder.local, self._first_step, self._mark.length)
                 self._report_start(self._log)
         return self._log
 
     def _report_start(self, log: MetricsLog) -> None:
         step, manifest = self._first_step, self._resume.manifest
-        self.event("start", step, resumed=manifest is not None, processes=self._resume.processes)
+        lost = {"reached": self.reached} if self.reached > step else {}
+        self.event("start", step, resumed=manifest is not None, processes=self._resume.processes, **lost)
         for damaged, fault in self._resume.damaged.items():
             self._set_aside(damaged, fault)
         if manifest and not manifest.progress.ended:
@@ -148,6 +183,18 @@ class Journal:
         self._folder.move(directory_of(step), f"{DAMAGED}/{name}")
         say(f"Damaged checkpoint: {fault}. It is now in {self._folder.where(f'{DAMAGED}/{name}')}.")
         self.event("damage", step, fault=fault, moved_to=f"{DAMAGED}/{name}")
+
+
+def _command() -> dict[str, Any] | None:
+    """That of a script. A notebook's would start a kernel."""
+    main = sys.modules["__main__"]
+    if not hasattr(main, "__file__"):
+        return None
+    module = getattr(main.__spec__, "name", "").removesuffix(".__main__")
+    return {
+        "in": os.getcwd(),
+        "words": [sys.executable, *(["-m", module] if module else sys.argv[:1]), *sys.argv[1:]],
+    }
 
 
 class SilentJournal(Journal):

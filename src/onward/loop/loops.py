@@ -34,6 +34,7 @@ class Loops:
         self._seed = seed
         self._log_every = log_every
         self._loops: list[weakref.ref[Handle]] = []  # the outermost first
+        self._until_epoch: int | None = None
         self._epoch_awaits_batches = False
         self._step: Step | None = None
         self._in_step = False
@@ -42,6 +43,7 @@ class Loops:
 
     def epochs(self, until_epoch: int) -> Iterator[int]:
         self._claim_loop()
+        self._until_epoch = until_epoch
         return self._watched(self._epochs(until_epoch))
 
     def start(self, course: Course, epochs: int | None, steps: int | None) -> Iterator[Any]:
@@ -51,6 +53,11 @@ class Loops:
             boundary.probe.watched = [course.dataset, boundary.link.task]
         if course.dataset is None and (steps is None or epochs is not None or self._epoch_awaits_batches):
             raise OnwardError("A loop with no data set has no epochs. Use `run.batches(steps=N)` on its own.")
+        if not boundary.journal.length:
+            until_epoch = self._until_epoch or epochs
+            likely = course.feed.likely_last_step(boundary.position, until_epoch, steps)
+            boundary.journal.length = {"steps": steps if likely is None else likely}
+            boundary.journal.length["epochs"] = until_epoch if likely is None else None
         if self._epoch_awaits_batches:
             if epochs is not None or steps is not None:
                 raise OnwardError(

@@ -38,3 +38,4 @@ class Options:
     requeue: bool
     accept_changes: bool
     leave_out_frozen: bool
+    trackers: list[str]

@@ -90,6 +90,7 @@ class Resume:
     def _restore(self, step: int) -> None:
         checkpoint = Checkpoint(self._folder, step)
         manifest = checkpoint.manifest
+        self._accept |= bool(manifest.fork and manifest.fork.accepts_changes)
         if self._accept and manifest.last_finite_step is not None:  # no change could mend it
             raise DamageError(f"{checkpoint} holds weights that are not finite")
         if self._leaves_out_frozen:  # an older checkpoint would need them as built, so none may be spoilt
@@ -116,7 +117,9 @@ class Resume:
                 t.pieces for t in manifest.objects[name].tensors.values()
             ):
                 self._restored[name] = self._tracked.digest(name)
-        self._decide(checkpoint, self.hyperparameters.edits_since(manifest.hyperparameters))
+        edits = self.hyperparameters.edits_since(manifest.hyperparameters)
+        # The trainer's settings share some keys with its optimizer, and are the ones to record.
+        self._decide(checkpoint, {k: v for k, v in edits.items() if not (changes and k in self.identity)})
         self.hyperparameters.apply_edits()
         self._checkpoint = checkpoint
 

@@ -13,11 +13,11 @@ from onward.data.mixtures import StreamMixture
 from onward.data.plan import Batching, Planned, Position, at_least, fingerprint
 from onward.data.streams import Cursor
 from onward.errors import OnwardError, OnwardWarning
-from onward.loop.feed import Slicing, Steps, Upcoming
+from onward.loop.feed import Feed, Slicing, Steps, Upcoming
 from onward.parallel.slices import Sliced
 
 
-class StreamFeed:
+class StreamFeed(Feed):
     def __init__(
         self,
         stream: Any,

@@ -72,6 +72,9 @@ class Step:
         yield from self._pass("means")
         self._seed_after()
 
+    def _all_examples(self) -> list[int]:
+        return [example for part in self._examples for example in part]
+
     def _seed_before(self) -> None:
         seeds.seed_globals(self._seed, "before slices", self._number)
 
@@ -95,9 +98,8 @@ class Step:
     def _pass(self, mode: Mode) -> Iterator[Any]:
         self._require_whole_passes()
         is_alone = len(self._examples) == 1 and self._group.size == 1
-        if (
-            is_alone and mode == "shares"
-        ):  # the slice's gradient is the step's, and the task sees no run.state
+        if is_alone and mode == "shares":
+            # The slice's gradient is the step's, and a task has no run.state to change.
             self._slice = 0
             seeds.seed_globals(self._seed, "step", self._number, self._passes, 0)
             yield self._batches[0]

@@ -11,9 +11,13 @@ from onward.record.jsonl import EVENTS, to_line
 _one_at_a_time = threading.Lock()  # the writer of checkpoints has events too
 
 
-def write_event(directory: Path, event: str, step: int, **details: Any) -> None:
+def event_line(event: str, step: int, **details: Any) -> bytes:
     time = datetime.now(UTC).isoformat(timespec="milliseconds")
-    line = to_line({"time": time, "event": event, "step": step, **details})
+    return to_line({"time": time, "event": event, "step": step, **details})
+
+
+def write_event(directory: Path, event: str, step: int, **details: Any) -> None:
+    line = event_line(event, step, **details)
     with _one_at_a_time, open(directory / EVENTS, "a+b") as file:
         if file.tell():
             file.seek(-1, os.SEEK_END)

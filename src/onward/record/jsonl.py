@@ -36,6 +36,13 @@ def read_rows(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, A
                 yield row
 
 
+def is_number(value: Any) -> bool:
+    """Of a value in a row, which `float` can then read."""
+    if type(value) in (int, bool):
+        return bool(abs(value) < 1e308)
+    return type(value) is float or value in ("NaN", "Infinity", "-Infinity")
+
+
 def _spelt_out(value: Any) -> Any:
     """JSON has no NaN or infinity. As text, both Python's float() and JavaScript's Number() read them."""
     if isinstance(value, float) and not math.isfinite(value):

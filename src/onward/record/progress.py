@@ -3,13 +3,14 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Self
 
 _BAR_SECONDS = 0.1
 _LINE_SECONDS = 10.0
-_is_muted = False
+_is_muted = _is_hushed = False
 
 
 def mute(is_muted: bool) -> None:
@@ -18,7 +19,23 @@ def mute(is_muted: bool) -> None:
     _is_muted = is_muted
 
 
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Show progress and nothing else, for a run in a scratch folder."""
+    global _is_hushed
+    _is_hushed = True
+    try:
+        yield
+    finally:
+        _is_hushed = False
+
+
 def say(message: str) -> None:
+    if not _is_hushed:
+        _print(message)
+
+
+def _print(message: str) -> None:
     if _is_muted:
         return
     try:
@@ -33,6 +50,17 @@ def format_values(values: Mapping[str, Any]) -> str:
     return "  ".join(
         f"{name} {v:.4g}" if isinstance(v, float) else f"{name} {v}" for name, v in values.items()
     )
+
+
+def printable(text: str) -> str:
+    """On one line, with no control character that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def aligned(rows: Sequence[Sequence[str]], indent: str = "") -> str:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(indent + "   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 class Progress:
@@ -78,7 +106,7 @@ class Progress:
         if self._bar:
             self._bar.update(self._task, completed=step, description=line, refresh=True)
         else:
-            say(line)
+            _print(line)
 
     def __enter__(self) -> Self:
         return self

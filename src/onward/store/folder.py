@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from onward.errors import OnwardError
+from onward.errors import OnwardError, missing_extra
 from onward.store.log_pieces import BOARD, INDEX, METRICS, PIECES, encode_index, is_log, join, read_index
 from onward.store.pages import write_all
 from onward.store.scratch import make_scratch
@@ -59,6 +59,14 @@ class Folder:
         """None where there is no such file."""
         path = self.root / name
         return path.stat().st_size if path.is_file() else None
+
+    def bytes_used(self) -> int:
+        total = 0
+        for directory, _, files in os.walk(self.root):
+            for file in files:
+                with suppress(OSError):  # a live run may delete it
+                    total += os.lstat(f"{directory}/{file}").st_size
+        return total
 
     def open(self, name: str) -> io.BufferedIOBase:
         return open(self.root / name, "rb")
@@ -155,9 +163,7 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
         try:
             from onward.store.s3.folder import S3Folder
         except ImportError as error:
-            raise OnwardError(
-                f"{location} needs the S3 libraries ({error}). Install them: pip install 'onward[s3]'"
-            ) from None
+            raise missing_extra(location, error.name or "s3fs", "s3") from None
         return S3Folder(f"s3://{location[match.end() :]}")
     if match := re.match(r"[A-Za-z][\w+.-]*://", location):
         raise OnwardError(

@@ -9,7 +9,6 @@ import errno
 import fcntl
 import json
 import os
-import socket
 import threading
 import time
 import uuid
@@ -17,11 +16,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from onward.errors import OnwardError, RunFailure
+from onward.store import lease
 from onward.store.folder import PARTIAL, Folder
 from onward.store.layout import LEASE, LOCK
+from onward.store.lease import Lease
 from onward.store.timeouts import seconds_from
 
 _DEFAULT_LEASE_SECONDS = 30.0
@@ -38,14 +38,16 @@ class Lock:
         self._released = threading.Event()
         # On a mounted bucket a rename is not atomic, so a check must not fall inside a renewal.
         self._turn = threading.Lock()
-        self._lost_to: dict[str, Any] | None = None
+        self._lost_to: Lease | None = None
         self._renewed_at = 0.0
+        self.step: Callable[[], int] = int
+        """Each renewal tells it, for `onward status`."""
+        self.earlier: Lease = {}
+        """What a holder that was killed has left."""
         self._descriptor = self._lock_file()
-        self._lease: dict[str, Any] = {
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
+        self._lease: Lease = {
+            **lease.this_process(),
             "since": datetime.now(UTC).isoformat(timespec="seconds"),
-            "pid_space": _pid_space(),
             "file_lock": self._descriptor is not None,
             "seconds": self._seconds,
             "token": uuid.uuid4().hex,
@@ -73,7 +75,7 @@ class Lock:
     def check(self) -> None:
         if not self.holds():
             raise RunFailure(
-                f"{self._folder} now belongs to {_describe(self._lost_to)}, so this one stops without "
+                f"{self._folder} now belongs to {lease.describe(self._lost_to)}, so this one stops without "
                 "saving. Make sure that only one job uses the folder, and give the same command again."
             )
 
@@ -128,7 +130,7 @@ class Lock:
     def _take_lease(self) -> bool:
         """Whether it was taken from a holder that may only be paused."""
         found = self._folder.read_if_there(LEASE)
-        holder = _parse(found)
+        holder = self.earlier = lease.parse(found)
         may_wake = bool(holder) and not self._is_surely_dead(holder)
         if may_wake:
             found = self._wait_out(found, holder)
@@ -140,15 +142,17 @@ class Lock:
         if is_taken and (self._descriptor is None or may_wake):
             # Where the swap is not atomic, of two that start together the last to write wins.
             time.sleep(min(0.5, self._seconds / _RENEWALS_PER_LEASE))
-            is_taken = _parse(self._folder.read_if_there(LEASE)).get("token") == self._lease["token"]
+            is_taken = lease.parse(self._folder.read_if_there(LEASE)).get("token") == self._lease["token"]
         if not is_taken:
             raise self._refusal(self._folder.read_if_there(LEASE))
         return may_wake and found is not None
 
-    def _wait_out(self, found: bytes | None, holder: dict[str, Any]) -> bytes | None:
+    def _wait_out(self, found: bytes | None, holder: Lease) -> bytes | None:
         """The lease once it has run out, or None if its holder gives it up meanwhile."""
         seconds = holder["seconds"]
-        self._say(f"{self._folder} was last held by {_describe(holder)}. Waiting up to {seconds:g} s for it.")
+        self._say(
+            f"{self._folder} was last held by {lease.describe(holder)}. Waiting up to {seconds:g} s for it."
+        )
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             time.sleep(seconds / _RENEWALS_PER_LEASE / 5)
@@ -158,12 +162,12 @@ class Lock:
                 raise self._refusal(latest)
         return found
 
-    def _is_surely_dead(self, holder: dict[str, Any]) -> bool:
+    def _is_surely_dead(self, holder: Lease) -> bool:
         if holder.get("host") != self._lease["host"]:
             return False
         if holder.get("file_lock") and self._descriptor is not None:
             return True
-        return holder.get("pid_space") == self._lease["pid_space"] and not _is_alive(holder["pid"])
+        return bool(lease.has_ended(holder))
 
     def _keep_renewing(self) -> None:
         while self._lost_to is None and not self._released.wait(self._seconds / _RENEWALS_PER_LEASE):
@@ -178,7 +182,7 @@ class Lock:
         """The stored lease, if it is this one. Once lost, it is lost for good."""
         if self._lost_to is None:
             found = self._folder.read_if_there(LEASE)
-            if (holder := _parse(found)).get("token") == self._lease["token"]:
+            if (holder := lease.parse(found)).get("token") == self._lease["token"]:
                 return found
             self._lost_to = holder
             self._folder.abandon_logs()
@@ -186,47 +190,16 @@ class Lock:
 
     def _write_lease(self, over: bytes | None) -> bool:
         began = time.time()
+        self._lease |= {"renewed": began, "step": self.step()}
         if is_written := self._folder.swap(LEASE, over, json.dumps(self._lease).encode()):
             self._renewed_at = began
         return is_written
 
-    def _refusal(self, lease: bytes | None) -> OnwardError:
+    def _refusal(self, found: bytes | None) -> OnwardError:
         return OnwardError(
-            f"{self._folder} is in use by {_describe(_parse(lease))}. "
+            f"{self._folder} is in use by {lease.describe(lease.parse(found))}. "
             "Nothing was written. Stop that process, wait for it, or train in another folder."
         )
-
-
-def _parse(text: bytes | None) -> dict[str, Any]:
-    """Empty for a lease that is missing or unreadable, which holds nobody back."""
-    try:
-        lease = json.loads(text or b"")
-        return {**lease, "pid": int(lease["pid"]), "seconds": min(float(lease["seconds"]), 3600.0)}
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        return {}
-
-
-def _describe(holder: dict[str, Any] | None) -> str:
-    if not holder:
-        return "another process"
-    return f"process {holder['pid']} on {holder.get('host')} (since {holder.get('since')})"
-
-
-def _pid_space() -> str:
-    """Containers can share a host name and yet not see each other's processes."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    return ""
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except (ProcessLookupError, OverflowError):
-        return False
-    except PermissionError:
-        pass
-    return True
 
 
 def _close(descriptor: int | None) -> None:

@@ -153,6 +153,12 @@ class LogMark(_Part):
         return self
 
 
+class ForkMark(_Part):
+    """On the checkpoint that a fork starts from."""
+
+    accepts_changes: bool  # it was given settings of its own
+
+
 class Manifest(_Part):
     format: int = FORMAT
     progress: Progress
@@ -166,6 +172,7 @@ class Manifest(_Part):
     needs_same_processes: bool = False  # to be exact
     is_scored_at_end: bool = False  # so it is not finished until the log has a test row
     last_finite_step: Count | None = None  # set once the weights hold NaN or infinity
+    fork: ForkMark | None = Field(None, exclude_if=not_)
     files: dict[FileName, FileEntry] = {}
     objects: dict[ObjectName, ObjectEntry] = {}
 

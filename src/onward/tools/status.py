@@ -1,13 +1,18 @@
 """Where a run stands. Reads manifests and the ends of logs, and does not load torch."""
 
+import shlex
+from contextlib import suppress
 from typing import Any
 
-from onward.record.jsonl import EVENTS, METRICS, read_rows
-from onward.record.progress import format_values
+from onward.record.jsonl import METRICS, read_rows
+from onward.store import lease
 from onward.store.checkpoint import readable, saved_steps
 from onward.store.folder import Folder, open_folder
-from onward.store.layout import is_run, require_run
+from onward.store.layout import CONFIG, FORKING, LEASE, read_run_file, runs_in
+from onward.store.manifest import Manifest
+from onward.tools.history import Event, events_of
 from onward.tools.log_search import rows_at
+from onward.tools.pace import last_step_of, seconds_a_step
 
 Status = dict[str, Any]
 _TAIL_BYTES = 2**18
@@ -16,73 +21,75 @@ _TAIL_BYTES = 2**18
 def read_status(location: str) -> Status | list[Status]:
     """One run's status, or a list of them for a folder of runs."""
     folder = open_folder(location)
-    if not is_run(folder):
-        children = (open_folder(folder.where(name)) for name in folder.names())
-        if runs := [_status_of(child) for child in children if is_run(child)]:
-            return runs
-        require_run(folder)
-    return _status_of(folder)
+    runs = runs_in(folder)
+    return status_of(folder) if runs == [folder] else list(map(status_of, runs))
 
 
-def format_status(status: Status | list[Status]) -> str:
-    if isinstance(status, list):
-        rows = [("run", "step", "state", "digest")]
-        for run in status:
-            step = "-" if run["step"] is None else str(run["step"])
-            rows.append((run["dir"], step, run["state"], (run["digest"] or "-")[:12]))
-    else:
-        names = {
-            step: [name for name, at in status["kept"].items() if at == step]
-            for step in status["checkpoints"]
-        }
-        listed = {step: f"{step} ({', '.join(held)})" if held else str(step) for step, held in names.items()}
-        scores = {
-            f"  {step} {split}": format_values(values)
-            for step in listed
-            for split, values in status["checkpoint_metrics"][str(step)].items()
-        }
-        facts = {
-            "run": status["dir"],
-            "state": status["state"],
-            "step": status["step"],
-            "epoch": status["epoch"],
-            "checkpoints": ", ".join(listed.values()) or "none",
-            **scores,
-            "damaged": ", ".join(map(str, status["damaged"])) or None,
-            **{split: format_values(row) for split, row in status["metrics"].items()},
-            "not exact": "; ".join(status["inexact"]) or None,
-            "digest": status["digest"],
-        }
-        rows = [(name, str(value), "", "") for name, value in facts.items() if value is not None]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _status_of(folder: Folder) -> Status:
+def status_of(folder: Folder) -> Status:
+    # The lease first: a run that ends meanwhile must not be taken for a killed one.
+    holder = lease.parse(folder.read_if_there(LEASE))
+    is_live = lease.is_live(holder)
     folder.fetch_logs()
     saved = saved_steps(folder)
     manifests = [checkpoint.manifest for checkpoint in readable(folder)]
     whole = sorted(manifest.step for manifest in manifests)
     newest = manifests[0] if manifests else None
-    rows = list(read_rows(folder.local / METRICS, _TAIL_BYTES))
-    # A finished run that is being trained for longer logs further steps well before it saves one.
-    finished = bool(newest and newest.progress.ended and not any(_is_after(row, newest.step) for row in rows))
-    if newest and newest.is_scored_at_end:
-        finished &= any(row.get("split") == "test" and row.get("step") == newest.step for row in rows)
+    rows = [row for row in read_rows(folder.local / METRICS, _TAIL_BYTES) if isinstance(row.get("step"), int)]
+    events, facts = events_of(folder, _TAIL_BYTES), read_run_file(folder)
+
+    finished = _is_finished(newest, rows)
+    state, reason = _state(events, finished, is_live, was_held=bool(holder))
+    if FORKING in folder.names() and not is_live:
+        state, reason = "failed", "the fork was cut short"
+    reached = newest.step if newest else 0
+    if state == "live":
+        reached = max(reached, holder["step"], *(row["step"] for row in rows[-1:]))
+    last_step = reached if state == "finished" else last_step_of(facts.get("length"), newest)
+    pace = seconds_a_step(events, holder if is_live else None)
+    scores, kept = _scores_of(folder, whole), newest.kept if newest else {}
     return {
         "dir": str(folder),
+        "state": state,
+        "reason": reason,
+        "finished": finished,
         "step": newest and newest.step,
         "epoch": newest and newest.progress.epoch,
-        "finished": finished,
-        "state": _state(folder, finished),
+        "reached": reached,
+        "last_step": last_step,
+        "seconds_left": round(max(0, last_step - reached) * pace, 1) if pace and last_step else None,
         "checkpoints": whole,
         "damaged": sorted(set(saved) & set(saved_steps(folder)) - set(whole)),
-        "kept": newest.kept if newest else {},
+        "kept": kept,
+        "best": {"step": kept["best"], **scores.get(str(kept["best"]), {})} if "best" in kept else None,
         "digest": newest and newest.digest,
         "inexact": newest.inexact if newest else [],
         "metrics": {str(row.pop("split", "")): row for row in rows},
-        "checkpoint_metrics": _scores_of(folder, whole),
+        "checkpoint_metrics": scores,
+        "bytes": folder.bytes_used(),
+        "resume": _resume_command(folder, facts, newest),
     }
+
+
+def _is_finished(newest: Manifest | None, rows: list[dict[str, Any]]) -> bool:
+    # A finished run that is being trained for longer logs further steps well before it saves one.
+    if not (newest and newest.progress.ended) or any(row["step"] > newest.step for row in rows):
+        return False
+    is_scored = any(row.get("split") == "test" and row["step"] == newest.step for row in rows)
+    return is_scored or not newest.is_scored_at_end
+
+
+def _state(events: list[Event], finished: bool, is_live: bool, was_held: bool) -> tuple[str, str | None]:
+    turns = [event for event in events if event.get("event") in ("start", "stop", "fail", "finish", "fork")]
+    turn, reason = (turns[-1]["event"], turns[-1].get("reason")) if turns else (None, None)
+    if is_live and not (finished and turn == "finish"):
+        return "live", None
+    if turn in ("stop", "fail"):
+        return "stopped" if turn == "stop" else "failed", str(reason)
+    if finished:
+        return "finished", None
+    if turn == "fork":
+        return "stopped", "forked, and not trained yet"
+    return "stopped", "killed" if was_held else "left before its end"
 
 
 def _scores_of(folder: Folder, steps: list[int]) -> dict[str, dict[str, dict[str, Any]]]:
@@ -95,22 +102,19 @@ def _scores_of(folder: Folder, steps: list[int]) -> dict[str, dict[str, dict[str
             step, split = row.pop("step"), str(row.pop("split", ""))
             if split == "test":  # logged at the end, but scored with the best weights
                 step = row.pop("checkpoint", step)
-            if row and str(step) in scores:
+            if row and str(step) in scores and split != "skipped":
                 scores[str(step)].setdefault(split, {}).update(row)
     return scores
 
 
-def _is_after(row: dict[str, Any], step: int) -> bool:
-    return isinstance(row.get("step"), int) and row["step"] > step
-
-
-def _state(folder: Folder, finished: bool) -> str:
-    turns = ("start", "stop", "fail", "finish")
-    events = [row for row in read_rows(folder.local / EVENTS, _TAIL_BYTES) if row.get("event") in turns]
-    last = events[-1] if events else {}
-    match last.get("event"):
-        case "stop":
-            return f"stopped for {last.get('reason')}"
-        case "fail":
-            return f"failed: {last.get('reason')}"
-    return "finished" if finished else "running, or killed"
+def _resume_command(folder: Folder, facts: dict[str, Any], newest: Manifest | None) -> str | None:
+    """None for a loop in a notebook."""
+    processes = newest.processes if newest else 1
+    torchrun = ["torchrun", "--nproc-per-node", str(processes)]
+    if folder.size(CONFIG) is not None:
+        return shlex.join([*([*torchrun, "-m"] if processes > 1 else []), "onward", "train", folder.location])
+    with suppress(LookupError, TypeError, ValueError):
+        python, *arguments = facts["command"]["words"]
+        words = [*(torchrun if processes > 1 else [python]), *arguments]
+        return f"cd {shlex.quote(facts['command']['in'])} && {shlex.join(words)}"
+    return None

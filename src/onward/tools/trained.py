@@ -19,7 +19,7 @@ from torch import nn
 from onward import seeds
 from onward.errors import OnwardError
 from onward.store.folder import PARTIAL, Folder
-from onward.tools.trust import require_task_outside
+from onward.tools.trust import require_code_outside
 from onward.tools.weight_files import Weight
 from onward.training.config import merged
 from onward.training.job import Job, job_from_tree
@@ -77,10 +77,9 @@ class Trained(ABC):
                 f"A loop of your own made {self.folder}, so it names no task that could build the model. "
                 "Build it in your script, and load the model.safetensors that `onward export` writes."
             )
+        require_code_outside(self.folder, self._used_part(config), overrides)
         tree = merged(self._used_part(config), overrides)
         if isinstance(task := tree.get("task"), dict) and isinstance(task.get("name"), str):
-            if "name" not in overrides.get("task", {}):
-                require_task_outside(self.folder, task["name"])
             tree["task"] = task | {"name": _as_imported(task["name"])}
         job = job_from_tree(tree)
         torch.set_num_threads(job.settings.threads or torch.get_num_threads())

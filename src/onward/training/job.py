@@ -61,7 +61,7 @@ def job_from_name(what: str, overrides: Mapping[str, Any], interpolate: bool = F
             interpolated(merged(tree, overrides)) if interpolate else merged(interpolated(tree), overrides)
         )
     if "://" in what or (path.is_dir() and (path / CONFIG).is_file()) or ("/" in what and ":" not in what):
-        return job_from_tree(merged(_stored_config(what), overrides))
+        return job_from_tree(merged(stored_config(what), overrides))
     tree = merged({"task": {"name": what}}, overrides)
     return job_from_tree(interpolated(tree) if interpolate else tree)
 
@@ -72,7 +72,7 @@ def job_from_task(task: Task, values: Mapping[str, Any]) -> Job:
     return Job(task, settings)
 
 
-def _stored_config(location: str) -> dict[str, Any]:
+def stored_config(location: str) -> dict[str, Any]:
     if location.endswith(".py"):
         find_task(location)  # which asks for the class
     folder = open_folder(location)

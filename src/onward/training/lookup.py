@@ -5,23 +5,17 @@ import importlib.util
 import inspect
 import os
 import sys
-from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 
 from onward.errors import OnwardError, suggestion
+from onward.training.recipe_index import recipe_names, recipes
 from onward.training.task import Task
-
-_RECIPES = "onward.recipes"
-
-
-def recipe_names() -> list[str]:
-    return sorted(entry_points(group=_RECIPES).names)
 
 
 def find_task(name: str) -> type[Task]:
     if name in recipe_names():
-        recipe: type[Task] = entry_points(group=_RECIPES)[name].load()
+        recipe: type[Task] = recipes()[name].load()
         return recipe
     source, colon, class_name = name.rpartition(":")
     if not colon:
@@ -40,7 +34,7 @@ def find_task(name: str) -> type[Task]:
 
 def name_of(task: type[Task]) -> str:
     """A name that `find_task` resolves from any working directory."""
-    for entry in entry_points(group=_RECIPES):
+    for entry in recipes():
         if entry.module in sys.modules and entry.load() is task:
             return entry.name
     module = sys.modules.get(task.__module__)

@@ -76,6 +76,11 @@ class Phases:
             return collate
         return lambda examples: (self.enter(), collate(examples))[1]
 
+    def data_now(self, training_data: Any) -> Any:
+        """The data set that the present phase reads."""
+        is_phased = isinstance(training_data, _PhasedData)
+        return training_data._datasets[self.number()] if is_phased else training_data
+
     def training_data(self, first: Any, data_of: Callable[[Task], Any]) -> Any:
         if not self._unchanged:
             return first

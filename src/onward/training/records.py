@@ -118,5 +118,9 @@ class Records:
             state.pop(_PATIENCE, None)
         return is_outdated
 
+    def forget_all_but(self, state: dict[Any, Any], steps: Collection[int]) -> None:
+        for entries in state.get(_RECORDS, {}).values():
+            entries[:] = [entry for entry in entries if entry["step"] in steps]
+
     def _ranking(self, state: Mapping[Any, Any], name: str) -> list[dict[str, Any]]:
         return list(state.get(_RECORDS, {}).get(str(self.yardsticks[name]), ()))[: self._top]

@@ -13,13 +13,12 @@ from onward import seeds
 from onward.errors import OnwardError
 from onward.loop.intervals import Moments
 from onward.run import Run
+from onward.store.layout import SAMPLES
 from onward.training.assembly import Assembly
 from onward.training.devices import autocast
 from onward.training.evaluation import evaluating
 from onward.training.settings import Settings
 from onward.training.task import Task
-
-SAMPLES = "samples"
 
 
 class Sampling:

@@ -22,6 +22,7 @@ from onward.training.setting_types import (
     flattened,
     not_a_switch,
 )
+from onward.training.skips import parse_steps
 from onward.training.warm_start.settings import InitSettings
 
 # These may change freely on resume. Every other key is part of the run's identity.
@@ -80,6 +81,7 @@ class CheckpointSettings(Section):
 
 class LogSettings(Section):
     every: Annotated[Interval, checked_by(parse_interval, "log.every")] = 10
+    trackers: Annotated[list[Annotated[Literal["mlflow", "wandb"], Word]], Listed] = []
 
 
 class SampleSettings(Section):
@@ -119,6 +121,7 @@ class Settings(Section):
         Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,80}$")],
         Annotated[ModelSettings, BeforeValidator(lambda own: own or {})],
     ] = {}
+    skip_steps: Annotated[list[Annotated[Interval, checked_by(parse_steps, "skip_steps")]], Listed] = []
     phases: Annotated[list[PhaseSettings], Listed] = []
     eval: EvalSettings = Field(default_factory=EvalSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)

@@ -48,7 +48,7 @@ class Trainer:
         group = join()
         mute(not group.is_leader)
         self.parts = parts = Assembly(group, job)
-        self.model = parts.model
+        self.model, self.collate = parts.model, parts.phases.around(parts.objective.collate)
         self.validation = Validation(group, parts, settings)
         self.sampling = Sampling(parts, settings)
         self.update = Update(
@@ -77,7 +77,7 @@ class Trainer:
                         slices=settings.slices,
                         epochs=settings.epochs,
                         steps=settings.steps,
-                        collate=parts.phases.around(parts.objective.collate),
+                        collate=self.collate,
                         workers=settings.workers,
                     ):
                         self._learn(step)
@@ -143,6 +143,8 @@ class Trainer:
         """What a restore has brought back may not suit the settings that are now accepted."""
         parts, sections = self.parts, {key.partition(".")[0] for key in changed}
         self.validation.forget_outdated(self.run, changed)
+        if (manifest := self.run._boundary.resume.manifest) and manifest.fork:  # whose source cleared some
+            self.validation.records.forget_all_but(self.run.state, {*manifest.kept.values()})
         for learner in parts.learners if sections & {"optimizer", "models"} else ():
             if learner.drop_state_that_lacks_something():
                 say(f"`{learner.tracked_as}` starts afresh: its new settings need other state.")
@@ -174,6 +176,7 @@ class Trainer:
         elif changes:  # with more patience, a run that stopped early goes on
             boundary.ended_for_good = False
         total = parts.last_step(boundary.position)
+        boundary.journal.length = {"steps": total, "epochs": None if parts.plan else self.settings.epochs}
         parts.plan_schedules(total)
         if unreached := parts.phases.first_unreached(total, self.settings.epochs):
             say(f"The run ends before phase {unreached} begins. Raise steps or epochs to reach it.")
@@ -209,6 +212,7 @@ class Trainer:
             keep=settings.checkpoint.keep,
             leave_out_frozen=settings.checkpoint.leave_out_frozen,
             log_every=settings.log.every,
+            trackers=settings.log.trackers,
             threads=settings.threads,
             time_limit=settings.time_limit,
             requeue=settings.requeue,

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from onward.training.learners import Learner
 from onward.training.nonfinite import LateWatch, not_finite
 from onward.training.objective import Objective, with_total
 from onward.training.settings import Settings
+from onward.training.skips import Skips
 
 
 def syncs_are_costly(device: torch.device) -> bool:
@@ -47,26 +48,33 @@ class Update:
         self._group = group
         self._objective = objective
         self._learners = learners
-        self._skips = settings.nonfinite == "skip"
+        self._skips = Skips(settings.skip_steps)
+        self.watch_gradients: Callable[[], None] = lambda: None
+        """Called once they are whole, before clipping."""
+        self._skips_nonfinite = settings.nonfinite == "skip"
         self.scaler = torch.GradScaler(objective.device.type) if settings.precision == "fp16" else None
         if self.scaler:  # it sets itself up on first use, which a process with no slice never gets to
             self.scaler.scale(torch.zeros((), device=objective.device))
         self._may_draw = not all(learner.is_built_in for learner in learners)
         are_fused = all(learner.optimizer.defaults.get("fused") for learner in learners)
-        must_look_at_once = self._skips or needs_loss or objective.is_sharded or not are_fused
+        must_look_at_once = self._skips_nonfinite or needs_loss or objective.is_sharded or not are_fused
         self._watch = None
         if syncs_are_costly(objective.device) and not must_look_at_once:
             self._watch = LateWatch(group, objective.device, allows_overflow=bool(self.scaler))
 
     def apply(self, run: Run, step: Step, rates: Mapping[Learner, float]) -> Outcome:
+        examples = step._all_examples()
+        if run.step + 1 in self._skips:
+            run.log("skipped", examples=examples)
+            return Outcome(examples, 0, math.nan, has_moved=False)
         # A forward pass that is not finite also poisons batch norm's statistics.
-        buffers = Buffers([self._objective.model]) if self._skips else None
+        buffers = Buffers([self._objective.model]) if self._skips_nonfinite else None
         own_losses, counts = self._backward(run, step)
         if self._may_draw:
             step._seed_after()
         run._boundary.saver.await_copy()
         norms = {learner: norm for learner in self._learners if (norm := self._norm(learner)) is not None}
-        examples = [example for part in step._examples for example in part]
+        self.watch_gradients()
         loss = sum(step._notes[index][0] for index in sorted(step._notes))
         norm = reduce(add, norms.values()) if norms else torch.zeros(())
 

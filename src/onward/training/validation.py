@@ -46,6 +46,7 @@ class Validation:
                 )
             chosen = Order(len(train), settings.seed, True, None).take(0, 0, min(len(train), len(valid)))
             self._evaluations["train_part"] = Evaluation(group, parts.objective, train, settings, chosen)
+        self.is_wanted = bool(self._evaluations) or self.needs_train_loss
 
     def note_loss(self, run: Run, loss: float) -> None:
         total, steps = run.state.get(_LOSSES, (0.0, 0))
@@ -59,8 +60,7 @@ class Validation:
     def is_due(self, run: Run, is_last: bool) -> bool:
         is_time = is_last or self._moments.include(run.step, run.epoch, run.batch_index)
         latest = run.state.get(_VALIDATED)
-        has_work = bool(self._evaluations) or self.needs_train_loss
-        return has_work and latest != run.step and (is_time or latest is None)
+        return self.is_wanted and latest != run.step and (is_time or latest is None)
 
     def perform(self, run: Run, should_stop: Callable[[], bool]) -> None:
         """A validation cut short by a stop leaves no mark, so the resumed run does it first."""

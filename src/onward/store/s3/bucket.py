@@ -37,19 +37,22 @@ class Bucket:
 
     def below(self, directory: str, deep: bool = False) -> list[str]:
         """Names relative to `directory`: of its children, or of every object under it."""
+        # Consoles and mounts stand for a folder with an empty object whose key ends in a slash.
+        return sorted(
+            {name if deep else name.rstrip("/") for name in self.sizes_below(directory, deep)} - {""}
+        )
+
+    def sizes_below(self, directory: str, deep: bool) -> dict[str, int]:
         prefix = self._directory(directory)
         arguments = {"Prefix": prefix} if deep else {"Prefix": prefix, "Delimiter": "/"}
-        keys: list[str] = []
+        sizes: dict[str, int] = {}
         while True:
             page = self._call("list_objects_v2", directory, **arguments)
-            keys += [entry["Key"] for entry in page.get("Contents", ())]
-            keys += [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
+            sizes |= {entry["Key"]: entry["Size"] for entry in page.get("Contents", ())}
+            sizes |= {entry["Prefix"]: 0 for entry in page.get("CommonPrefixes", ())}
             if not page.get("IsTruncated"):
-                break
+                return {key.removeprefix(prefix): size for key, size in sizes.items()}
             arguments["ContinuationToken"] = page["NextContinuationToken"]
-        names = (key.removeprefix(prefix) for key in keys)
-        # Consoles and mounts stand for a folder with an empty object whose key ends in a slash.
-        return sorted({name if deep else name.rstrip("/") for name in names} - {""})
 
     def entry(self, name: str) -> Entry | None:
         if self._key(name):

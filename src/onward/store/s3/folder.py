@@ -41,6 +41,9 @@ class S3Folder(Folder):
         entry = self._bucket.entry(name)
         return entry.size if entry else None
 
+    def bytes_used(self) -> int:
+        return sum(self._bucket.sizes_below("", deep=True).values())
+
     def open(self, name: str) -> io.BufferedIOBase:
         return io.BufferedReader(ObjectReader(self._bucket, name))
 

@@ -1,0 +1,163 @@
+"""Makes a new run folder that stands where another stood at one of its checkpoints. It trains nothing."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from onward.errors import OnwardError
+from onward.loop.identity import Changes, as_stored, changes_between, table
+from onward.record.events import event_line
+from onward.record.jsonl import EVENTS, METRICS, to_line
+from onward.record.progress import say
+from onward.store.checkpoint import Checkpoint, pick, readable, saved_steps
+from onward.store.folder import Folder, open_folder
+from onward.store.layout import (
+    ASSETS,
+    CONFIG,
+    FORKING,
+    LEASE,
+    LOCK,
+    RUN_FILE,
+    SAMPLES,
+    contents,
+    read_run_file,
+    require_run,
+)
+from onward.store.lock import Lock
+from onward.store.manifest import ForkMark
+from onward.tools.copying import copy_checkpoint, copy_file
+from onward.tools.history import Event, changes_in, config_at, events_of
+from onward.tools.opening import damage_explained
+from onward.tools.staging import staged, writing
+from onward.tools.trained import files_under
+from onward.tools.trust import require_code_outside
+from onward.training.config import merged, to_yaml
+from onward.training.job import Job, job_from_tree, stored_config
+from onward.training.skips import Skips
+
+_NOT_INHERITED = ("id", "length", "command")  # of run.json
+
+
+def fork_run(location: str, new: str, which: str | None, overrides: Mapping[str, Any]) -> str:
+    """Returns what to tell the user."""
+    source, target = open_folder(location), open_folder(new)
+    require_run(source)
+    _require_room(source, target)
+    source.fetch_logs()
+    events, is_own_loop = events_of(source), source.size(CONFIG) is None
+    if is_own_loop and overrides:
+        raise OnwardError(
+            f"A loop of your own made {source}, so it has no settings. Fork it without any, change your "
+            "script, and give its Run accept_changes=True."
+        )
+    if "dir" in overrides:
+        raise OnwardError(f"The fork's folder is {target}. Leave dir= out.")
+
+    with damage_explained(source):
+        if is_own_loop:
+            checkpoint, job, changes = pick(source, which or "last"), None, {}
+        else:
+            checkpoint, job, changes = _plan(source, new, which, overrides, changes_in(events))
+        step = checkpoint.step if checkpoint else 0
+        named = {*checkpoint.manifest.kept.values()} if checkpoint else set()
+        # What was the best then may have been beaten, and cleared, since.
+        kept = [Checkpoint(source, at) for at in saved_steps(source) if at in named and at != step]
+        for each in [*kept, checkpoint] if checkpoint else ():
+            each.verify()
+        listed = {key: {"was": was, "now": now} for key, (was, now) in changes.items()}
+        history = b"".join(to_line(event) for event in events if checkpoint and _is_inherited(event, step))
+        history += event_line("fork", step, source=source.key, changes=listed)
+        with writing(new), ExitStack() as held:
+            held.callback(Lock(target, say).release)
+            _begin(source, target)
+            if job:
+                target.write(CONFIG, [to_yaml(job.config()).encode()])
+            target.write(EVENTS, [history])
+            if checkpoint:
+                _copy_history(source, target, checkpoint)
+                _copy_checkpoints(target, checkpoint, kept, ForkMark(accepts_changes=bool(overrides)))
+            target.remove(FORKING)
+
+    changed = f", with these changes:\n{table(changes)}" if changes else "."
+    cure = f"onward train {shlex.quote(new)}" if job else f"your script, with Run({new!r}, ...)"
+    return f"{target} branches from {source} at step {step}{changed}\nTrain it with: {cure}"
+
+
+def _plan(
+    source: Folder, new: str, which: str | None, overrides: Mapping[str, Any], history: list[Event]
+) -> tuple[Any, Job, Changes]:
+    """The checkpoint, or None for the very start, with the fork's job and how that differs."""
+    config = stored_config(source.location) | {"dir": new}
+    require_code_outside(source, config, overrides)
+    latest = job_from_tree(merged(config, overrides))
+    first_skip = Skips(latest.settings.skip_steps).first_beyond(Skips(config.get("skip_steps") or []))
+    checkpoint: Checkpoint | None
+    if which is None and first_skip:
+        checkpoint = next((each for each in readable(source) if each.step < first_skip), None)
+    else:  # step 0 need not be kept, since it follows from the settings
+        checkpoint = None if which == "0" and 0 not in saved_steps(source) else pick(source, which or "last")
+    step = checkpoint.step if checkpoint else 0
+    if first_skip and first_skip <= step:
+        raise OnwardError(
+            f"skip_steps has {first_skip}, which checkpoint {step} has already learnt from. "
+            "Leave --checkpoint out, and the newest one before that step is taken."
+        )
+    config = config_at(step, config, history)
+    job = job_from_tree(merged(config, overrides))
+    # The task may be found only where the overrides say.
+    name = {"task": {"name": job.config()["task"]["name"]}}
+    before = job_from_tree(merged(config, name))
+    return checkpoint, job, changes_between(as_stored(before.identity()), as_stored(job.identity()))
+
+
+def _require_room(source: Folder, target: Folder) -> None:
+    if Path(target.key).is_relative_to(source.key):
+        raise OnwardError(f"{target} lies inside {source}, which a fork never changes. Choose another name.")
+    if target.size("") is not None or (contents(target) and FORKING not in target.names()):
+        raise OnwardError(
+            f"{target} is there already. Nothing was written. Choose a new name, or if it is this fork, "
+            f"go on with: onward train {shlex.quote(target.location)}"
+        )
+
+
+def _begin(source: Folder, target: Folder) -> None:
+    """Until the marker goes, nothing trains here, and the same command starts the copy anew."""
+    _require_room(source, target)
+    target.write(FORKING, [])
+    for name in set(target.names()) - {FORKING, LOCK, LEASE, "lost+found"}:
+        target.remove(name)
+    facts = {key: value for key, value in read_run_file(source).items() if key not in _NOT_INHERITED}
+    target.write(RUN_FILE, [json.dumps(facts, indent=2).encode(), b"\n"])
+    for name in files_under(source, ASSETS):
+        copy_file(source, target, name)
+
+
+def _is_inherited(event: Event, step: int) -> bool:
+    if event.get("event") == "save":  # which tells a lost checkpoint from a new run
+        return bool(event["step"] == step)
+    return event.get("event") in ("change", "fork", "inexact") and event["step"] <= step
+
+
+def _copy_history(source: Folder, target: Folder, checkpoint: Checkpoint) -> None:
+    for name in files_under(source, SAMPLES):
+        if (number := Path(name).stem.rpartition("-")[2]).isdecimal() and int(number) <= checkpoint.step:
+            copy_file(source, target, name)
+    with staged(target, METRICS) as copy, open(source.local / METRICS, "rb") as log:
+        while (left := checkpoint.manifest.log.length - copy.tell()) and (
+            chunk := log.read(min(left, 2**20))
+        ):
+            copy.write(chunk)
+
+
+def _copy_checkpoints(target: Folder, checkpoint: Checkpoint, kept: list[Checkpoint], mark: ForkMark) -> None:
+    manifest = checkpoint.manifest.model_copy(deep=True, update={"fork": mark})
+    steps = {each.step for each in (*kept, checkpoint)}
+    manifest.kept = {name: step for name, step in manifest.kept.items() if step in steps}
+    if mark.accepts_changes:
+        manifest.progress.ended = manifest.progress.ended_for_good = False
+    for each in kept:
+        copy_checkpoint(each, target, each.manifest)
+    copy_checkpoint(checkpoint, target, manifest)

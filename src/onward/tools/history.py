@@ -1,0 +1,49 @@
+"""The settings that a run had at an earlier step. `config.yaml` holds the latest, and the events the rest."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from onward.record.jsonl import EVENTS, read_rows
+from onward.store.folder import Folder
+
+Event = dict[str, Any]
+
+
+def events_of(folder: Folder, last_bytes: int | None = None) -> list[Event]:
+    return [row for row in read_rows(folder.local / EVENTS, last_bytes) if isinstance(row.get("step"), int)]
+
+
+def changes_in(events: Iterable[Event]) -> list[Event]:
+    """The changes that hold, oldest first. A start from an earlier checkpoint undoes those after it."""
+    held: list[Event] = []
+    for event in events:
+        if event.get("event") == "start":
+            held = [change for change in held if change["step"] <= event["step"]]
+        elif event.get("event") in ("change", "fork") and _is_table(event.get("changes")):
+            held.append(event)
+    return held
+
+
+def config_at(step: int, config: Mapping[str, Any], changes: list[Event]) -> dict[str, Any]:
+    """As it was for going on from `step`."""
+    earlier = copy.deepcopy(dict(config))
+    for event in reversed(changes):
+        for key, change in event["changes"].items() if event["step"] > step else ():
+            section, _, name = key.rpartition(".")
+            holder = earlier.get(section) if section else earlier
+            # The identity also holds what is no setting, such as the data's fingerprint.
+            if key != "task" and isinstance(holder, dict) and name in holder:
+                holder[name] = _as_setting(key, change["was"])
+    return earlier
+
+
+def _is_table(changes: Any) -> bool:
+    return isinstance(changes, dict) and all(
+        isinstance(change, dict) and change.keys() >= {"was", "now"} for change in changes.values()
+    )
+
+
+def _as_setting(key: str, value: Any) -> Any:
+    are_pairs = key == "eval.best" and isinstance(value, list) and all(isinstance(v, list) for v in value)
+    return dict(value) if are_pairs else value

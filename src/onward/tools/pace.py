@@ -1,0 +1,77 @@
+"""Estimates from a run's events: how long a step takes, where the run ends, and where its time went."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from onward.store.lease import Lease
+from onward.store.manifest import Manifest
+from onward.tools.history import Event
+
+ACTIVITIES = ("training", "validating", "sampling", "saving", "lost to kills")
+
+
+class _Sighting(NamedTuple):
+    time: float
+    step: int
+
+
+def last_step_of(length: Any, newest: Manifest | None) -> int | None:
+    """`length` is what run.json says. Where that is only epochs, those to come are like those done."""
+    steps, epochs = (length.get(unit) if isinstance(length, dict) else None for unit in ("steps", "epochs"))
+    ends = [steps] if isinstance(steps, int) else []
+    if isinstance(epochs, int) and newest and (done := newest.progress.epoch):
+        ends.append(round((newest.step - newest.progress.batch_index) / done * epochs))
+    return min(ends, default=None)
+
+
+def seconds_a_step(events: list[Event], live: Lease | None = None) -> float | None:
+    """In the latest start that got anywhere, with its validations and saves."""
+    starts = [list(_sightings(start)) for start in _by_start(events)]
+    if live and starts and starts[-1] and live["renewed"] > starts[-1][-1].time:
+        starts[-1].append(_Sighting(live["renewed"], live["step"]))
+    for seen in reversed(starts):
+        if seen and seen[-1].step > seen[0].step:
+            return (seen[-1].time - seen[0].time) / (seen[-1].step - seen[0].step)
+    return None
+
+
+def seconds_by_activity(events: list[Event]) -> dict[str, float]:
+    """What was lost is the steps that were done again, at the run's pace."""
+    seconds: Counter[str] = Counter()
+    steps = redone = 0
+    for start in _by_start(events):
+        with suppress(LookupError, TypeError, AttributeError):  # of a row that someone has edited
+            seconds.update(_seconds_of(start))
+            steps += max(event["step"] for event in start) - start[0]["step"]
+            redone += max(0, start[0].get("reached", 0) - start[0]["step"])
+    lost = redone * seconds.total() / steps if steps else 0.0
+    return {activity: float(seconds[activity]) for activity in ACTIVITIES[:-1]} | {ACTIVITIES[-1]: lost}
+
+
+def _seconds_of(start: list[Event]) -> dict[str, float]:
+    if timings := [event for event in start if event.get("event") == "timing"]:
+        return {activity: float(spent) for activity, spent in timings[-1]["seconds"].items()}
+    # A loop of the user's own tells only of its saves.
+    seen, saving = list(_sightings(start)), sum(event.get("stall_seconds", 0) for event in start)
+    return {"training": max(0.0, seen[-1].time - seen[0].time - saving), "saving": saving}
+
+
+def _by_start(events: list[Event]) -> list[list[Event]]:
+    starts: list[list[Event]] = [[]]
+    for event in events:
+        if event.get("event") == "fork":  # what came before was its source's doing
+            starts = [[]]
+        elif event.get("event") == "start":
+            starts.append([event])
+        else:
+            starts[-1].append(event)
+    return [start for start in starts if start]
+
+
+def _sightings(start: list[Event]) -> Iterator[_Sighting]:
+    for event in start:
+        with suppress(KeyError, TypeError, ValueError):
+            yield _Sighting(datetime.fromisoformat(event["time"]).timestamp(), event["step"])

@@ -1,0 +1,49 @@
+"""Names a step's examples, and scores each of them alone."""
+
+import reprlib
+from bisect import bisect_right
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, default_collate
+
+from onward.training.evaluation import evaluating
+from onward.training.objective import Objective
+
+_MOST_NUMBERS = 4
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 100
+
+
+def describe(dataset: Any, number: int, example: Any) -> str:
+    """In the data set's own words if it has any."""
+    if hasattr(dataset, "describe"):
+        return str(dataset.describe(number))
+    if isinstance(dataset, Subset):
+        return describe(dataset.dataset, int(dataset.indices[number]), example)
+    if isinstance(dataset, ConcatDataset):
+        part = bisect_right(dataset.cumulative_sizes, number)
+        return describe(dataset.datasets[part], number - [0, *dataset.cumulative_sizes][part], example)
+    return _outline(example)
+
+
+def loss_alone(objective: Objective, example: Any) -> float | None:
+    try:
+        batch = (objective.collate or default_collate)([example])
+        with evaluating(objective.model):
+            counts, loss = objective.counts(batch), objective.compute(batch)
+    except Exception:  # the task's loss may need several examples, or training mode
+        return None
+    if isinstance(loss, Tensor):
+        return float(loss)
+    return sum(float(term) / max(1, counts.get(name, 1)) for name, term in loss.terms.items())
+
+
+def _outline(value: Any) -> str:
+    if hasattr(value, "shape") and hasattr(value, "tolist"):
+        is_small = len(value.reshape(-1)) <= _MOST_NUMBERS
+        return _brief.repr(value.tolist()) if is_small else f"<{' x '.join(map(str, value.shape))}>"
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}: {_outline(item)}" for key, item in value.items())
+    return ", ".join(map(_outline, value)) if isinstance(value, tuple) else _brief.repr(value)

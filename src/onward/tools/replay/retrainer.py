@@ -1,0 +1,97 @@
+"""The trainer, made to halt at a step and to look into one on the way."""
+
+import copy
+import math
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+from onward import seeds
+from onward.data.streams import is_stream
+from onward.errors import OnwardError
+from onward.loop.identity import table
+from onward.parallel.slices import Step
+from onward.tools.replay.examples import describe, loss_alone
+from onward.tools.replay.findings import Example, Findings
+from onward.training.job import Job
+from onward.training.trainer import Trainer
+
+
+class _Halt(BaseException):
+    """Not an Exception, which the run would take for a failure."""
+
+
+class Retrainer(Trainer):
+    def __init__(self, job: Job, findings: Findings, original: str) -> None:
+        super().__init__(job)
+        self._findings = findings
+        self._original = original
+        self._rows: list[Any] = []
+        self._usual_collate = self.collate or default_collate
+        self.collate = self._collate_and_keep
+        self.update.watch_gradients = self._note_gradients
+        # Scores reach the weights only through a plateau schedule. Patience must not end the replay.
+        self.validation.is_wanted = any(
+            learner.watched_metric(self.validation.records) for learner in self.parts.learners
+        )
+
+    def train_until(self, step: int, expected_changes: Collection[str], saves: bool) -> None:
+        self._until, self._expected, self._saves = step, expected_changes, saves
+        with suppress(_Halt):
+            self.train(accept_changes=True, began=time.monotonic())
+
+    def _take_up(self) -> int:
+        changes = self.run._boundary.resume.changes
+        if unexpected := {key: pair for key, pair in changes.items() if key not in self._expected}:
+            raise OnwardError(
+                f"{self._original} cannot be replayed: what decided step {self._findings.step} has changed."
+                f"\n\n{table(unexpected)}\n\n"
+                "Put the old values or files back. If the data has only moved, name it: task.train=FILE."
+            )
+        super()._take_up()
+        self.run._boundary.ended_for_good = False
+        return self._until
+
+    def _between_steps(self, is_last: bool) -> None:
+        boundary = self.run._boundary
+        self._findings.inexact = boundary.journal.inexact
+        if self.run.step < self._until and not is_last:
+            return super()._between_steps(is_last)
+        if self._saves:
+            super()._between_steps(is_last=False)
+            boundary.save(ended=False)
+        raise _Halt
+
+    def _collate_and_keep(self, examples: Any) -> Any:
+        if seeds.now().step + 1 == self._findings.step and isinstance(examples, list):
+            self._rows += copy.deepcopy(examples)  # as they were augmented, and before collate edits them
+        return self._usual_collate(examples)
+
+    def _learn(self, step: Step) -> None:
+        if self.run.step + 1 == self._findings.step:
+            self.parts.phases.enter()
+            data, numbers = self.parts.phases.data_now(self.parts.training_data), step._all_examples()
+            are_known = len(self._rows) == len(numbers)  # __getitems__ may give a whole batch
+            self._findings.examples = [
+                Example(
+                    number,
+                    loss_alone(self.parts.objective, copy.deepcopy(row)) if are_known else None,
+                    describe(None if is_stream(data) else data, number, row),
+                )
+                for number, row in zip(numbers, self._rows if are_known else numbers, strict=True)
+            ]
+        super()._learn(step)
+
+    def _note_gradients(self) -> None:
+        if self.run.step + 1 != self._findings.step:
+            return
+        norms = self._findings.gradient_norms
+        for name, parameter in self.model.named_parameters():
+            if parameter.grad is not None:
+                layer, gradient = name.rpartition(".")[0] or name, parameter.grad.cpu()
+                own = torch.linalg.vector_norm(gradient.to(torch.promote_types(gradient.dtype, torch.double)))
+                norms[layer] = math.hypot(norms.get(layer, 0.0), float(own))

@@ -1,0 +1,8 @@
+"""One HTML page on one run or several.
+
+`curves` thins the log, `facts` gathers the rest, and `page` fills in `page.html`, where `charts.js` draws.
+"""
+
+from onward.tools.report.page import write_report
+
+__all__ = ["write_report"]

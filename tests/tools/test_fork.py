@@ -1,0 +1,186 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import toy
+from onward import OnwardError
+from onward.tools.check import check_run
+from onward.tools.status import read_status
+from onward.training.skips import Skips
+from processes import call, command, die, onward, together
+from runs import assert_same_run, checkpoint, contents, events, manifest, metrics, saved, starts, tensors
+from training.toy import flip_a_bit, train, trained
+
+EVERY_STEP = {"log.every": 1, "checkpoint.keep": 100}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fork") / "source"
+    trained(folder, **EVERY_STEP).ok()
+    before = contents(folder)
+    yield folder
+    assert contents(folder) == before
+
+
+def test_an_unchanged_fork_becomes_its_source_again(source):
+    # The best checkpoint is older than the fork, and is needed at the end.
+    assert (
+        "at step 18.\nTrain it with: onward train new"
+        in onward("fork", source, "new", "--checkpoint", 18).out
+    )
+    assert (saved("new"), metrics("new")[-1]["step"]) == ([14, 18], 18)
+    assert read_status("new")["reason"] == "forked, and not trained yet"
+    assert "optimizer.lr" in onward("train", "new", "optimizer.lr=1").refused()
+
+    onward("train", "new").ok()
+
+    assert starts("new") == [18]
+    assert_same_run("new", source)
+    assert Path("new/assets/notes/classes.txt").is_file()
+
+
+def test_a_fork_with_settings_equals_a_run_that_accepted_them_there(source):
+    trained("changed", kill_at=("step", 10), **EVERY_STEP).killed()
+    onward("train", "changed", "optimizer.lr=0.1", "--accept-changes").ok()
+
+    assert (
+        "optimizer.lr   0.02   0.1" in onward("fork", source, "new", "--checkpoint=9", "optimizer.lr=0.1").out
+    )
+    onward("train", "new").ok()
+
+    assert_same_run("new", "changed")
+    assert metrics("new")[-1] != metrics(source)[-1]
+    assert "optimizer.lr" in onward("train", "new", "optimizer.lr=1").refused()
+
+
+def test_a_fork_from_before_a_change_has_the_settings_of_its_time(source):
+    trained("changed", kill_at=("step", 10), **EVERY_STEP).killed()
+    onward("train", "changed", "optimizer.name=sgd", "eval.best={loss: min}", "--accept-changes").ok()
+
+    onward("fork", "changed", "new", "--checkpoint", 6).ok()
+    onward("train", "new").ok()
+
+    assert_same_run("new", source)
+
+
+def test_skipped_steps_learn_nothing_keep_the_later_data_and_survive_kills(source):
+    assert "at step 9," in onward("fork", source, "new", "skip_steps=[10-12,20]").ok().out
+    shutil.copytree("new", "killed")
+    onward("train", "new").ok()
+    trained("killed", kill_at=("step", 19), skip_steps=["10-12", 20], **EVERY_STEP).killed()
+    onward("train", "killed").ok()
+
+    batches = {row["step"]: row["ids"] for row in metrics(source, "train")}
+    skipped = {row["step"]: row["examples"] for row in metrics("new", "skipped")}
+    learnt = {row["step"]: row["ids"] for row in metrics("new", "train") if "ids" in row}
+    assert (list(skipped), len(learnt), skipped | learnt) == ([10, 11, 12, 20], 24, batches)
+    assert tensors("new", 12) == tensors("new", 9)
+    assert starts("killed") == [9, 18]
+    assert_same_run("killed", "new")
+
+
+def test_steps_are_skipped_alike_on_any_number_of_processes():
+    trained("one", slices=2, skip_steps="3,5", steps=8).ok()
+    together(2, train, "two", slices=2, skip_steps="3,5", steps=8).ok()
+
+    assert [row["step"] for row in metrics("two", "skipped")] == [3, 5]
+    assert_same_run("one", "two")
+
+
+def test_a_best_checkpoint_that_the_source_has_cleared_is_not_missed():
+    settings = {"checkpoint.milestones": [9], "checkpoint.keep": 1}
+    trained("run", **settings).ok()
+    assert (manifest("run", 9)["kept"]["best"], saved("run")) == (7, [9, 14, 28])
+
+    onward("fork", "run", "same", "--checkpoint", "milestone-9").ok()
+    onward("fork", "run", "worse", "--checkpoint", 9, "task.peak=0").ok()
+    assert check_run("same", print)
+    onward("train", "same").ok()
+    onward("train", "worse").ok()
+
+    assert_same_run("same", "run")
+    assert manifest("worse")["kept"]["best"] == 14
+
+
+def test_a_step_before_every_checkpoint_is_skipped_by_starting_over():
+    trained("run").ok()
+    trained("twin", skip_steps=2).ok()
+
+    assert "at step 0," in onward("fork", "run", "new", "skip_steps=2").ok().out
+    onward("train", "new").ok()
+
+    assert_same_run("new", "twin")
+
+
+def test_a_finished_run_forks_into_a_longer_one(source):
+    trained("twin", epochs=5, **EVERY_STEP).ok()
+    onward("fork", source, "new", "epochs=5").ok()
+    assert read_status("new")["state"] == "stopped"
+
+    onward("train", "new").ok()
+
+    assert_same_run("new", "twin")
+
+
+def test_a_loop_of_ones_own_forks_too():
+    call(toy.train, "run").ok()
+
+    assert "accept_changes=True" in onward("fork", "run", "new", "seed=1").refused()
+    assert "your script" in onward("fork", "run", "new", "--checkpoint", 6).ok().out
+    assert read_status("new")["resume"] is None  # the source's command would train the source
+    call(toy.train, "new").ok()
+
+    assert starts("new") == [6]
+    assert_same_run("new", "run")
+
+
+def test_a_fork_that_is_killed_is_not_trained_and_the_same_command_completes_it(source):
+    def killed_while_copying():
+        replace, doomed = os.replace, (checkpoint("new", 18) / "optimizer.safetensors").absolute()
+        os.replace = lambda old, new: die() if Path(new) == doomed else replace(old, new)
+        command("fork", source, "new", "--checkpoint", 18)
+
+    call(killed_while_copying).killed()
+    assert "cut short" in onward("train", "new").refused()
+    assert read_status("new")["state"] == "failed"
+
+    onward("fork", source, "new", "--checkpoint", 18).ok()
+    onward("train", "new").ok()
+
+    assert len(events("new", "fork")) == 1
+    assert_same_run("new", source)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--checkpoint", 5], "has no checkpoint '5'"),
+        (["optimizer.rl=1"], "Did you mean optimizer.lr?"),
+        (["--checkpoint", 9, "skip_steps=9"], "has already learnt from"),
+        (["skip_steps=9-3"], "such as 117"),
+        (["dir=other"], "Leave dir= out"),
+    ],
+)
+def test_a_mistake_makes_no_folder(source, arguments, message):
+    assert message in onward("fork", source, "new", *arguments).refused()
+    assert os.listdir() == []
+
+
+def test_nothing_is_overwritten_and_no_damage_is_copied(source):
+    shutil.copytree(source, "run")
+    flip_a_bit(checkpoint("run", 9) / "model.safetensors")
+
+    assert "is there already" in onward("fork", "run", source).refused()
+    assert "lies inside" in onward("fork", source, source / "inner").refused()
+    assert "does not match its checksum" in onward("fork", "run", "new", "--checkpoint", 9).refused()
+    assert os.listdir() == ["run"]
+
+
+def test_the_first_newly_skipped_step():
+    assert Skips(["5-9", 2]).first_beyond(Skips([2, "4-6"])) == 7
+    assert Skips([5]).first_beyond(Skips(["1-9"])) is None
+    with pytest.raises(OnwardError, match="from 1 on"):
+        Skips([0])
