@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The release that the tests' pinned figures were taken with. Any from 2.11 on will run Onward.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/demo-ready
 	$(BIN)/onward drill digits steps=300 threads=1 --kills 2
@@ -17,6 +17,9 @@ lint: .venv/dev-ready
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: .venv/dev-ready
+	$(BIN)/python scripts/settings_reference.py > docs/settings-reference.md
 
 # Needs the data of examples/README.md under ONWARD_DATA. ONLY names some of benchmarks/speed.
 bench: .venv/bench-ready

@@ -1,4 +1,4 @@
-"""The wheel, installed and run away from the checkout. Its dependencies are borrowed from this environment."""
+"""The wheel, installed and run away from the checkout, with this environment's dependencies."""
 
 import os
 import shutil
@@ -76,10 +76,10 @@ def test_it_tells_its_version_and_completes_words(site):
 
 
 def test_a_missing_extra_names_the_command_that_installs_it(site, wheel):
-    Path("pyarrow.py").write_text("raise ModuleNotFoundError(name='pyarrow')")
-    Path("rows.parquet").touch()
+    Path("transformers.py").write_text("raise ModuleNotFoundError(name='transformers')")
+    Path("rows.csv").write_text("text,label\ngood,a\nbad,b\n")
 
-    outcome = run(site, "train", "classify", "task.train=rows.parquet", PYTHONPATH=".")
+    outcome = run(site, "train", "classify", "task.train=rows.csv", PYTHONPATH=".")
 
     assert outcome.returncode == 2
     assert f"pip install 'onward[classify] @ {wheel.as_uri()}'" in outcome.stderr

@@ -61,11 +61,20 @@ def test_the_settings_and_which_may_change_freely():
 
 def test_the_docs_name_each_setting_method_and_command():
     for page, form, names in [
-        ("settings.md optimizing.md warm-starts.md", "`{}`", KEYS),
-        ("trainer.md", "`{}", TASK.split()),
+        ("settings-reference.md", "`{}`", KEYS),
+        (
+            "python.md",
+            "`{}",
+            [
+                *TASK.split(),
+                *RUN.split(),
+                *inspect.signature(onward.Run).parameters.keys() - {"_link", "tracked"},
+            ],
+        ),
+        ("python.md", "`onward.{}", NAMES.split()),
         ("commands.md", "onward {}", COMMANDS.split()),
     ]:
-        text = "".join((DOCS / name).read_text() for name in page.split())
+        text = (DOCS / page).read_text()
         assert [name for name in names if form.format(name) not in text] == [], page
 
 

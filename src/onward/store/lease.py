@@ -14,7 +14,7 @@ Lease = dict[str, Any]
 def parse(text: bytes | None) -> Lease:
     """Empty for a lease that is missing or unreadable, which holds nobody back."""
     try:
-        lease = json.loads(text or b"")
+        lease: Lease = json.loads(text or b"")
         return lease | {
             "pid": int(lease["pid"]),
             "seconds": min(float(lease["seconds"]), 3600.0),

@@ -172,7 +172,7 @@ class Manifest(_Part):
     needs_same_processes: bool = False  # to be exact
     is_scored_at_end: bool = False  # so it is not finished until the log has a test row
     last_finite_step: Count | None = None  # set once the weights hold NaN or infinity
-    fork: ForkMark | None = Field(None, exclude_if=not_)
+    fork: ForkMark | None = Field(default=None, exclude_if=not_)
     files: dict[FileName, FileEntry] = {}
     objects: dict[ObjectName, ObjectEntry] = {}
 

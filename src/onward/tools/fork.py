@@ -58,7 +58,7 @@ def fork_run(location: str, new: str, which: str | None, overrides: Mapping[str,
 
     with damage_explained(source):
         if is_own_loop:
-            checkpoint, job, changes = pick(source, which or "last"), None, {}
+            checkpoint, job, changes = pick(source, which or "last"), None, Changes()
         else:
             checkpoint, job, changes = _plan(source, new, which, overrides, changes_in(events))
         step = checkpoint.step if checkpoint else 0

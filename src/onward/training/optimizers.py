@@ -50,21 +50,34 @@ def _numbers(value: Any) -> Any:
 
 class GroupSettings(Section):
     match: Annotated[Patterns, Field(min_length=1)]
+    """The patterns of a rule. A parameter takes what each rule that matches it sets, and the later rule
+    wins."""
     lr_scale: Number | None = None
+    """A factor on the rate, under any schedule."""
     weight_decay: Number | None = None
+    """In place of the optimizer's."""
 
 
 class OptimizerSettings(Section):
     """What is left unset has the default of the optimizer's class."""
 
     name: Annotated[str, AfterValidator(_name)] = "adamw"
+    """`adam`, `adamax`, `adagrad`, `sgd`, `lamb`, or a class such as `torch.optim.RMSprop` or
+    `my_module:Lion`."""
     lr: Number = 1e-3
+    """The peak rate."""
     weight_decay: Number | None = None
+    """By default the class's own, so AdamW decays by 0.01."""
     betas: tuple[Beta, Beta] | None = None
+    """By default the class's own."""
     eps: Number | None = None
+    """By default the class's own."""
     momentum: Number | None = None
+    """By default the class's own, so SGD has none."""
     options: Annotated[dict[str, Any], AfterValidator(_numbers)] = {}
+    """Any other arguments, such as `{nesterov: true}`."""
     clip: Annotated[Number, Field(gt=0)] | None = None
+    """The largest gradient norm."""
     groups: Annotated[list[GroupSettings], Listed] = []
 
 

@@ -24,10 +24,15 @@ class PhaseSettings(Section):
     """What a phase does not set is as at the top level, whatever the phase before it set."""
 
     steps: Positive | None = None
+    """The length of a [phase](optimizing.md#phases)."""
     epochs: Positive | None = None
+    """The same in epochs. All phases use one unit."""
     lr: Number | None = None
+    """In place of `optimizer.lr`; the schedule still applies."""
     freeze: Patterns | None = None
+    """In place of `freeze`."""
     task: dict[str, Any] = {}
+    """Task settings, such as `{noise: 0.1}`."""
 
 
 def length_of(phases: Sequence[PhaseSettings]) -> tuple[str, int | None]:

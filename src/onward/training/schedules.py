@@ -42,14 +42,24 @@ Name = Literal["constant", "linear", "cosine", "inverse_sqrt", "step", "wsd", "p
 
 class ScheduleSettings(Section):
     name: Annotated[Name, Word] = "constant"
+    """`linear`, `cosine`, `inverse_sqrt`, `wsd`, `step` or `plateau`: see [the
+    schedule](optimizing.md#the-schedule)."""
     warmup: Annotated[Length, checked_by(parse_stretch, "schedule.warmup")] = 0.0
+    """Steps (`100`), a share of the run (`0.1`, `10%`), `2epochs` or `50000examples`."""
     floor: Share = 0.0
+    """The share of the peak that the rate never falls below, after the warm-up."""
     decay: Annotated[Length, checked_by(parse_stretch, "schedule.decay")] = 0.1
+    """The length of `wsd`'s last part."""
     every: Annotated[Length, checked_by(parse_stretch, "schedule.every")] | None = None
+    """The length between the drops of `step`."""
     at: Annotated[list[Annotated[Length, checked_by(parse_stretch, "schedule.at")]], Listed] = []
+    """Further lengths at which `step` drops."""
     factor: Annotated[Share, Field(gt=0)] = 0.1
+    """What a drop of `step` or `plateau` multiplies the rate by."""
     patience: Whole = 10
+    """How many validations with no gain `plateau` bears."""
     metric: str | None = None
+    """The score that `plateau` watches, by default the one that picks the best."""
 
     @model_validator(mode="after")
     def _same_spelling_for_the_same_length(self) -> Self:

@@ -55,16 +55,16 @@ def flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def keys_of(model: type[BaseModel], prefix: str = "") -> list[str]:
     keys = []
     for name, field in model.model_fields.items():
-        key, kind = f"{prefix}{field.alias or name}", _section_in(field.annotation)
+        key, kind = f"{prefix}{field.alias or name}", section_in(field.annotation)
         keys += keys_of(kind, f"{key}.") if kind else [key]
     return keys
 
 
-def _section_in(annotation: Any) -> type[BaseModel] | None:
+def section_in(annotation: Any) -> type[BaseModel] | None:
     """Also where there is a list or a mapping of them."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)
+    return next(filter(None, map(section_in, typing.get_args(annotation))), None)
 
 
 def validated(model: type[Model], values: Mapping[str, Any], prefix: str, known: list[str]) -> Model:

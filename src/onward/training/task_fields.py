@@ -53,13 +53,18 @@ def task_values(task: Task) -> dict[str, Any]:
     }
 
 
-def task_identity(task: Task) -> dict[str, Any]:
-    hints = _hints(type(task))
+def task_identity_keys(task: type[Task]) -> dict[str, str]:
+    """Each with the name of its field."""
+    hints = _hints(task)
     return {
-        f"task.{_key(field)}": _plain(getattr(task, field.name))
-        for field in _fields(type(task))
+        f"task.{_key(field)}": field.name
+        for field in _fields(task)
         if not field.metadata.get("operational") and not _holds_paths(hints[field.name])
     }
+
+
+def task_identity(task: Task) -> dict[str, Any]:
+    return {key: _plain(getattr(task, name)) for key, name in task_identity_keys(type(task)).items()}
 
 
 def _given(task: type[Task], settings: BaseModel) -> dict[str, Any]:

@@ -38,11 +38,19 @@ class InitSettings(Section):
     location: Annotated[
         str, Field(alias="from", min_length=1), BeforeValidator(_as_text), AfterValidator(_resolved)
     ]
+    """A [warm start](warm-starts.md)'s source, used only while `dir` holds no checkpoint."""
     checkpoint: str | None = None
+    """Of a run: `last`, `best`, a step or a kept name. By default `best` if there is one, else `last`; with
+    `init.state`, `last`."""
     only: Patterns = []
+    """Patterns of the tensors to take, by default all."""
     skip: Patterns = []
+    """Patterns of the tensors to leave."""
     rename: Annotated[dict[str, str], BeforeValidator(_rejoined), AfterValidator(_balanced)] = {}
+    """From the source's names to the model's. Each `*` carries over, and the first rule that matches
+    applies."""
     state: bool = False
+    """Also take the optimizer's state of each parameter, and the step."""
 
     @model_validator(mode="before")
     @classmethod
