@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from onward.errors import OnwardError
-from onward.training.config import parse_config, to_yaml
+from onward.training.config import interpolated, parse_config, to_yaml
 from onward.training.job import job_from_command
 
 CONFIG = "task:\n  name: digits\n  width: 4\nsteps: 5\noptimizer:\n  lr: 1e-4\n"
@@ -77,6 +77,27 @@ def test_references_are_filled_in_after_the_overrides(monkeypatch):
     )
 
 
+def test_references_may_be_relative_indexed_nested_or_escaped():
+    tree = {"a": {"b": [1, 2], "c": "${.b[1]}"}, "d": "${oc.env:NO_SUCH,${a.c}}", "e": r"\${x:y} \\${a.b.0}"}
+
+    assert interpolated(tree) == {"a": {"b": [1, 2], "c": 2}, "d": "2", "e": r"${x:y} \1"}
+
+
+@pytest.mark.parametrize(
+    "line", ["kN: ${kM}${kM}", "kN: ['${kM}', '${..kM}']", "kN: ['${kM.-1}${kM[0]}']", "kN: &kN [*kM, *kM]"]
+)
+def test_a_config_that_doubles_at_each_line_is_refused(line):
+    lines = [line.replace("N", str(number + 1)).replace("M", str(number)) for number in range(18)]
+
+    with pytest.raises(OnwardError, match="over 20000 values"):
+        from_file("\n".join([CONFIG, "k0: &k0 [x]", *lines]))
+
+
+def test_aliases_cannot_multiply_a_long_text():
+    with pytest.raises(OnwardError, match="256 KB"):
+        from_file(f"{CONFIG}a: &a {'x' * 10_000}\nb: [{'*a, ' * 30}]")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -89,6 +110,10 @@ def test_references_are_filled_in_after_the_overrides(monkeypatch):
         (f"```yaml\n{CONFIG}```\n", "Remove the lines of backticks"),
         (CONFIG.encode() + b"dir: caf\xe9\n", "line 7: the text is not UTF-8"),
         (CONFIG + "dir: ${oc.env:NO_SUCH_VARIABLE}\n", "NO_SUCH_VARIABLE"),
+        (CONFIG.replace("\n", "\r").encode() + b"\xe9", "line 7: the text is not UTF-8"),
+        (CONFIG + "dir: ${seeds}\n", "'seeds' not found"),
+        (CONFIG + "dir: ${dir}\n", "dir: with aliases and references filled in"),
+        (CONFIG + "dir: ${task.${steps}}\n", "dir: write a reference as"),
         (CONFIG + "a: &a [*a]\n", "levels"),
         (CONFIG + "schedule: cosine\n", "is a group of settings. Set one of schedule.name"),
         (CONFIG + "eval: {every: 10min}\n", "eval.every cannot be a time"),

@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from onward.errors import OnwardError
+from onward.training.references import require_bounded
 
 MAX_BYTES = 2**18
 MAX_VALUES = 20_000
@@ -23,15 +24,17 @@ _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise OnwardError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise OnwardError(f"{path} is over {MAX_BYTES >> 10} KB, too large for a config. Is it a data file?")
+    try:
+        text = re.sub(rb"\r\n?", b"\n", content).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise OnwardError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
-    except OSError as error:
-        raise OnwardError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(text) > MAX_BYTES:
-        raise OnwardError(f"{path} is over {MAX_BYTES >> 10} KB, too large for a config. Is it a data file?")
     return parse_config(text, str(path))
 
 
@@ -72,36 +75,33 @@ def nested(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(base)
-    for key, value in over.items():
-        old = result.get(key)
-        if isinstance(value, Mapping) and key == "init" and isinstance(old, str | list):  # of one source
-            old = (
-                {"from": old}
-                if isinstance(old, str)
-                else old[0]
-                if len(old) == 1 and "0" not in value
-                else old
-            )
-        if (
-            isinstance(value, Mapping)
-            and isinstance(old, list)
-            and value.keys() <= set(map(str, range(len(old))))
-        ):
-            value = (
-                list(merged({str(n): item for n, item in enumerate(old)}, value).values()) if value else old
-            )
-        elif isinstance(value, Mapping) and isinstance(old, Mapping) and key != "best":  # whose order counts
-            value = merged(old, value)
-        result[key] = value
-    return result
+    return {**base, **{key: _merged_value(key, base.get(key), value) for key, value in over.items()}}
+
+
+def _merged_value(key: str, old: Any, new: Any) -> Any:
+    if not isinstance(new, Mapping):
+        return new
+    # `init.skip=…` also reaches a lone source that was written as text or as a list of one.
+    if key == "init" and isinstance(old, str):
+        old = {"from": old}
+    elif key == "init" and isinstance(old, list) and len(old) == 1 and "0" not in new:
+        old = old[0]
+
+    if isinstance(old, list):
+        entries = {str(number): item for number, item in enumerate(old)}
+        return list(merged(entries, new).values()) if new.keys() <= entries.keys() else new
+    # `best` is replaced whole, since the order of its scores counts.
+    return merged(old, new) if isinstance(old, Mapping) and key != "best" else new
 
 
 def interpolated(tree: dict[str, Any]) -> dict[str, Any]:
     """Fill in `${other.key}` and `${oc.env:NAME,default}`."""
+    require_bounded(tree, MAX_VALUES, MAX_BYTES)
     try:
         filled: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
-    except (OmegaConfBaseException, RecursionError) as error:
+    except RecursionError:
+        raise OnwardError("A ${…} in the settings is nested too deeply. Flatten it.") from None
+    except OmegaConfBaseException as error:
         key, reason = getattr(error, "full_key", None) or "A setting", str(error).partition("\n")[0]
         raise OnwardError(f"{key}: {reason}. For a plain ${{, write \\${{.") from None
     return dict(filled)
