@@ -21,6 +21,7 @@ from safetensors.torch import load_file, save_file
 from sklearn.utils.class_weight import compute_class_weight
 from torch.nn import functional
 
+from onward.errors import OnwardError
 from onward.recipes.cache import cached_arrays
 from onward.recipes.classify import Classify
 from onward.recipes.classify.encoder import Encoder
@@ -134,6 +135,10 @@ def test_the_task_can_be_sent_to_a_loader_worker(classify):
         (["10", "2.0", "2", "-1"], {}, ["-1", "2", "10"], [2, 1, 1, 0]),
         ([1.0, 0, 1], {"file": "train.jsonl"}, ["0", "1"], [1, 0, 1]),
         ([True, False, "TRUE", True], {"file": "train.jsonl"}, ["False", "True"], [1, 0, 1, 1]),
+        (["\xe9", "e\u0301", "\xe9", "f"], {}, ["f", "\xe9"], [1, 1, 1, 0]),
+        (["a b", "a\xa0b", "a b", "1", "\uff11", "1"], {}, ["1", "a b"], [1, 1, 1, 0, 0, 0]),
+        (["NA", "null", "None", '"', "=1"], {}, ['"', "=1", "NA", "None", "null"], [2, 4, 3, 0, 1]),
+        (["R|D", "R", "9" * 5000], {}, ["9" * 5000, "R", "R|D"], [2, 1, 0]),
         (["007", "7"], {}, ["7", "007"], [1, 0]),
         (["[none]", "some"], {}, ["[none]", "some"], [0, 1]),
         (["Arts, Culture", "Sport"], {"multi_label": False}, ["Arts, Culture", "Sport"], [0, 1]),
@@ -165,6 +170,19 @@ def test_several_labels_are_read_as_meant(classify, file, cells):
     assert labels_of(classify(cells, file=file, names=["a", "b"])) == [["a", "b"], ["a"], []]
 
 
+def test_the_label_file_and_the_groups_are_in_the_encoding_that_the_setting_names():
+    Path("train.csv").write_text("text,label\ngood,1\nbad,0\n")
+    Path("labels.txt").write_bytes("calm\r\nf\xe2ch\xe9\r\n".encode("cp1252"))
+    Path("groups.json").write_bytes('{\n"\xe9nerv\xe9": [1]}'.encode("cp1252"))
+    given = {"train": Path("train.csv"), "vectors": write_vectors(Path("a.vec"))}
+
+    for file in ({"labels": Path("labels.txt")}, {"groups": Path("groups.json")}):
+        with pytest.raises(OnwardError, match=r"line 2 is not utf-8 text.*task\.encoding"):
+            Classify(**given, **file).data("train")
+    task = Classify(**given, labels=Path("labels.txt"), groups=Path("groups.json"), encoding="cp1252")
+    assert labels_of(task) == ["\xe9nerv\xe9", "calm"]
+
+
 def test_validation_data_uses_the_training_datas_classes(classify):
     assert labels_of(classify(MULTI, valid=["JOY", "calm"]), "valid") == [["joy"], ["calm"]]
 
@@ -185,13 +203,15 @@ def test_validation_data_uses_the_training_datas_classes(classify):
         ({"cells": []}, "train.csv has no rows"),
         ({"valid": ["joy,calm"]}, "valid.csv, line 2: there are 2 labels"),
         ({"cells": ["Arts, Culture", "Sport"]}, "could be several labels or one"),
+        ({"cells": ["a", "b", "a; b"]}, "line 4: 'a; b' looks like several labels"),
+        ({"cells": ["a", "b" * 100_001]}, "line 3: the label is longer than the limit"),
         ({"cells": ["[1, 0, 1]", "[0, 1, 0]"]}, "one flag per class"),
         ({"cells": ["1", "0.25"]}, "line 3: the label 0.25 looks like a score"),
         ({"cells": range(60)}, "Does task.label name the right column?"),
         ({"cells": [{"a": 1}], "file": "train.jsonl"}, "is not a label"),
         ({"names": ["joy", "", "calm"]}, "labels.txt, line 2 is empty"),
         ({"names": ["joy", "calm", "joy"]}, "line 3: 'joy' is already on line 1"),
-        ({"labels": Path("absent.txt")}, "cannot read absent.txt"),
+        ({"labels": Path("absent.txt")}, "absent.txt cannot be read"),
         ({"texts": ["good", " "]}, "train.csv, line 3: the text is empty"),
         ({"texts": [["good"]], "file": "train.jsonl"}, "should be text"),
         ({"text": "txt"}, "Did you mean text?"),
@@ -241,6 +261,7 @@ def test_groups_take_line_numbers_and_may_leave_one_class_to_a_row(classify):
         ('{"up": ["joy"], "up": ["calm"]}', "'up' is there 2 times"),
         ('{\n"up": [joy]}', "groups.json, line 2"),
         (["joy"], "holds no groups"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_bad_groups_file_is_refused(classify, content, message):

@@ -19,6 +19,7 @@ from onward.recipes.ehr import Ehr
 from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, PAD, UNKNOWN, Blueprint
 from onward.recipes.ehr.examples import masked
 from onward.recipes.ehr.objectives import pretraining_loss
+from onward.recipes.stored import read_facts
 from onward.tools.evaluate import evaluate
 from onward.tools.export import export_run
 from onward.tools.predict import predict
@@ -261,7 +262,7 @@ def test_a_resume_notices_another_pretrained_model(pretrained, events, change, w
     train(str(pretrained))
     if change:
         Path("other").mkdir()
-        sizes = vars(Blueprint.read(str(pretrained), "")) | change
+        sizes = vars(read_facts(pretrained, "ehr", Blueprint)) | change
         Path("other/ehr.json").write_text(json.dumps(sizes))
     with pytest.raises(OnwardError, match=words):
         train("other" if change else None)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+import xxhash
 
 from onward import train
 from onward.recipes import mapped, text_files
@@ -67,11 +68,13 @@ def test_the_way_a_text_is_saved_makes_no_difference(monkeypatch):
     monkeypatch.setattr(text_files, "_BLOCK", 7)
     text = write_text().read_text()
     Path("windows.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    Path("mac.txt").write_bytes(text.replace("\n", "\r").encode())
     Path("packed.gz").write_bytes(gzip.compress(text.encode()))
     Path("wide.txt").write_bytes(text.encode("utf-16"))
     tasks = [
         gpt(),
         gpt(Path("windows.txt")),
+        gpt(Path("mac.txt")),
         gpt(Path("packed.gz")),
         gpt(Path("wide.txt"), encoding="utf-16"),
     ]
@@ -93,6 +96,31 @@ def test_a_file_that_is_not_text_is_refused(content, message):
 
     with refusal(message):
         gpt(Path("bad.txt")).data("train")
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        (b"a\r\rNA\r", ["a", "", "NA"]),
+        (b"a\r\n\r\nNA\r\n \r\n\r\n", ["a", "", "NA"]),
+        (b"\xef\xbb\xbfa\n\xef\xbb\xbfb\rc", ["a", "b\rc"]),
+        (b"\n\n", ["", ""]),
+    ],
+    ids=["cr", "empty lines at the end", "joined files and a stray cr", "no prompt"],
+)
+def test_each_line_is_a_prompt(content, prompts):
+    Path("in.txt").write_bytes(content)
+
+    assert gpt().inputs(Path("in.txt")) == prompts
+
+
+def test_a_file_is_known_by_the_hash_of_its_unpacked_bytes():
+    content = write_text().read_bytes()
+    Path("packed.gz").write_bytes(gzip.compress(content))
+
+    digests = {text_files.digest_of(Path(name)) for name in ("text.txt", "packed.gz")}
+
+    assert digests == {xxhash.xxh3_128_hexdigest(content)}
 
 
 def test_the_same_text_gives_the_same_tokenizer_in_every_process():

@@ -2,12 +2,14 @@ import csv
 import gzip
 import io
 import math
+import random
 import subprocess
 import sys
 import time
 import tracemalloc
 from datetime import datetime, timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -168,6 +170,18 @@ def test_a_separator_setting_reads_a_file_of_any_name(read, setting, character):
     assert read("data", f"text{character}label\na{character}b\n", separator=setting).columns == [["a"], ["b"]]
 
 
+@pytest.mark.parametrize("first", ["sep=;", '"SEP=;"', "sep=;;"])
+def test_excels_first_line_names_the_separator_and_is_no_row(read, first):
+    table = read("data.csv", f"{first}\r\na;1,2\r\nb;3,4\r\n", NUMBERED)
+    assert table.columns == [["a", "b"], ["1,2", "3,4"]]
+    assert table.where(0) == "data.csv, line 2"
+
+
+def test_a_first_row_with_one_cell_is_a_row_unless_it_stands_apart(read):
+    assert read("data.csv", "a,\nb,1\n", NUMBERED).columns[0] == ["a", "b"]
+    assert read("data.csv", "a,\n\nb,1\n", NUMBERED, header=False).columns[0] == ["a", "b"]
+
+
 def test_commas_do_not_split_a_single_column(read):
     assert read("data.tsv", "text\na, b\nc, d\n", {"task.text": "text"}).columns == [["a, b", "c, d"]]
 
@@ -258,7 +272,8 @@ REFUSED = [
     ("a.csv", CLEAN, {"columns": {"task.text": -1}}, "no column -1"),
     ("a.csv", "review,mood\na,up\nb,up\n", {"columns": NUMBERED}, "'mood'.*task.header"),
     ("a.csv", "Title\na,1\nb,0\n", {"columns": NUMBERED}, r"a title \(line 1\) must be removed"),
-    ("a.csv", "text,label\n".encode("utf-16-le"), {}, "zero bytes.*task.encoding"),
+    ("a.csv", "Title,\n\na,1\nb,0\n", {"columns": NUMBERED}, "line 1 may be a title.*task.header"),
+    ("a.csv", "text,label\n".encode("utf-16-le"), {}, "zero byte.*task.encoding"),
     ("a.csv.gz", SAVED["gzipped"][:-9], {}, "damaged or incomplete gzip"),
     ("a.csv.gz", SAVED["gzipped"][:-8] + bytes(8), {}, "damaged or incomplete gzip"),
     ("a.xlsx", "PK", {}, "Save it as .csv"),
@@ -294,6 +309,24 @@ def test_a_line_past_the_limit_is_refused_before_it_is_unpacked(read):
     finally:
         tracemalloc.stop()
     assert peak < 4 * MAX_LINE
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.jsonl.gz", "a.parquet.gz"])
+def test_a_gzip_file_that_grows_beyond_reason_is_refused(read, name):
+    pytest.importorskip("pyarrow")
+    with pytest.raises(OnwardError, match=r"over 200 times its size.*gunzip"):
+        read(name, gzip.compress((b" " * 9999 + b"\n") * 100) * 2000)
+
+
+def test_a_large_gzip_file_of_ordinary_growth_is_read(read):
+    texts = [f"{number:08x}" * 50 + random.Random(number).randbytes(10).hex() for number in range(1000)]
+    block = gzip.compress("".join(f"{text},1\n" for text in texts).encode())
+    assert read("a.csv.gz", block * 42, NUMBERED).columns[0] == texts * 42  # 17.8 MB
+
+
+def test_a_table_that_does_not_fit_in_memory_is_refused(read):
+    with patch("csv.reader", side_effect=MemoryError), pytest.raises(OnwardError, match="does not fit"):
+        read("a.csv", CLEAN)
 
 
 @pytest.mark.parametrize("piece", ["a", '"', ' "a,', "1 "])

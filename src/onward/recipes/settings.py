@@ -22,6 +22,13 @@ def switch(value: Any) -> Any:
     return ({} if value else None) if isinstance(value, bool) else value
 
 
+def listed(value: Any) -> list[Any]:
+    """For a setting that takes one value or several."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
+
+
 def refuse_unused(task: Any, names: Collection[str], reason: str) -> None:
     """A setting that does nothing is most likely a mistake."""
     for each in fields(task):

@@ -1,67 +1,39 @@
-"""Plain text of any size, gzipped or not, read a block at a time."""
+"""Plain text of any size, gzipped or not, read a little at a time."""
 
-import codecs
+import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import xxhash
 
 from onward.errors import OnwardError
-from onward.recipes.tables.files import open_bytes, place
+from onward.recipes.tables.files import not_plain, open_bytes, read_pieces, too_long
 
-_BLOCK = 2**16
+_BLOCK = 2**16  # characters
 
 
 def read_blocks(path: Path, encoding: str) -> Iterator[str]:
-    """The text, with line feeds in the place of CR LF and with no byte-order mark."""
-    try:
-        "".encode(encoding)
-        decoder = codecs.getincrementaldecoder(encoding)()
-    except LookupError:
-        raise OnwardError(
-            f"task.encoding is {encoding!r}, which is not a text encoding. "
-            "Use a name such as utf-8, cp1252 or utf-16."
-        ) from None
-    line, held, is_first = 1, "", True
-    with open_bytes(path) as file:
-        while True:
-            raw = file.read(_BLOCK)
-            try:
-                text = held + decoder.decode(raw, final=not raw)
-            except UnicodeError as error:
-                ahead = (
-                    error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
-                )
-                raise _not_text(path, line + ahead, encoding) from None
-            if "\0" in text:
-                line += text.count("\n", 0, text.index("\0"))
-                raise OnwardError(
-                    f"{place(path, line)} holds a zero byte, so it is not plain text. Remove it, or if the "
-                    "file is UTF-16, set task.encoding=utf-16-le."
-                )
-            held = "\r" if raw and text.endswith("\r") else ""  # its line feed may open the next block
-            text = text.removesuffix(held).replace("\r\n", "\n")
-            yield text.removeprefix("\ufeff") if is_first else text
-            line, is_first = line + text.count("\n"), False
-            if not raw:
-                return
+    """The text, however long its lines, with a line feed for every kind of line end."""
+    for number, piece in read_pieces(path, encoding, _BLOCK):
+        if "\0" in piece:
+            raise not_plain(path, number, encoding)
+        yield piece
 
 
-def read_text_lines(path: Path, encoding: str, longest: int) -> Iterator[str]:
-    """Only a line feed ends a line. `longest` is in characters."""
-    number, rest = 0, ""
-    for block in read_blocks(path, encoding):
-        *lines, rest = (rest + block).split("\n")
-        for ahead, line in enumerate([*lines, rest], start=1):
-            if len(line) > longest:
-                raise OnwardError(
-                    f"{place(path, number + ahead)} is longer than the limit of {longest:,} characters. "
-                    "Put each text on a line of its own: only a line feed ends one."
-                )
-        yield from lines
-        number += len(lines)
-    if rest:
-        yield rest
+def read_text_lines(path: Path, encoding: str | None, longest: int) -> Iterator[str]:
+    """Without their ends. `longest` is in characters.
+
+    In a file with line feeds only those end a line: crawled corpora have stray carriage returns, which
+    would put two aligned files out of step.
+    """
+    for number, piece in read_pieces(path, encoding, longest + len("\ufeff\r\n"), keeps_returns=True):
+        line = piece.removesuffix("\r\n").removesuffix("\n")
+        if len(line) > longest:
+            raise too_long(path, number, longest)
+        if "\0" in line:
+            raise not_plain(path, number, encoding)
+        if piece:  # not a byte-order mark alone
+            yield line
 
 
 def digest_of(path: Path) -> str:
@@ -70,15 +42,5 @@ def digest_of(path: Path) -> str:
         raise OnwardError(
             f"{path} is a pipe or a device, and must be read more than once. Save it to a file."
         )
-    digest = xxhash.xxh3_128()
     with open_bytes(path) as file:
-        while block := file.read(16 * _BLOCK):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def _not_text(path: Path, line: int, encoding: str) -> OnwardError:
-    return OnwardError(
-        f"{place(path, line)} is not {encoding} text. Save the file as UTF-8, or name its encoding with "
-        "task.encoding (such as cp1252 or utf-16)."
-    )
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]

@@ -13,6 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from onward.recipes.settings import Rate
+
 Context = Literal["joined", "pooled", "embedding"]
 _Width = Annotated[int, Field(gt=0, le=65_536)]
 
@@ -23,7 +25,7 @@ class LstmSettings(BaseModel):
     width: _Width = 256
     layers: Annotated[int, Field(gt=0, le=100)] = 1
     bidirectional: bool = True
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    dropout: Rate = 0.1
     summary: Literal["concat", "sum", "sum_outputs"] = "concat"
     embedding: _Width = 128
     hidden: list[_Width] = []

@@ -20,8 +20,8 @@ from onward.recipes.classify.rows import read_rows, read_texts
 from onward.recipes.classify.words import WordVectors
 from onward.recipes.labels import Classes, Targets
 from onward.recipes.scores import multi_label_scores, single_label_scores
-from onward.recipes.settings import switch
-from onward.recipes.tables.settings import READING, Column, TableSettings
+from onward.recipes.settings import FREE, Count, listed, switch
+from onward.recipes.tables.settings import Column, TableSettings
 from onward.training.task import Loss, Task
 
 # Not at the top of the export, where from_pretrained would take the LSTM's weights for a broken encoder's.
@@ -41,17 +41,17 @@ class Classify(Task, TableSettings):
     pretrained: str = field(default="distilbert/distilbert-base-uncased", metadata={"setting": "model"})
     vectors: Path | None = None
     lstm: Annotated[LstmSettings | None, BeforeValidator(switch)] = None
-    text: Column | list[Column] = field(default="text", metadata=READING)
+    text: Column | list[Column] = field(default="text", metadata=FREE)
     context: Context = "joined"
-    label: Column = field(default="label", metadata=READING)
+    label: Column = field(default="label", metadata=FREE)
     labels: Path | None = None
     groups: Path | None = None
     multi_label: bool | None = None
     class_weights: losses.Weighting = "none"
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.3
-    max_length: Annotated[int, Field(gt=0)] | None = None
+    max_length: Count | None = None
     per_class: bool = False
-    embeddings: bool = field(default=False, metadata={"operational": True})
+    embeddings: bool = field(default=False, metadata=FREE)
 
     defaults: ClassVar[Mapping[str, Any]] = {
         "epochs": 3,
@@ -62,7 +62,7 @@ class Classify(Task, TableSettings):
     }
 
     def __post_init__(self) -> None:
-        self._text_columns = self.text if isinstance(self.text, list) else [self.text]
+        self._text_columns = listed(self.text)
         if len(self._text_columns) not in (1, 2):
             raise OnwardError(f"task.text is {self.text}. Name one column, or two for pairs of texts.")
         if self.label in self._text_columns:
@@ -180,9 +180,10 @@ class Classify(Task, TableSettings):
     @cached_property
     def _training(self) -> tuple[Classes, Source, Examples]:
         rows = read_rows(Path(self.train), self._text_columns, self.label, **self._layout)
-        classes = Classes.find(rows.labels, Path(self.labels) if self.labels else None, self.multi_label)
+        listing = Path(self.labels) if self.labels else None
+        classes = Classes.find(rows.labels, listing, self.multi_label, self.encoding)
         if self.groups:
-            classes = classes.grouped(Path(self.groups))
+            classes = classes.grouped(Path(self.groups), self.encoding)
         targets = classes.targets(rows.labels, _OR_MULTI_LABEL)  # first: a bad label needs no download
         source = (
             WordVectors.read(Path(self.vectors), chain(*rows.texts), self.max_length)

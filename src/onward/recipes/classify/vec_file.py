@@ -1,6 +1,7 @@
 """Reads word vectors as fastText, word2vec and GloVe write them in text: a word and its numbers a line."""
 
 import codecs
+import hashlib
 from collections.abc import Collection, Iterator
 from itertools import chain
 from pathlib import Path
@@ -11,18 +12,16 @@ from numpy.typing import NDArray
 
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays, cached_arrays
-from onward.recipes.tables.files import MAX_LINE, open_bytes, place
+from onward.recipes.tables.files import MAX_LINE, open_bounded, place, too_long
 
 _FORMAT = "task.vectors should be UTF-8 text with a word and its numbers on each line, separated by spaces."
 
 
 def read_vectors(path: Path, wanted: Collection[str], first: int) -> tuple[list[str], NDArray[np.float32]]:
     """The file's `first` words and any later ones that are `wanted`. No others are held in memory."""
-    digest = xxhash.xxh3_128()
     try:
-        with path.open("rb") as file:
-            while block := file.read(1 << 16):
-                digest.update(block)
+        with path.open("rb") as file:  # as it is packed: unpacking would slow every start
+            digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
     except OSError as error:
         raise OnwardError(f"task.vectors: cannot read {path}: {error.strerror}.") from error
     key = [digest.hexdigest(), sorted(wanted), first]
@@ -66,10 +65,14 @@ def _parse(path: Path, wanted: set[bytes], first: int) -> Arrays:
 
 def _lines(path: Path) -> Iterator[tuple[int, list[bytes]]]:
     """As bytes, which split at ASCII spaces only: fastText has words with a no-break space in them."""
-    with open_bytes(path) as file:
+    with open_bounded(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), b""), start=1):
-            if len(line) == MAX_LINE or b"\r" in line.strip() or (number <= 2 and b"\0" in line):
-                raise OnwardError(f"{place(path, number)} is not a line of text. {_FORMAT}")
+            if b"\r" in line.strip() or (number <= 2 and b"\0" in line):
+                raise OnwardError(
+                    f"{place(path, number)} is not a line of text with a line feed at its end. {_FORMAT}"
+                )
+            if len(line) == MAX_LINE:
+                raise too_long(path, number, MAX_LINE)
             if fields := line.removeprefix(codecs.BOM_UTF8).split():
                 yield number, fields
 

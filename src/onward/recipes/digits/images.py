@@ -1,6 +1,7 @@
 """The 1,797 images of 8 by 8 pixels, split and augmented."""
 
 import re
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from onward.errors import OnwardError
+from onward.recipes.tables.files import read_lines
 
 SIDE = 8
 _FULL_INK = 16
@@ -42,14 +44,10 @@ class Images:
 
 def read_images(path: Path) -> Tensor:
     """A CSV file with one image in each row, perhaps below a title and a header."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    except OSError as error:
-        raise OnwardError(f"Cannot read {path}: {error.strerror}.") from None
     rows: list[list[float | None]] = []
-    for number, line in enumerate(lines, start=1):
-        cells = [cell.strip('" ') for cell in re.split(r"[,;\t]", line.rstrip(',;\t" '))]
-        pixels = [float(cell) if re.fullmatch(_NUMBER, cell) else None for cell in cells]
+    for number, line in enumerate(read_lines(path, encoding=None), start=1):
+        cells = [cell.strip('" ') for cell in re.split(r"[,;\t]", line.rstrip(',;\t" \n'))]
+        pixels = list(map(_number, cells))
         # A title or a header has no number in it. A row with one bad cell must not pass for one.
         if not any(cells) or (not rows and set(pixels) == {None}):
             continue
@@ -61,6 +59,11 @@ def read_images(path: Path) -> Tensor:
             )
         rows.append(pixels)
     return torch.tensor(rows).reshape(len(rows), 1, SIDE, SIDE) / _FULL_INK
+
+
+@lru_cache(maxsize=256)  # a file has few distinct cells
+def _number(cell: str) -> float | None:
+    return float(cell) if re.fullmatch(_NUMBER, cell) else None
 
 
 def _bundled_rows() -> np.ndarray:

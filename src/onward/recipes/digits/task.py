@@ -3,20 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-from pydantic import Field
 from torch import Tensor, nn
 
 from onward.recipes.digits.images import SIDE, Images, read_images
+from onward.recipes.settings import Count, NotNegative, Rate
 from onward.training.task import Loss, Task
 
 
 @dataclass
 class Digits(Task):
-    width: Annotated[int, Field(gt=0)] = 16
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.2
-    noise: Annotated[float, Field(ge=0)] = 0.05
+    width: Count = 16
+    dropout: Rate = 0.2
+    noise: NotNegative = 0.05
 
     defaults: ClassVar[Mapping[str, Any]] = {
         "epochs": 20,

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import TypeAdapter
 from torch import nn
 
 from onward.errors import OnwardError
@@ -15,8 +14,6 @@ from onward.recipes.ehr.settings import EhrSettings
 from onward.recipes.extras import needed
 from onward.recipes.pretrained import quiet
 from onward.recipes.settings import Count, Rate
-from onward.store.folder import open_folder
-from onward.store.layout import ASSETS
 
 RESERVED = ("[PAD]", "[MASK]", "[UNK]")
 PAD, MASK, UNKNOWN, FIRST_CODE = range(4)
@@ -61,20 +58,6 @@ class Blueprint:
             is_classifier=train.labels is not None,
             vocabulary=[*RESERVED, *(name for _, name in ranked)],
         )
-
-    @classmethod
-    def read(cls, location: str, role: str) -> "Blueprint":
-        """From a run or an export."""
-        folder = open_folder(location)
-        name = next((name for name in (_FILE, f"{ASSETS}/{_FILE}") if folder.size(name)), None)
-        if name is None:
-            raise OnwardError(f"{role} has no {_FILE}. Give a run of the ehr recipe, or an export of one.")
-        try:
-            return TypeAdapter(cls).validate_json(folder.read(name))
-        except ValueError:
-            raise OnwardError(
-                f"{role} has a damaged {_FILE}. Resume that run, which writes it again, and export it anew."
-            ) from None
 
     def adapted(self, settings: EhrSettings, train: Histories) -> "Blueprint":
         """For a run that starts from this one."""

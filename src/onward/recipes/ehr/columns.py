@@ -5,7 +5,8 @@ from pathlib import Path
 
 from onward.errors import OnwardError
 from onward.recipes.ehr.cells import Cells
-from onward.recipes.ehr.settings import EhrSettings, listed
+from onward.recipes.ehr.settings import EhrSettings
+from onward.recipes.settings import listed
 from onward.recipes.tables import columns_among, read_table
 from onward.recipes.tables.settings import Column
 

@@ -16,7 +16,7 @@ import numpy as np
 from onward.errors import OnwardError
 from onward.recipes.ehr.cells import text_of
 from onward.recipes.ehr.histories import Histories
-from onward.recipes.tables.files import format_of, open_bytes, require_file
+from onward.recipes.tables.files import format_of, open_bounded, require_file
 
 _REMEMBERING = {"PUT", "BINPUT", "LONG_BINPUT"}
 _MAKING_NOTHING = _REMEMBERING | {"PROTO", "FRAME", "MARK", "MEMOIZE", "APPEND", "APPENDS"}
@@ -32,7 +32,7 @@ _SHAPES = "[patient, stays, gaps, codes, visits] or, in every record, [patient, 
 
 def is_pickle(path: Path) -> bool:
     require_file(path)
-    with open_bytes(path) as file:
+    with open_bounded(path) as file:
         is_marked = file.read(1) == pickle.PROTO  # from protocol 2 on
     return format_of(path) is None and (is_marked or ".bencs." in path.name or ".pkl" in path.suffixes)
 
@@ -41,7 +41,7 @@ def has_labels(path: Path) -> bool:
     """By the first record's second field, without loading the file. False for one that cannot be read."""
     with suppress(OnwardError, ValueError):
         if path.is_file() and is_pickle(path):
-            with open_bytes(path) as file:
+            with open_bounded(path) as file:
                 start = file.read(2**16)
             made = (each for each, *_ in pickletools.genops(start) if each.name not in _MAKING_NOTHING)
             *_, field = islice(made, 4)  # after the list of records, the record and the patient
@@ -117,7 +117,7 @@ def _read_types(path: Path) -> tuple[list[str], dict[int, int]]:
 
 
 def _content(path: Path) -> bytes:
-    with open_bytes(path) as file:
+    with open_bounded(path) as file:
         return file.read()
 
 

@@ -4,22 +4,18 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
 from onward.errors import OnwardError
-from onward.recipes.settings import FREE, Count, Rate, refuse_unused
-from onward.recipes.tables.settings import READING, Column, TableSettings
+from onward.recipes.settings import FREE, Count, Rate, listed, refuse_unused
+from onward.recipes.tables.settings import Column, TableSettings
 
 SPLITS = ("train", "valid", "test")
 
 _FOR_PRETRAINING = ("mask_rate", "redraw_masks", "long_stay")
 _FOR_EVENTS = ("code", "date", "discharge", "visit", "order", "date_format", "admissions")
-
-
-def listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 @dataclass
@@ -30,13 +26,13 @@ class EhrSettings(TableSettings):
     held_out: tuple[Rate, Rate] | None = None
     subset: Count | None = None
 
-    patient: Column | None = field(default=None, metadata=READING)
-    code: Column | list[Column] | None = field(default=None, metadata=READING)
-    date: Column | None = field(default=None, metadata=READING)
-    discharge: Column | None = field(default=None, metadata=READING)
-    visit: Column | None = field(default=None, metadata=READING)
-    order: Column | list[Column] | None = field(default=None, metadata=READING)
-    date_format: str | None = field(default=None, metadata=READING)
+    patient: Column | None = field(default=None, metadata=FREE)
+    code: Column | list[Column] | None = field(default=None, metadata=FREE)
+    date: Column | None = field(default=None, metadata=FREE)
+    discharge: Column | None = field(default=None, metadata=FREE)
+    visit: Column | None = field(default=None, metadata=FREE)
+    order: Column | list[Column] | None = field(default=None, metadata=FREE)
+    date_format: str | None = field(default=None, metadata=FREE)
     admissions: Path | None = None
     types: Path | None = None
 
@@ -55,7 +51,7 @@ class EhrSettings(TableSettings):
     pretrained: str | None = field(default=None, metadata=FREE)
     outcome: Annotated[list[str], BeforeValidator(listed)] = field(default_factory=list)
     labels: Path | None = None
-    label: Column = field(default="label", metadata=READING)
+    label: Column = field(default="label", metadata=FREE)
 
     def __post_init__(self) -> None:
         if any(isinstance(code, float) for code in listed(self.outcome)):

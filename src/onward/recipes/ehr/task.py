@@ -24,6 +24,7 @@ from onward.recipes.ehr.examples import (
 from onward.recipes.ehr.histories import Histories
 from onward.recipes.ehr.pickles import has_labels, is_pickle
 from onward.recipes.ehr.settings import SPLITS, EhrSettings
+from onward.recipes.stored import read_facts
 from onward.record.progress import say
 from onward.training.task import Loss, Task
 from onward.training.warm_start.loading import warm_start
@@ -106,7 +107,7 @@ class Ehr(Task, EhrSettings):
         self._blueprint.export(folder, self.dropout)
 
     def reopen(self, folder: Path) -> None:
-        self._reopened = Blueprint.read(str(folder), "The model's folder")
+        self._reopened = read_facts(folder, "ehr", Blueprint)
 
     def _examples(self, histories: Histories, finish: Finish) -> Examples:
         blueprint = self._blueprint
@@ -116,11 +117,9 @@ class Ehr(Task, EhrSettings):
 
     @cached_property
     def _source(self) -> Blueprint | None:
-        return (
-            Blueprint.read(self.pretrained, f"task.pretrained ({self.pretrained})")
-            if self.pretrained
-            else None
-        )
+        if not self.pretrained:
+            return None
+        return read_facts(self.pretrained, "ehr", Blueprint, f"task.pretrained ({self.pretrained})")
 
     @cached_property
     def _splits(self) -> dict[str, Histories]:

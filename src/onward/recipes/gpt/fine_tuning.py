@@ -133,7 +133,8 @@ class FineTuning(Task):
     def _classes(self) -> Classes:
         settings, column = self._settings, self._training_rows.labels
         assert column is not None
-        classes = Classes.find(column, Path(settings.labels) if settings.labels else None, multi_label=False)
+        listing = Path(settings.labels) if settings.labels else None
+        classes = Classes.find(column, listing, multi_label=False, encoding=settings.encoding)
         if settings.choices:
             _check_one_label_a_choice(classes, column, len(settings.choices))
         return classes

@@ -15,6 +15,7 @@ from onward.recipes.gpt.backbone import Backbone
 from onward.recipes.gpt.corpus import Corpus, Files, Windows
 from onward.recipes.gpt.generation import continuation
 from onward.recipes.gpt.settings import GptSettings
+from onward.recipes.settings import listed
 from onward.recipes.text_files import read_text_lines
 from onward.training.task import Loss, Task
 
@@ -80,12 +81,14 @@ class LanguageModelling(Task):
         return {"perplexity": float((nats / tokens).exp()), "nats_per_character": float(nats / characters)}
 
     def sample(self, model: nn.Module) -> dict[str, str]:
-        prompts = self._settings.prompts
-        texts = [p + self._continue(model, p) for p in ([prompts] if isinstance(prompts, str) else prompts)]
+        texts = [prompt + self._continue(model, prompt) for prompt in listed(self._settings.prompts)]
         return {"text": "\n\n----\n\n".join(texts)} if texts else {}
 
     def inputs(self, path: Path) -> list[str]:
-        return list(read_text_lines(path, self._settings.encoding, _LONGEST_PROMPT))
+        prompts = list(read_text_lines(path, self._settings.encoding, _LONGEST_PROMPT))
+        # An empty line asks for a sample with no prompt, but those after the last prompt are an editor's.
+        last = max((i for i, prompt in enumerate(prompts) if prompt.strip()), default=len(prompts))
+        return prompts[: last + 1]
 
     def predict(self, model: nn.Module, batch: Mapping[str, list[str]]) -> dict[str, list[str]]:
         prompts = batch["prompts"]

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from onward.errors import OnwardError
-from onward.recipes.settings import FREE, Count, NotNegative, Rate, held_out, refuse_unused
-from onward.recipes.tables.settings import READING, Column, TableSettings
+from onward.recipes.settings import FREE, Count, NotNegative, Rate, held_out, listed, refuse_unused
+from onward.recipes.tables.settings import Column, TableSettings
 from onward.training.setting_types import Word
 
 Mode = Literal["language", "classification", "entailment", "similarity", "choice"]
@@ -49,9 +49,9 @@ class GptSettings(TableSettings):
     sample_length: Count = field(default=100, metadata=FREE)
     temperature: Annotated[float, Field(ge=0, le=100)] = field(default=0.8, metadata=FREE)
 
-    text: Column | list[Column] = field(default="text", metadata=READING)
-    choices: list[Column] = field(default_factory=list, metadata=READING)
-    label: Column = field(default="label", metadata=READING)
+    text: Column | list[Column] = field(default="text", metadata=FREE)
+    choices: list[Column] = field(default_factory=list, metadata=FREE)
+    label: Column = field(default="label", metadata=FREE)
     labels: Path | None = None
     delimiter: bool = False
     lm_weight: NotNegative = 0.5
@@ -82,11 +82,11 @@ class GptSettings(TableSettings):
     def _training_files(self) -> list[Path]:
         if not self.train:
             raise OnwardError("task.train is an empty list. Name one file at least.")
-        return [Path(path) for path in (self.train if isinstance(self.train, list) else [self.train])]
+        return [Path(path) for path in listed(self.train)]
 
     @property
     def _text_columns(self) -> list[Column]:
-        return self.text if isinstance(self.text, list) else [self.text]
+        return listed(self.text)
 
     @property
     def _is_pair(self) -> bool:

@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import OnwardError
+from onward.recipes.tables.files import read_lines
 
 _FORMAT = 'task.groups should be JSON like {"positive": ["joy", "love"], "negative": ["anger"]}.'
 
 
-def read_groups(path: Path, labels: list[str], label_id: Callable[[Any], int]) -> dict[str, list[int]]:
+def read_groups(
+    path: Path, encoding: str, labels: list[str], label_id: Callable[[Any], int]
+) -> dict[str, list[int]]:
     """Each class with the ids of its labels: the file's groups, then each label that is in none of them."""
     groups: dict[str, list[int]] = {}
     home: dict[int, str] = {}
-    for name, members in _read(path).items():
+    for name, members in _read(path, encoding).items():
         if not name.strip() or not isinstance(members, list) or not members:
             raise OnwardError(f"{path}: the group {name!r} needs a name and a list of labels. {_FORMAT}")
         groups[name] = [label_id(member) for member in members]
@@ -33,7 +36,7 @@ def read_groups(path: Path, labels: list[str], label_id: Callable[[Any], int]) -
     return groups | apart
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, encoding: str) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for name, uses in Counter(name for name, _ in pairs).items():
             if uses > 1:
@@ -41,13 +44,13 @@ def _read(path: Path) -> dict[str, Any]:
         return dict(pairs)
 
     try:
-        groups = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
-    except OSError as error:
-        raise OnwardError(f"task.groups: cannot read {path}: {error.strerror}.") from error
+        groups = json.loads("".join(read_lines(path, encoding)), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise OnwardError(f"{path}, line {error.lineno}: {error.msg}. {_FORMAT}") from error
     except (ValueError, RecursionError) as error:
-        raise OnwardError(f"{path} is not JSON in UTF-8. {_FORMAT}") from error
+        raise OnwardError(
+            f"{path} is nested too deeply or has a number too long to read. {_FORMAT}"
+        ) from error
     if not isinstance(groups, dict) or not groups:
         raise OnwardError(f"{path} holds no groups. {_FORMAT}")
     return groups

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onward.errors import OnwardError
 from onward.recipes.tables.columns import Wanted, count_named
-from onward.recipes.tables.dialect import guess_quoted, guess_separator, is_spaced, parse_separator
+from onward.recipes.tables.dialect import find_separator, guess_quoted, is_spaced
 from onward.recipes.tables.files import MAX_LINE, place, read_lines
 from onward.recipes.tables.header import Headerless, Row, find_layout
 from onward.recipes.tables.table import Table
@@ -25,10 +25,9 @@ def read_delimited(
     encoding: str,
     headerless: Headerless | None,
 ) -> Table:
-    # The limit is the whole process's, so it is only ever raised.
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE + 1))
+    _allow_long_cells()
     lines = list(read_lines(path, encoding))
-    separator = guess_separator(path, lines, wanted) if separator is None else parse_separator(separator)
+    separator = find_separator(path, lines, wanted, separator)
     spaced = is_spaced(lines, separator)
     if quoted is None:
         quoted = guess_quoted(path, lines, separator, spaced)
@@ -61,11 +60,16 @@ def read_delimited(
 
 def likely_header(path: Path, wanted: Wanted, separator: str | None, encoding: str) -> list[str]:
     """The cells of the early row that holds the most of the wanted names. The rest is not read."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE + 1))
+    _allow_long_cells()
     lines = list(islice(filter(str.strip, read_lines(path, encoding)), _LAYOUT_ROWS))
-    separator = guess_separator(path, lines, wanted) if separator is None else parse_separator(separator)
+    separator = find_separator(path, lines, wanted, separator)
     rows = (next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines)
     return max(rows, key=lambda cells: count_named(wanted, cells), default=[])
+
+
+def _allow_long_cells() -> None:
+    """The limit is the whole process's, so it is only ever raised."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE + 1))
 
 
 def _rows(path: Path, lines: Sequence[str], separator: str, quoted: bool, spaced: bool) -> Iterator[Row]:

@@ -14,9 +14,19 @@ from onward.recipes.tables.files import MAX_LINE, format_of, place
 
 _SEPARATORS = "\t,;|"
 _SAMPLE_LINES = 200
+_ANNOUNCEMENT = re.compile(r'(?i)"?sep=([^"\n])"?[\t,; ]*\n')
 
 
-def parse_separator(setting: str) -> str:
+def find_separator(path: Path, lines: list[str], wanted: Wanted, setting: str | None) -> str:
+    """From task.separator, else from Excel's first line `sep=;`, which is blanked, else from the rows."""
+    if announced := lines and _ANNOUNCEMENT.fullmatch(lines[0]):
+        lines[0] = "\n"
+    if setting is not None:
+        return _parse_separator(setting)
+    return announced[1] if announced else _guess_separator(path, lines, wanted)
+
+
+def _parse_separator(setting: str) -> str:
     """The character that task.separator stands for. A real tab is hard to type in a shell."""
     separator = "\t" if setting.lower() in ("tab", r"\t") else setting
     if len(separator) != 1 or separator in '"\r\n':
@@ -27,7 +37,7 @@ def parse_separator(setting: str) -> str:
     return separator
 
 
-def guess_separator(path: Path, lines: Sequence[str], wanted: Wanted) -> str:
+def _guess_separator(path: Path, lines: Sequence[str], wanted: Wanted) -> str:
     """The separator that reveals the wanted names or, failing that, cuts the most rows alike."""
     sample = _sample(lines)
     scores = {separator: _score(sample, separator, wanted) for separator in _SEPARATORS}

@@ -2,17 +2,20 @@
 
 import gzip
 import io
+import math
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from onward.errors import OnwardError
 
 MAX_LINE = 10_000_000  # characters
+MAX_GROWTH = 200  # of a gzip file as it is unpacked. Real text grows 3 to 30 times.
 
+_ALWAYS_UNPACKED = 2**24  # bytes
 _GZIP_MAGIC = b"\x1f\x8b"
 _FORMATS = {
     ".csv": "csv",
@@ -69,44 +72,102 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
         ) from None
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """The file's lines, with every kind of line end turned into \\n and no byte-order mark."""
-    with open_bytes(path) as file, _as_text(file, encoding) as text:
-        number = 1
-        try:
-            while line := text.readline(MAX_LINE + 1):
-                _check_line(path, number, line)
-                # On any line, since files joined with cat keep each one's mark.
-                yield line.removeprefix("\ufeff")
-                number += 1
-        except UnicodeError as error:
+@contextmanager
+def open_bounded(path: Path) -> Iterator[io.BufferedReader]:
+    """As `open_bytes`, but a small gzip file cannot fill the memory. What is unpacked cannot seek."""
+    with open_bytes(path) as file:
+        if isinstance(file, gzip.GzipFile):
+            file = io.BufferedReader(_Bounded(path, file))
+        yield cast(io.BufferedReader, file)
+
+
+class _Bounded(io.RawIOBase):
+    def __init__(self, path: Path, file: gzip.GzipFile) -> None:
+        self._path, self._file, self._unpacked = path, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._file.readinto(buffer)
+        self._unpacked += count
+        # Against what has been read and not the file's size, so that the refusal comes early.
+        if self._unpacked > _ALWAYS_UNPACKED and self._unpacked > MAX_GROWTH * self._packed():
             raise OnwardError(
-                f"{place(path, number + _lines_ahead(error))} is not {encoding} text. Save the file as "
-                "UTF-8, or name its encoding with task.encoding (Excel writes cp1252 or utf-16)."
-            ) from None
+                f"{self._path} unpacks to over {MAX_GROWTH} times its size, which real data seldom does. "
+                "If it is the right file, unpack it with gunzip and give the result."
+            )
+        return count
+
+    def _packed(self) -> float:
+        """A pipe cannot tell how much of it has been read."""
+        source = cast(BinaryIO, self._file.fileobj)
+        return source.tell() if source.seekable() else math.inf
 
 
-def _as_text(file: BinaryIO, encoding: str) -> io.TextIOWrapper:
+def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """The file's lines, each with its line feed. `encoding` is as in `read_pieces`."""
+    for number, line in read_pieces(path, encoding, MAX_LINE + 2):
+        if len(line) > MAX_LINE and len(line.removesuffix("\n")) > MAX_LINE:
+            raise too_long(path, number, MAX_LINE)
+        if number == 1 and "\0" in line:  # later, a zero byte is part of a cell and no sign of UTF-16
+            raise not_plain(path, number, encoding)
+        yield line
+
+
+def read_pieces(
+    path: Path, encoding: str | None, size: int, keeps_returns: bool = False
+) -> Iterator[tuple[int, str]]:
+    """Each line with its number, in pieces of at most `size` characters, without a byte-order mark.
+
+    `encoding` is the user's `task.encoding`, or None for UTF-8 where no setting names another. Every kind of
+    line end becomes a line feed. With `keeps_returns`, carriage returns stay as they are and end no line,
+    unless they are the only line ends that the file begins with.
+    """
+    with open_bounded(path) as file:
+        start = file.peek()[:4096]
+        newline = "\n" if keeps_returns and (b"\n" in start or b"\r" not in start) else None
+        with _as_text(file, encoding, newline) as text:
+            number = 1
+            try:
+                while piece := text.readline(size):
+                    # On any line, since files joined with cat keep each one's mark.
+                    yield number, piece.removeprefix("\ufeff")
+                    number += piece[-1] == "\n"
+            except UnicodeError as error:
+                raise OnwardError(
+                    f"{place(path, number + _lines_ahead(error))} is not {encoding or 'utf-8'} text. "
+                    + _save_again(encoding, "Excel writes cp1252 or utf-16")
+                ) from None
+
+
+def too_long(path: Path, number: int, longest: int) -> OnwardError:
+    return OnwardError(
+        f"{place(path, number)} is longer than the limit of {longest:,} characters. "
+        "Put each row or text on a line of its own."
+    )
+
+
+def not_plain(path: Path, number: int, encoding: str | None) -> OnwardError:
+    return OnwardError(
+        f"{place(path, number)} holds a zero byte, so it is not plain text. "
+        + _save_again(encoding, "such as utf-16-le")
+    )
+
+
+def _save_again(encoding: str | None, hint: str) -> str:
+    or_name_it = f", or name its encoding with task.encoding ({hint})" if encoding else ""
+    return f"Save the file as UTF-8 text{or_name_it}."
+
+
+def _as_text(file: BinaryIO, encoding: str | None, newline: str | None) -> io.TextIOWrapper:
     try:
-        return io.TextIOWrapper(file, encoding)
-    except LookupError:
+        return io.TextIOWrapper(file, encoding or "utf-8", newline=newline)
+    except (LookupError, ValueError):
         raise OnwardError(
             f"task.encoding is {encoding!r}, which is not a text encoding. "
             "Use a name such as utf-8, cp1252 or utf-16."
         ) from None
-
-
-def _check_line(path: Path, number: int, line: str) -> None:
-    if len(line) > MAX_LINE and not line.endswith("\n"):
-        raise OnwardError(
-            f"{place(path, number)} is longer than the limit of {MAX_LINE:,} characters. "
-            "Put each row on a line of its own, or save the table as Parquet."
-        )
-    if number == 1 and "\0" in line:
-        raise OnwardError(
-            f"{place(path, number)} holds zero bytes, so it is not plain text. Save the file as UTF-8, "
-            "or name its encoding with task.encoding (such as utf-16-le)."
-        )
 
 
 def _lines_ahead(error: UnicodeError) -> int:

@@ -38,6 +38,11 @@ def find_layout(
     if not names:
         if header is None:
             header = _is_header(path, rows[top:], wanted)
+            if not header and top > 0 and rows[top].line > rows[top - 1].line + 1:
+                raise OnwardError(
+                    f"{place(path, rows[0].line)} may be a title, or a row with empty cells. Remove a title, "
+                    "or set task.header to true or false."
+                )
     elif header is False or (header is None and count_named(names, rows[top].cells) == 0):
         if headerless and (positions := headerless(list(first))) is not None:
             return Layout(None, positions)

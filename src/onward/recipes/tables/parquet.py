@@ -1,6 +1,5 @@
 """Parquet, of which only the wanted columns are loaded."""
 
-import gzip
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from typing import Any
 
 from onward.errors import OnwardError
 from onward.recipes.tables.columns import Wanted, locate
-from onward.recipes.tables.files import QuotingError, open_bytes
+from onward.recipes.tables.files import QuotingError, open_bounded
 from onward.recipes.tables.table import Table
 
 
@@ -36,9 +35,9 @@ def _opened(path: Path) -> Iterator[Any]:
     except ImportError:
         raise OnwardError(f"Reading {path.name} needs pyarrow. Install it: pip install pyarrow") from None
 
-    with open_bytes(path) as file:
-        # Parquet is read by seeking, and each seek back would unpack a gzip file from its start.
-        source = io.BytesIO(file.read()) if isinstance(file, gzip.GzipFile) else file
+    with open_bounded(path) as file:
+        # Parquet is read by seeking, which a gzip file cannot do.
+        source = file if file.seekable() else io.BytesIO(file.read())
         try:
             yield pyarrow.parquet.ParquetFile(source)
         except (pyarrow.ArrowException, OSError, KeyError, ValueError, OverflowError) as error:

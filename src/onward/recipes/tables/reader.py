@@ -31,7 +31,7 @@ def read_table(
     `headerless` recognises a known layout: when no header holds the named columns, it is given the first
     row and returns a number for each of `columns`, or None. With `private`, no message quotes a cell.
     """
-    with _quoting(not private):
+    with _refusing(path, private):
         match _format(path, separator):
             case "parquet":
                 table = read_parquet(path, columns)
@@ -56,7 +56,7 @@ def columns_among(
     path: Path, names: Collection[str], *, separator: str | None = None, encoding: str = "utf-8"
 ) -> set[str]:
     """Which of these columns the file has, for a recipe with optional ones. No message quotes a cell."""
-    with _quoting(False):
+    with _refusing(path, private=True):
         match _format(path, separator):
             case "parquet":
                 found = parquet_names(path)
@@ -79,8 +79,12 @@ def _format(path: Path, separator: str | None) -> str | None:
 
 
 @contextmanager
-def _quoting(is_allowed: bool) -> Iterator[None]:
+def _refusing(path: Path, private: bool) -> Iterator[None]:
     try:
         yield
     except QuotingError as error:
-        raise OnwardError(str(error) if is_allowed else error.discreet) from None
+        raise OnwardError(error.discreet if private else str(error)) from None
+    except MemoryError:
+        raise OnwardError(
+            f"{path} does not fit in memory, where a table is held. Give fewer rows or columns."
+        ) from None

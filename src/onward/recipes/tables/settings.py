@@ -6,16 +6,15 @@ from typing import Any
 from onward.recipes.settings import FREE
 
 Column = str | int
-# How the files are read is no part of a run's identity: the data's fingerprint covers the effect.
-READING = FREE
 
 
 @dataclass(kw_only=True)
 class TableSettings:
-    header: bool | None = field(default=None, metadata=READING)
-    separator: str | None = field(default=None, metadata=READING)
-    quoted: bool | None = field(default=None, metadata=READING)
-    encoding: str = field(default="utf-8", metadata=READING)
+    # How the files are read is no part of a run's identity: the data's fingerprint covers the effect.
+    header: bool | None = field(default=None, metadata=FREE)
+    separator: str | None = field(default=None, metadata=FREE)
+    quoted: bool | None = field(default=None, metadata=FREE)
+    encoding: str = field(default="utf-8", metadata=FREE)
 
     @property
     def _layout(self) -> dict[str, Any]:

@@ -18,9 +18,15 @@ def plain_lines(path: Path, encoding: str, separator: str | None) -> list[str] |
     """The lines of a .txt file that is not a table."""
     if not path.name.lower().removesuffix(".gz").endswith(".txt"):
         return None
-    lines = "".join(read_lines(path, encoding)).rstrip().split("\n")
-    is_table = any(mark in lines[0] for mark in ("\t", separator or "\t"))
-    return lines if any(lines) and not is_table else None
+    lines = lines_of(path, encoding)
+    is_table = not lines or any(mark in lines[0] for mark in ("\t", separator or "\t"))
+    return None if is_table else lines
+
+
+def lines_of(path: Path, encoding: str) -> list[str]:
+    """Without their ends, or the white space that the file ends with."""
+    text = "".join(read_lines(path, encoding)).rstrip()
+    return text.split("\n") if text else []
 
 
 def _text(cell: Any, table: Table, row: int) -> str:

@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import pytest
+
+from onward.errors import OnwardError
+from onward.recipes.digits import Digits
+
+ROW = ",".join(["4"] * 64)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_images_are_read_with_any_line_end(end):
+    Path("in.csv").write_bytes(end.join(["\ufeffsep=,", "Num\xe9ros", ROW, "", ROW, ""]).encode())
+
+    assert Digits().inputs(Path("in.csv")).flatten(1).tolist() == [[0.25] * 64] * 2
+
+
+def test_a_file_that_is_not_utf_8_is_refused_with_its_line_and_no_setting_that_digits_lacks():
+    Path("in.csv").write_bytes(f"Scans\nNum\xe9ros\n{ROW}".encode("cp1252"))
+
+    with pytest.raises(OnwardError, match=r"line 2 is not utf-8 text\. Save the file as UTF-8 text\.$"):
+        Digits().inputs(Path("in.csv"))
