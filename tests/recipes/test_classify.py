@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow
@@ -26,7 +27,7 @@ from onward.recipes.cache import cached_arrays
 from onward.recipes.classify import Classify
 from onward.recipes.classify.encoder import Encoder
 from onward.recipes.classify.losses import class_weights, class_weights_on, example_losses
-from onward.recipes.classify.rows import read_texts
+from onward.recipes.classify.rows import read_rows, read_texts
 from recipes.classifying import export, logits_of, refusal, reopened_model, whole_batch, write_vectors
 from runs import DATA, needs_data
 from tiny_encoder import make_tiny_encoder
@@ -228,6 +229,33 @@ def test_bad_input_is_refused_with_its_place_and_cause(classify, settings, messa
         task = classify(**settings)
         for split in ("train", "valid", "test"):
             task.data(split)
+
+
+@pytest.mark.parametrize(
+    ("cells", "shown"),
+    [(["1", "A", "b"], ["b", "a", "b"]), (['"1,a"', "", "b"], ["a, b", "(no label)", "b"])],
+)
+def test_an_example_is_described_by_its_real_line_its_classes_and_its_text(cells, shown, monkeypatch):
+    content = 'Title\n\nbefore,text,label\nx,"Two\nlines",{}\n\ny,NA,{}\n,good,{}\n'
+    Path("train.csv").write_text(content.format(*cells))
+    Path("labels.txt").write_text("a\nb\n")
+    files = {
+        "train": Path("train.csv"),
+        "labels": Path("labels.txt"),
+        "vectors": write_vectors(Path("a.vec")),
+    }
+    reads = Mock(wraps=read_rows)
+    monkeypatch.setattr("onward.recipes.classify.task.read_rows", reads)
+
+    data = Classify(**files, text=["before", "text"]).data("train")
+
+    assert reads.call_count == 1
+    assert [data.describe(index) for index in range(3)] == [
+        f"train.csv, line 4: {shown[0]}: x | Two\nlines",
+        f"train.csv, line 7: {shown[1]}: y | NA",
+        f"train.csv, line 8: {shown[2]}:  | good",
+    ]
+    assert reads.call_count == 2
 
 
 # Groups

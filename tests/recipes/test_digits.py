@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from sklearn.datasets import load_digits
 
 from onward.errors import OnwardError
 from onward.recipes.digits import Digits
@@ -20,3 +21,11 @@ def test_a_file_that_is_not_utf_8_is_refused_with_its_line_and_no_setting_that_d
 
     with pytest.raises(OnwardError, match=r"line 2 is not utf-8 text\. Save the file as UTF-8 text\.$"):
         Digits().inputs(Path("in.csv"))
+
+
+def test_an_image_is_described_by_its_number_in_scikit_learns_set():
+    data, labels = Digits().data("train"), load_digits().target
+
+    assert [data.describe(index) for index in (0, 8, len(data) - 1)] == [
+        f"image {number} of scikit-learn's digits: {labels[number]}" for number in (1, 10, 1796)
+    ]

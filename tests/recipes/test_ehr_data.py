@@ -202,6 +202,26 @@ def test_labels_come_from_a_table_and_patients_without_one_are_left_out():
     assert dict(zip(histories.patients, histories.labels, strict=True)) == {"a": 1, "c": 0}
 
 
+def described(data):
+    return {patient: data.describe(index) for index, patient in enumerate(data.histories.patients)}
+
+
+def test_a_patient_is_described_by_the_place_of_their_first_row_alone():
+    rows = "".join(f"p{n},x,{visit}\n\n" for visit in (2, 1) for n in range(40))
+    path = written(f"Title\npatient,code,visit\nuncoded,,1\n{rows}")
+    pickled("a.types", {"x": 1})
+    records = pickled("a.bencs.train", [["none", 0, [], []], ["a", 0, [1], [1]]], [["b", 1, [1], [1]]])
+
+    found = described(Ehr(path, subset=20).data("train"))
+
+    assert len(found) == 20
+    assert found == {patient: f"events.csv, line {4 + 2 * int(patient[1:])}" for patient in found}
+    assert described(Ehr(records, held_out=(0, 0)).data("train")) == {
+        "a": "a.bencs.train, record 2",
+        "b": "a.bencs.train, record 3",
+    }
+
+
 @pytest.mark.parametrize("protocol", [0, 2, 5])
 def test_every_pickle_of_a_file_is_read(protocol):
     pickled("a.types", {"empty_pad": 0, "0389": 1, "389": 2}, protocol=protocol)

@@ -101,6 +101,19 @@ def test_every_choice_counts_in_the_auxiliary_loss_and_a_zero_head_scores_ln_c(g
     assert task.loss(model, batch).terms["task"].item() == pytest.approx(6 * math.log(2))
 
 
+def test_an_example_is_described_by_its_real_line_whichever_rows_are_held_out(gpt):
+    rows = "".join(f'"story\n{n}",good,bad,{1 + n % 2}\n\n' for n in range(10))
+    Path("spaced.csv").write_text(f"Title\na,b,c,label\n{rows}")
+
+    data = gpt(train=Path("spaced.csv"), valid_size=4).data("train")
+
+    kept = [example.row for example in data]
+    assert len(kept) == 6 and kept != list(range(6))
+    assert [data.describe(index) for index in range(6)] == [
+        f"spaced.csv, line {3 + 3 * n}: {1 + n % 2}: story\n{n} | good | bad" for n in kept
+    ]
+
+
 def test_a_weight_of_zero_leaves_the_task_loss_alone(gpt):
     task = gpt(lm_weight=0)
     batch = task.collate(first(task))

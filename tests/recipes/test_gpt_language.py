@@ -64,6 +64,17 @@ def test_files_are_parted_by_the_end_of_text_token():
     assert text_of(gpt([Path("a.txt"), Path("b.txt")], valid_size=0), "train") == "one<|endoftext|>two"
 
 
+def test_a_window_is_described_by_its_place_and_its_text():
+    Path("a.txt").write_text("abcdefghij")
+
+    data = gpt(Path("a.txt"), valid_size=0, vocabulary=257, context=6).data("train")
+
+    assert [data.describe(0), data.describe(1)] == [
+        "tokens 0 to 6: <|endoftext|>abcdef",
+        "tokens 6 to 10: fghij",
+    ]
+
+
 def test_the_way_a_text_is_saved_makes_no_difference(monkeypatch):
     monkeypatch.setattr(text_files, "_BLOCK", 7)
     text = write_text().read_text()

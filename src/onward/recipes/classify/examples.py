@@ -1,5 +1,8 @@
 """A tokenised split, and how its examples are padded into a batch."""
 
+from collections.abc import Callable
+from functools import cached_property
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
@@ -8,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from onward.recipes.cache import Arrays, fingerprint
+from onward.recipes.classify.rows import Rows
 from onward.recipes.labels import Targets
 
 Example = dict[str, Any]
@@ -30,12 +34,12 @@ class Tokens:
 
 class Examples:
     def __init__(
-        self, text: Tokens, context: Tokens | None, targets: Targets | None, classes: int, source: str
+        self, text: Tokens, context: Tokens | None, targets: Targets | None, names: list[str], source: str
     ) -> None:
         """`source` is the fingerprint of an encoder's config, or of the fixed word vectors."""
         self._text, self._context, self.targets = text, context, targets
         self.lengths = text.lengths + context.lengths if context else text.lengths
-        content = {**text.arrays, "classes": np.array(classes, np.int64)}
+        content = {**text.arrays, "classes": np.array(len(names), np.int64)}
         if targets is not None:
             content["targets"] = targets
         if context:
@@ -52,6 +56,31 @@ class Examples:
         if self.targets is not None:
             example["labels"] = torch.tensor(self.targets[index])
         return example
+
+
+class TrainingExamples(Examples):
+    def __init__(
+        self,
+        text: Tokens,
+        context: Tokens | None,
+        targets: Targets,
+        names: list[str],
+        source: str,
+        read: Callable[[], Rows],
+    ) -> None:
+        """`read` reads the table again, so that training need not keep the texts in memory."""
+        super().__init__(text, context, targets, names, source)
+        self._names, self._read = names, read
+
+    def describe(self, index: int) -> str:
+        assert self.targets is not None
+        target = self.targets[index]
+        labels = compress(self._names, target) if target.ndim else [self._names[target]]
+        return self._rows.labels.describe(index, labels, [column[index] for column in self._rows.texts])
+
+    @cached_property
+    def _rows(self) -> Rows:
+        return self._read()
 
 
 def pad_batch(examples: list[Example], pad_id: int, side: Literal["left", "right"]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, compress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from onward.errors import OnwardError
 from onward.recipes.classify import losses
 from onward.recipes.classify.encoder import Encoder, logits_and_embedding
-from onward.recipes.classify.examples import Example, Examples, Tokens, pad_batch
+from onward.recipes.classify.examples import Example, Examples, Tokens, TrainingExamples, pad_batch
 from onward.recipes.classify.lstm import Context, LstmClassifier, LstmSettings
-from onward.recipes.classify.rows import read_rows, read_texts
+from onward.recipes.classify.rows import Rows, read_rows, read_texts
 from onward.recipes.classify.words import WordVectors
-from onward.recipes.labels import Classes, Targets
+from onward.recipes.labels import Classes
 from onward.recipes.scores import multi_label_scores, single_label_scores
 from onward.recipes.settings import FREE, Count, listed, switch
 from onward.recipes.tables.settings import Column, TableSettings
@@ -84,14 +84,17 @@ class Classify(Task, TableSettings):
             return self._training[2]
         if not (path := {"valid": self.valid, "test": self.test}[split]):
             return None
-        rows = read_rows(Path(path), self._text_columns, self.label, **self._layout)
-        return self._examples(
-            rows.texts, self._classes.targets(rows.labels, _OR_MULTI_LABEL), self._classes, self._source
+        rows, classes = self._read(path), self._classes
+        targets = classes.targets(rows.labels, _OR_MULTI_LABEL)
+        return Examples(
+            *self._tokens(rows.texts, self._source), targets, classes.names, self._source.fingerprint
         )
 
     def inputs(self, path: Path) -> Examples:
         texts = read_texts(Path(path), self._text_columns, **self._layout)
-        return self._examples(texts, None, self._classes, self._source)
+        return Examples(
+            *self._tokens(texts, self._source), None, self._classes.names, self._source.fingerprint
+        )
 
     def lengths(self, dataset: Examples) -> Sequence[int]:
         lengths: list[int] = dataset.lengths.tolist()
@@ -169,17 +172,18 @@ class Classify(Task, TableSettings):
     def _decide(self, logits: Tensor) -> Tensor:
         return logits.sigmoid() > self.threshold if self._classes.multi_label else logits.argmax(dim=1)
 
-    def _examples(
-        self, texts: list[list[str]], targets: Targets | None, classes: Classes, source: Source
-    ) -> Examples:
-        is_apart = self.context != "joined"
-        context = Tokens(source.tokens(texts[:1])) if is_apart else None
-        text = Tokens(source.tokens(texts[1:] if is_apart else texts))
-        return Examples(text, context, targets, len(classes.names), source.fingerprint)
+    def _read(self, path: Path) -> Rows:
+        return read_rows(Path(path), self._text_columns, self.label, **self._layout)
+
+    def _tokens(self, texts: list[list[str]], source: Source) -> tuple[Tokens, Tokens | None]:
+        """The text, and its context if that is read apart."""
+        if self.context == "joined":
+            return Tokens(source.tokens(texts)), None
+        return Tokens(source.tokens(texts[1:])), Tokens(source.tokens(texts[:1]))
 
     @cached_property
     def _training(self) -> tuple[Classes, Source, Examples]:
-        rows = read_rows(Path(self.train), self._text_columns, self.label, **self._layout)
+        rows = self._read(self.train)
         listing = Path(self.labels) if self.labels else None
         classes = Classes.find(rows.labels, listing, self.multi_label, self.encoding)
         if self.groups:
@@ -190,7 +194,8 @@ class Classify(Task, TableSettings):
             if self.vectors
             else Encoder(self.pretrained, self.max_length, self._is_pair)
         )
-        return classes, source, self._examples(rows.texts, targets, classes, source)
+        tokens, read = self._tokens(rows.texts, source), partial(self._read, self.train)
+        return classes, source, TrainingExamples(*tokens, targets, classes.names, source.fingerprint, read)
 
     @property
     def _classes(self) -> Classes:

@@ -23,7 +23,8 @@ _NUMBER = r"[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?"
 class Images:
     def __init__(self, split: str, noise: float) -> None:
         rows = _bundled_rows()
-        rows = rows[(np.arange(len(rows)) % _VALID_EVERY == 0) == (split == "valid")]
+        self._numbers = np.flatnonzero((np.arange(len(rows)) % _VALID_EVERY == 0) == (split == "valid"))
+        rows = rows[self._numbers]
         self.fingerprint = xxhash.xxh3_64_hexdigest(rows.tobytes())
         self._images = torch.from_numpy(rows[:, :-1]).reshape(-1, 1, SIDE, SIDE) / _FULL_INK
         self._padded = pad(self._images, (1, 1, 1, 1))
@@ -40,6 +41,9 @@ class Images:
         top, left = np.random.randint(3, size=2)
         shifted = self._padded[index, :, top : top + SIDE, left : left + SIDE]
         return shifted + self._noise * torch.randn(shifted.shape), self._labels[index]
+
+    def describe(self, index: int) -> str:
+        return f"image {self._numbers[index]} of scikit-learn's digits: {self._labels[index]}"
 
 
 def read_images(path: Path) -> Tensor:

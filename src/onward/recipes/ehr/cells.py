@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from onward.errors import OnwardError
 from onward.recipes.ehr.histories import Array
+from onward.recipes.tables import Places
 from onward.recipes.tables.dates import read_dates
 
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d([.,]\d+)?E\+\d+")
@@ -27,7 +28,7 @@ def numbered(values: Iterable[_Key]) -> tuple[list[_Key], Array]:
 @dataclass(frozen=True, repr=False)
 class Cells:
     values: Sequence[Any]
-    where: Callable[[int], str]
+    where: Places
     setting: str
 
     def fault(self, row: Any, words: str) -> OnwardError:

@@ -44,8 +44,10 @@ def read_events(path: Path, settings: EhrSettings) -> Histories:
     stays = None if ended is None else _per_group(np.maximum, (last // DAY - first // DAY)[visits], owners)
     present, starts, lengths = np.unique(owners[rows], return_index=True, return_counts=True)
     counted = np.cumsum(np.diff(visits[rows], prepend=-1) != 0)
+    first_rows = _per_group(np.minimum, np.arange(len(owners)), owners)
     return Histories(
         [patients[index] for index in present],
+        columns["patient"][0].where.take(first_rows[present]),
         lengths,
         names,
         codes[rows],

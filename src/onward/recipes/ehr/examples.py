@@ -41,6 +41,10 @@ class Examples:
         visits = (visits - (visits[-1] - MAX_VISIT).clamp(min=0)).clamp(min=1)
         return {"codes": codes, "visits": visits} | self._finish(self.histories, index, codes)
 
+    def describe(self, index: int) -> str:
+        """The place alone: no id, code or date may reach a terminal or a log."""
+        return self.histories.where(index)
+
     @property
     def fingerprint(self) -> str:
         histories = self.histories

@@ -8,12 +8,16 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from onward.recipes.tables import Places
+
 Array = NDArray[Any]
 
 
 @dataclass(frozen=True, repr=False)
 class Histories:
     patients: Sequence[str]
+    where: Places
+    """Each patient's first row, or record."""
     lengths: Array
     """How many codes each patient has."""
     names: Sequence[str]
@@ -42,6 +46,7 @@ class Histories:
         return replace(
             self,
             patients=[self.patients[index] for index in chosen],
+            where=self.where.take(chosen),
             lengths=lengths,
             codes=self.codes[rows],
             visits=self.visits[rows],

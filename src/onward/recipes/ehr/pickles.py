@@ -16,6 +16,7 @@ import numpy as np
 from onward.errors import OnwardError
 from onward.recipes.ehr.cells import text_of
 from onward.recipes.ehr.histories import Histories
+from onward.recipes.tables import Places
 from onward.recipes.tables.files import format_of, open_bounded, require_file
 
 _REMEMBERING = {"PUT", "BINPUT", "LONG_BINPUT"}
@@ -51,7 +52,7 @@ def has_labels(path: Path) -> bool:
 
 def read_records(path: Path, types: Path | None) -> Histories:
     content = _content(path)
-    patients: dict[str, None] = {}
+    patients: dict[str, int] = {}  # each with its record's number
     lengths, codes, visits, answers = array("q"), array("q"), array("q"), array("d")
     names, places = _read_types(types or path.with_name(path.name.partition(".bencs.")[0] + ".types"))
     width = budget = 0
@@ -68,7 +69,7 @@ def read_records(path: Path, types: Path | None) -> Histories:
         if (patient := text_of(record[0])) in patients:
             raise OnwardError(f"{where} repeats a patient. Keep one record for each.")
         if record[-1]:
-            patients[patient] = None
+            patients[patient] = number
             lengths.append(len(record[-1]))
             codes.extend(places[code] for code in record[-2])
             visits.extend(record[-1])
@@ -77,8 +78,9 @@ def read_records(path: Path, types: Path | None) -> Histories:
         raise OnwardError(f"{path} holds no record with a code. Check that it is the right file.")
     known = np.array(answers)
     stays, labels = (None, known.astype(np.int64)) if width == 4 else (known, None)
+    origins = Places(path, array("q", patients.values()), "record")
     return Histories(
-        list(patients), np.array(lengths), names, np.array(codes), np.array(visits), stays, labels
+        list(patients), origins, np.array(lengths), names, np.array(codes), np.array(visits), stays, labels
     )
 
 

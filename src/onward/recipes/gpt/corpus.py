@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,9 +73,8 @@ class Corpus:
             raise OnwardError(
                 f"{self.files.paths[0]} has no text to learn from or to score. Give a longer file."
             )
-        return Windows(
-            mapped.arrays["tokens"], context, self.characters, mapped.fingerprint + backbone.fingerprint
-        )
+        known_by = mapped.fingerprint + backbone.fingerprint
+        return Windows(mapped.arrays["tokens"], context, self.characters, known_by, backbone.encoder)
 
     @property
     def _key(self) -> object:
@@ -101,7 +101,10 @@ class Corpus:
 class Windows:
     """Neighbours share one token, so that each token but the very first is predicted once."""
 
-    def __init__(self, tokens: np.ndarray, context: int, characters: int, fingerprint: str) -> None:
+    def __init__(
+        self, tokens: np.ndarray, context: int, characters: int, fingerprint: str, encoder: Any
+    ) -> None:
+        self._encoder = encoder
         self._tokens, self._context, self.fingerprint = tokens, context, fingerprint
         self._characters_per_token = characters / (len(tokens) - 1)
 
@@ -113,3 +116,8 @@ class Windows:
         start = range(len(self))[index] * self._context
         tokens = self._tokens[start : start + self._context + 1]
         return torch.from_numpy(tokens.astype(np.int64)), (len(tokens) - 1) * self._characters_per_token
+
+    def describe(self, index: int) -> str:
+        tokens, first = self[index][0].tolist(), index * self._context
+        text = self._encoder.decode(tokens, skip_special_tokens=False)
+        return f"tokens {first:,} to {first + len(tokens) - 1:,}: {text}"

@@ -16,7 +16,7 @@ from onward.recipes.cache import Arrays
 from onward.recipes.gpt.backbone import Backbone
 from onward.recipes.gpt.head import WithHead
 from onward.recipes.gpt.rows import Rows, read_rows, split_rows
-from onward.recipes.gpt.sequences import Example, Examples, Layout, pad_batch, tokenised
+from onward.recipes.gpt.sequences import Example, Examples, Layout, TrainingFileExamples, pad_batch, tokenised
 from onward.recipes.gpt.settings import GptSettings
 from onward.recipes.labels import Classes, LabelColumn, Targets
 from onward.recipes.scores import single_label_scores
@@ -44,9 +44,13 @@ class FineTuning(Task):
             return Examples(tokens, np.arange(len(tokens["lengths"])), targets)
         if split == "test":
             return None
-        chosen = split_rows(len(self._training_rows.parts[0]), settings).get(split)
-        (tokens, targets), known_by = self._training, repr([self._classes.names, self._backbone.fingerprint])
-        return None if chosen is None else Examples(tokens, chosen, targets, known_by)
+        rows = self._training_rows
+        if (chosen := split_rows(len(rows.parts[0]), settings).get(split)) is None:
+            return None
+        tokens, targets = self._training
+        return TrainingFileExamples(
+            tokens, chosen, targets, rows, self._classes.names, self._backbone.fingerprint
+        )
 
     def inputs(self, path: Path) -> Examples:
         tokens, _ = self._prepared(read_rows(path, self._settings, is_labelled=False))

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from onward.recipes.cache import Arrays, cached_arrays, fingerprint
 from onward.recipes.gpt.backbone import Backbone, Markers
+from onward.recipes.gpt.rows import Rows
 from onward.recipes.gpt.settings import Mode
 
 _ROWS_AT_ONCE = 4096
@@ -66,6 +67,28 @@ class Examples:
         spans = zip(self._ends[row] - self._lengths[row], self._ends[row], strict=True)
         sequences = [torch.tensor(self._tokens[start:end], dtype=torch.long) for start, end in spans]
         return Example(row, sequences, None if self._targets is None else int(self._targets[row]))
+
+
+class TrainingFileExamples(Examples):
+    def __init__(
+        self,
+        tokens: Arrays,
+        rows: NDArray[Any],
+        targets: NDArray[Any] | None,
+        table: Rows,
+        names: list[str],
+        model: str,
+    ) -> None:
+        """`names` are the classes', and `model` is the backbone's fingerprint."""
+        super().__init__(tokens, rows, targets, also=repr([names, model]))
+        self._table, self._names = table, names
+
+    def describe(self, index: int) -> str:
+        row, _, target = self[index]
+        assert self._table.labels and target is not None
+        return self._table.labels.describe(
+            row, [self._names[target]], [part[row] for part in self._table.parts]
+        )
 
 
 def tokenised(parts: list[list[str]], backbone: Backbone, layout: Layout) -> Arrays:

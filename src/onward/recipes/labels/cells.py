@@ -8,7 +8,7 @@ import math
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,10 @@ class LabelColumn:
     cells: Sequence[Any]
     where: Callable[[int], str]
     """Names a row's file and line."""
+
+    def describe(self, row: int, classes: Iterable[str], texts: Iterable[str]) -> str:
+        """A row for people to read: "train.tsv, line 12: joy, love: What a day"."""
+        return f"{self.where(row)}: {', '.join(classes) or '(no label)'}: {' | '.join(texts)}"
 
 
 def spell(value: Any) -> str:
@@ -93,26 +97,30 @@ def check_commas_join_labels(column: LabelColumn, rows: list[list[str]]) -> None
 def names_in(column: LabelColumn, rows: list[list[str]]) -> list[str]:
     """Numbers by value, then names alphabetically, each in its commonest spelling."""
     uses = Counter(label for labels in rows for label in labels)
-    if fraction := next(filter(_FRACTION.fullmatch, uses), None):
-        row = next(row for row, labels in enumerate(rows) if fraction in labels)
-        raise OnwardError(
-            f"{column.where(row)}: the label {fraction} looks like a score, and only classes are learnt. "
-            "If it is a class, list all classes in a file and give it as task.labels."
-        )
-    for label in uses:
-        parts = [part.strip() for part in re.split("[;|]", label)]
-        if len(parts) > 1 and all(part in uses for part in parts):
-            row = next(row for row, labels in enumerate(rows) if label in labels)
-            raise OnwardError(
-                f"{column.where(row)}: {label!r} looks like several labels. Join them with commas or, if it "
-                "is one class, list all classes in a file and give it as task.labels."
-            )
-    if len(rows) >= 50 and len(uses) >= len(rows) and max(uses.values()) == 1:
-        raise OnwardError(
-            f"No two rows of {column.path} share a label. Does task.label name the right column?"
-        )
+    _require_classes(column, rows, uses)
     commonest_last = sorted(uses, key=lambda label: (uses[label], label))
     names = {fold(label): label for label in commonest_last}.values()
     return sorted(
         names, key=lambda name: (int(name) if WHOLE_NUMBER.fullmatch(name) else math.inf, fold(name))
     )
+
+
+def _require_classes(column: LabelColumn, rows: list[list[str]], uses: Counter[str]) -> None:
+    """Scores, ids and lists joined by another mark would each become a class unnoticed."""
+    for label in uses:
+        parts = [part.strip() for part in re.split("[;|]", label)]
+        if _FRACTION.fullmatch(label):
+            fault = f"the label {label} looks like a score, and only classes are learnt"
+        elif len(parts) > 1 and all(part in uses for part in parts):
+            fault = f"{label!r} looks like several labels, which must be joined by commas"
+        else:
+            continue
+        row = next(row for row, labels in enumerate(rows) if label in labels)
+        raise OnwardError(
+            f"{column.where(row)}: {fault}. "
+            "If it is a class, list all classes in a file and give it as task.labels."
+        )
+    if len(rows) >= 50 and len(uses) >= len(rows) and max(uses.values()) == 1:
+        raise OnwardError(
+            f"No two rows of {column.path} share a label. Does task.label name the right column?"
+        )

@@ -1,11 +1,28 @@
 """What every format is read into."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from onward.recipes.tables.files import format_of, place
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where some rows are in their file. It holds no cell, so it is cheap to keep."""
+
+    path: Path
+    numbers: Sequence[int]
+    unit: str
+
+    def __call__(self, row: int) -> str:
+        """The place of a row, counted from 0: "train.tsv, line 12"."""
+        return place(self.path, self.numbers[row], self.unit)
+
+    def take(self, rows: Iterable[int]) -> Self:
+        return replace(self, numbers=array("q", (self.numbers[row] for row in rows)))
 
 
 @dataclass(frozen=True)
@@ -18,7 +35,6 @@ class Table:
     lines: Sequence[int]
     """Where each row starts in the file, from 1. For Parquet, the row's number."""
 
-    def where(self, row: int) -> str:
-        """The place of a row (counted from 0) for an error message: "train.tsv, line 12"."""
-        unit = "row" if format_of(self.path) == "parquet" else "line"
-        return place(self.path, self.lines[row], unit)
+    @property
+    def where(self) -> Places:
+        return Places(self.path, self.lines, "row" if format_of(self.path) == "parquet" else "line")
