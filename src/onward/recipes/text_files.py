@@ -1,8 +1,10 @@
 """Plain text of any size, gzipped or not, read a little at a time."""
 
 import hashlib
+import io
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import xxhash
 
@@ -43,4 +45,4 @@ def digest_of(path: Path) -> str:
             f"{path} is a pipe or a device, and must be read more than once. Save it to a file."
         )
     with open_bytes(path) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(cast(io.BufferedIOBase, file), xxhash.xxh3_128).hexdigest()

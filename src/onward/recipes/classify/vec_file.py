@@ -21,7 +21,7 @@ def read_vectors(path: Path, wanted: Collection[str], first: int) -> tuple[list[
     """The file's `first` words and any later ones that are `wanted`. No others are held in memory."""
     try:
         with path.open("rb") as file:  # as it is packed: unpacking would slow every start
-            digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, xxhash.xxh3_128)
     except OSError as error:
         raise OnwardError(f"task.vectors: cannot read {path}: {error.strerror}.") from error
     key = [digest.hexdigest(), sorted(wanted), first]
