@@ -88,9 +88,10 @@ def test_skipped_pairs_are_counted_and_take_their_weights_with_them(capsys):
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
-        ("1\n", "has 1 weights for 2 pairs"),
-        ("1\n1\n1\n", "has 3 weights for 2 pairs"),
-        ("1\n\n1\n", "weights, line 2 is ''"),
+        ("1\n", "has only 1 weights for 2 pairs"),
+        ("1\n1\n1\n", "has too many weights for 2 pairs"),
+        ("weight\n\n1\n", "has only 1 weights for 2 pairs"),
+        ("1\nheavy\n", "weights, line 2 is 'heavy'"),
         ("1\n-1\n", "weights, line 2 is '-1'"),
         ("nan\n1\n", "weights, line 1 is 'nan'"),
         ("1,500\n1\n", "decimals or thousands"),
@@ -101,6 +102,47 @@ def test_bad_weights_are_refused(weights, message):
 
     with refusal(message):
         translate(write("two", "a\nb\n", "a\nb\n"), weights=Path("weights")).data("train")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    ["Weights, 2024\r\n\r\nweight\r\n1\r\n0.5\r\n", '"1"\n""\n"0,5"\n', "1,\n \n0.5,\n,\n", "1;\n0,5;\n"],
+)
+def test_weights_may_come_from_a_spreadsheet(saved):
+    Path("weights.csv").write_text(saved)
+    task = translate(write("two", "a\nb\n", "a\nb\n"), weights=Path("weights.csv"))
+
+    assert [pair.weight for pair in task.data("train")] == [1, 0.5]
+
+
+def test_a_pair_is_described_by_its_line_in_the_file():
+    data = translate(write("gaps", "a\n\nNA =b\n", "A\nB\nnull\n"), invalid="skip").data("train")
+
+    assert [data.describe(0), data.describe(1)] == [
+        "gaps.de, line 1: a -> A",
+        "gaps.de, line 3: NA =b -> null",
+    ]
+
+
+def test_a_file_is_hashed_once_and_an_endless_line_not_at_all(monkeypatch):
+    hashed = []
+    monkeypatch.setattr(
+        "onward.recipes.translate.files.digest_of", lambda path: hashed.append(path) or path.name
+    )
+
+    translate(files := write_pairs()).data("train")
+    with refusal("long.de, line 2 is longer than the limit"):
+        translate(write("long", "a\n" + "b" * 200_000, "a\nb\n")).data("train")
+
+    assert hashed == files
+
+
+def test_a_huge_vocabulary_is_refused_unread():
+    with open("huge.json", "wb") as file:
+        file.truncate(2**27 + 1)
+
+    with refusal("huge.json is larger than the limit of 134,217,728 bytes"):
+        translate(vocabulary_from=Path("huge.json")).data("train")
 
 
 def test_a_given_dictionary_reads_text_that_is_already_in_subwords():

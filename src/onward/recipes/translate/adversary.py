@@ -1,8 +1,7 @@
 """Swaps source words so as to mislead the model, by the gradient at their embeddings."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -11,13 +10,14 @@ from torch.nn import functional
 
 from onward.errors import OnwardError
 from onward.recipes.cache import hash_json
-from onward.recipes.text_files import read_text_lines
 from onward.recipes.translate.batches import Source, Target
 from onward.recipes.translate.criteria import criterion
+from onward.recipes.translate.files import TextFile
 from onward.recipes.translate.languages import Languages
 from onward.recipes.translate.settings import AdversarySettings
 from onward.recipes.translate.translator import Translator
-from onward.recipes.translate.vocabulary import LONGEST_LINE, RESERVED, UNKNOWN, Vocabulary
+from onward.recipes.translate.vocabulary import RESERVED, UNKNOWN, Vocabulary
+from onward.training.evaluation import evaluating
 
 
 class Adversary:
@@ -46,7 +46,10 @@ class Adversary:
         return source
 
     def gradient(self, model: Translator, source: Source, target: Target) -> Tensor:
-        with torch.enable_grad(), _without_dropout(model):
+        with evaluating(model), torch.enable_grad():
+            # Only dropout stays off, since cuDNN's LSTM has no backward pass in eval mode.
+            for module in model.modules():
+                module.training = not isinstance(module, nn.Dropout)
             embedded = model.embed(source).detach().requires_grad_()
             logits = model(source, target, embedded)
             (gradient,) = torch.autograd.grad(
@@ -86,28 +89,15 @@ class Adversary:
             points = functional.normalize(table, dim=1) if settings.cosine else table
             distances = torch.cdist(points[present], points)
             distances[:, :UNKNOWN] = distances[rows, present] = math.inf
-            may[
-                rows[:, None], distances.topk(min(settings.neighbours, len(table)), largest=False).indices
-            ] = True
-        for row, word in enumerate(present.tolist() if self._alternatives else ()):
-            may[row, (self._alternatives or {}).get(word, [])] = True
+            nearest = distances.topk(min(settings.neighbours, len(table)), largest=False).indices
+            may[rows[:, None], nearest] = True
+        if self._alternatives:
+            for row, word in enumerate(present.tolist()):
+                may[row, self._alternatives.get(word, [])] = True
         may[:, self._forbidden.to(ids.device)] = False
         may[rows, present] = False
         may &= (present >= len(RESERVED))[:, None]
         return may[row_of]
-
-
-@contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """Not `eval()`, in which cuDNN's LSTM has no backward pass."""
-    modes = {module: module.training for module in model.modules()}
-    for module in modes:
-        module.training = not isinstance(module, nn.Dropout)
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _ids(setting: str, words: Sequence[str], vocabulary: Vocabulary) -> Tensor:
@@ -123,7 +113,7 @@ def _ids(setting: str, words: Sequence[str], vocabulary: Vocabulary) -> Tensor:
 def _read_alternatives(path: Path, encoding: str, vocabulary: Vocabulary) -> dict[int, list[int]]:
     """Each line is a word and what may replace it. Words that are not one token are passed over."""
     alternatives: dict[int, list[int]] = {}
-    for line in read_text_lines(path, encoding, LONGEST_LINE):
+    for line in TextFile(path, encoding).lines():
         word, *others = [vocabulary.id_of_word(word) for word in line.split()] or [None]
         if word is not None:
             alternatives.setdefault(word, []).extend(other for other in others if other is not None)

@@ -36,6 +36,11 @@ class Target:
     weights: Tensor
     """Like `ids`, one for each of `places`."""
 
+    def by_sentence(self, values: Tensor, padding: float = 0) -> Tensor:
+        """A value for each of `places`, laid out as [sentences, positions]."""
+        table = values.new_full((self.previous.numel(),), padding)
+        return table.index_copy(0, self.places, values).view_as(self.previous)
+
 
 @dataclass
 class Batch:

@@ -1,7 +1,5 @@
 """Line-aligned files, binarised once into the cache."""
 
-import math
-import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -14,10 +12,10 @@ from onward.errors import OnwardError
 from onward.recipes.cache import Arrays, fingerprint
 from onward.recipes.mapped import mapped_arrays
 from onward.recipes.tables.files import place
-from onward.recipes.text_files import digest_of, read_text_lines
+from onward.recipes.translate.files import TextFile, read_weights
 from onward.recipes.translate.languages import Languages
 from onward.recipes.translate.settings import TranslateSettings
-from onward.recipes.translate.vocabulary import LONGEST_LINE, UNKNOWN, Vocabulary
+from onward.recipes.translate.vocabulary import UNKNOWN, Vocabulary
 from onward.record.progress import say
 
 _LINES_AT_ONCE = 4096
@@ -38,9 +36,9 @@ class Pair(NamedTuple):
 class Side:
     """One file's ids, and for each line a text if one is wanted: its "pieces", or the "plain" line."""
 
-    def __init__(self, path: Path, vocabulary: Vocabulary, encoding: str, text: str | None) -> None:
+    def __init__(self, file: TextFile, vocabulary: Vocabulary, text: str | None) -> None:
         def binarise() -> Iterator[Arrays]:
-            lines, ids_before, bytes_before = read_text_lines(path, encoding, LONGEST_LINE), 0, 0
+            lines, ids_before, bytes_before = file.lines(), 0, 0
             yield {"ids": np.zeros(0, dtype), "bytes": np.zeros(0, np.uint8)} | dict.fromkeys(
                 ("id_ends", "byte_ends"), np.zeros(1, np.int64)
             )
@@ -57,9 +55,10 @@ class Side:
                     bytes_before += len(joined)
 
         dtype = np.uint16 if len(vocabulary) <= 2**16 else np.uint32
-        key = [digest_of(path), encoding, vocabulary.fingerprint, text]
+        key = [file.digest, file.encoding, vocabulary.fingerprint, text]
         self._arrays, self.fingerprint = mapped_arrays("translate-ids-1", key, binarise)
-        self.path, self.has_text, self.lengths = path, bool(text), np.diff(self._arrays["id_ends"])
+        self.path, self.vocabulary, self.has_text = file.path, vocabulary, bool(text)
+        self.lengths = np.diff(self._arrays["id_ends"])
 
     def unknown_share(self) -> float:
         """Of the first million tokens."""
@@ -76,18 +75,20 @@ class Side:
 
 
 class Pairs:
-    def __init__(self, split: str, settings: TranslateSettings, languages: Languages, also: str = "") -> None:
+    def __init__(
+        self, split: str, files: list[TextFile], settings: TranslateSettings, languages: Languages, also: str
+    ) -> None:
         """`also` goes into the fingerprint."""
-        source, target = map(Path, getattr(settings, split))
+        source, target = files
         self._beam = {"train": 0, "valid": settings.valid_beam, "test": settings.beam}[split]
         self._source = _source_side(source, settings, languages)
-        self._target = Side(target, languages.target, settings.encoding, "plain" if self._beam else None)
+        self._target = Side(target, languages.target, "plain" if self._beam else None)
         count = _common_count(self._source, self._target)
         weights = settings.weights if split == "train" else None
-        self._weights = _read_weights(Path(weights), settings.encoding, count) if weights else None
+        self._weights = read_weights(TextFile(Path(weights), settings.encoding), count) if weights else None
         self._lines = _valid_lines([self._source, self._target], count, settings)
-        for side in (self._source, self._target) if split == "train" else ():
-            if (share := side.unknown_share()) > 0.5:
+        for side in (self._source, self._target):
+            if split == "train" and (share := side.unknown_share()) > 0.5:
                 raise OnwardError(
                     f"{share:.0%} of the tokens in {side.path} are not in its vocabulary. Raise "
                     "task.vocabulary, or check task.vocabulary_from."
@@ -108,16 +109,22 @@ class Pairs:
         reference = target.text(line) if self._beam else None
         return Pair(source.ids(line), source.pieces(line), target.ids(line), weight, reference, self._beam)
 
+    def describe(self, index: int) -> str:
+        """The texts are those that the model sees, with <unk> for what is not in the vocabulary."""
+        line = self._lines[index]
+        source, target = (side.vocabulary.text(side.ids(line)) for side in (self._source, self._target))
+        return f"{place(self._source.path, line + 1)}: {source} -> {target}"
+
 
 class Sources:
     """The lines to translate. None is left out, so that the answers line up with the file."""
 
-    def __init__(self, path: Path, settings: TranslateSettings, languages: Languages) -> None:
-        self._side, self._most = _source_side(path, settings, languages), settings.max_length
+    def __init__(self, file: TextFile, settings: TranslateSettings, languages: Languages) -> None:
+        self._side, self._most = _source_side(file, settings, languages), settings.max_length
         if len(long := np.flatnonzero(self._side.lengths > self._most)):
             if settings.invalid == "error":
                 raise _too_long(self._side, long[0], self._most, "translate only its beginning")
-            say(f"{path.name}: {len(long)} lines, first line {long[0] + 1}, are cut to {self._most} tokens.")
+            say(f"{len(long)} lines are cut to {self._most} tokens, first {place(file.path, long[0] + 1)}.")
         self.lengths = np.minimum(self._side.lengths, self._most) + 1
 
     def __len__(self) -> int:
@@ -128,9 +135,9 @@ class Sources:
         return Pair(self._side.ids(index)[: self._most], pieces and pieces[: self._most])
 
 
-def _source_side(path: Path, settings: TranslateSettings, languages: Languages) -> Side:
+def _source_side(file: TextFile, settings: TranslateSettings, languages: Languages) -> Side:
     is_spelt = settings.characters or settings.ensemble  # another model may read characters
-    return Side(path, languages.source, settings.encoding, "pieces" if is_spelt else None)
+    return Side(file, languages.source, "pieces" if is_spelt else None)
 
 
 def _common_count(source: Side, target: Side) -> int:
@@ -139,7 +146,7 @@ def _common_count(source: Side, target: Side) -> int:
     if filled > min(len(source.lengths), len(target.lengths)):
         raise OnwardError(
             f"{source.path} has {len(source.lengths):,} lines and {target.path} has {len(target.lengths):,}. "
-            "Line N of one must translate line N of the other, and only a line feed ends a line."
+            "Line N of one must translate line N of the other."
         )
     return filled
 
@@ -174,24 +181,3 @@ def _too_long(side: Side, line: int, most: int, skipping: str) -> OnwardError:
         f"{place(side.path, line + 1)} has {side.lengths[line]} tokens, and task.max_length is {most}. "
         f"Raise that, or set task.invalid=skip to {skipping}."
     )
-
-
-def _read_weights(path: Path, encoding: str, count: int) -> NDArray[np.float64]:
-    def weight(number: int, line: str) -> float:
-        if re.fullmatch(r"\s*[1-9]\d{0,2},\d{3}\s*", line):
-            raise OnwardError(
-                f"{place(path, number)}: the comma may mark decimals or thousands. Use a point."
-            )
-        try:
-            if 0 <= (value := float(line.replace(",", "."))) < math.inf:
-                return value
-        except ValueError:
-            if number > count and not line.strip():
-                return math.nan
-        raise OnwardError(f"{place(path, number)} is {line[:40]!r}. Give each pair a number, 0 or more.")
-
-    lines = enumerate(read_text_lines(path, encoding, LONGEST_LINE), start=1)
-    weights = np.fromiter((weight(number, line) for number, line in lines), np.float64)
-    if len(weights := weights[~np.isnan(weights)]) != count:
-        raise OnwardError(f"{path} has {len(weights):,} weights for {count:,} pairs. Give one line to each.")
-    return weights

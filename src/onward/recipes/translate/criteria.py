@@ -27,6 +27,5 @@ def criterion(settings: AdversarySettings, logits: Tensor, target: Target, words
         costs = (_MARGIN + logits.masked_fill(is_wanted, -math.inf).amax(1) - wanted.amax(1)).relu()
     if settings.where == "all":
         return costs.sum()
-    table = costs.new_full((target.previous.numel(),), math.inf).index_copy(0, target.places, costs)
-    by_sentence = table.view_as(target.previous)
+    by_sentence = target.by_sentence(costs, math.inf)
     return (by_sentence[:, 0] if settings.where == "first" else by_sentence.amin(1)).sum()

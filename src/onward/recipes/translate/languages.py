@@ -10,12 +10,12 @@ import numpy as np
 
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays, cached_arrays, hash_json
-from onward.recipes.text_files import digest_of, read_text_lines
+from onward.recipes.translate.files import TextFile
 from onward.recipes.translate.settings import TranslateSettings
-from onward.recipes.translate.vocabulary import LONGEST_LINE, Vocabulary, commonest_words, learn_subwords
+from onward.recipes.translate.vocabulary import Vocabulary, commonest_words, learn_subwords
 from onward.store.layout import ASSETS
 
-_LINES_TO_LEARN_FROM = 1_000_000  # to twice that, which bounds the memory
+_LINES_TO_LEARN_FROM = 1_000_000  # up to twice as many are sampled, which bounds the memory
 
 
 class Languages(NamedTuple):
@@ -23,13 +23,12 @@ class Languages(NamedTuple):
     target: Vocabulary
 
     @classmethod
-    def choose(cls, settings: TranslateSettings) -> Self:
+    def choose(cls, settings: TranslateSettings, train: list[TextFile]) -> Self:
         given = settings.vocabulary_from or next(iter(settings.members), None)
         if not given:
-            files = [Path(path) for path in settings.train]
             if settings.shared_vocabulary:
-                return cls(shared := _learnt(files, settings), shared)
-            return cls(*(_learnt([path], settings) for path in files))
+                return cls(shared := _learnt(train, settings), shared)
+            return cls(*(_learnt([file], settings) for file in train))
         paths = [Path(path) for path in (given if isinstance(given, list) else [given])]
         if len(paths) > 2:
             raise OnwardError(
@@ -73,13 +72,13 @@ class Languages(NamedTuple):
         return hash_json([side.pieces for side in self])
 
 
-def _learnt(files: list[Path], settings: TranslateSettings) -> Vocabulary:
+def _learnt(files: list[TextFile], settings: TranslateSettings) -> Vocabulary:
     def lines() -> Iterator[str]:
-        return (line for path in files for line in read_text_lines(path, settings.encoding, LONGEST_LINE))
+        return (line for file in files for line in file.lines())
 
     def learn() -> Arrays:
         if not (count := sum(bool(line.strip()) for line in lines())):
-            raise OnwardError(f"{files[0]} holds no text. Check that it is the right file.")
+            raise OnwardError(f"{files[0].path} holds no text. Check that it is the right file.")
         if settings.tokens == "words":
             content = json.dumps(commonest_words(lines(), settings.vocabulary)).encode()
         else:
@@ -87,6 +86,6 @@ def _learnt(files: list[Path], settings: TranslateSettings) -> Vocabulary:
             content = learn_subwords(list(sample), settings.vocabulary)
         return {"content": np.frombuffer(content, np.uint8)}
 
-    key = [list(map(digest_of, files)), settings.encoding, settings.tokens, settings.vocabulary]
+    key = [[file.digest for file in files], settings.encoding, settings.tokens, settings.vocabulary]
     content = cached_arrays("translate-vocabulary-1", key, learn)["content"].tobytes()
     return Vocabulary(json.loads(content)) if settings.tokens == "words" else Vocabulary.of_model(content)

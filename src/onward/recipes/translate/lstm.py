@@ -61,9 +61,8 @@ class LstmDecoder(nn.Module):
             for at, cell in zip(range(0, len(held), 2), self.cells, strict=True):
                 held[at : at + 2] = cell(x, (held[at], held[at + 1]))
                 x = self.dropout(held[at])
-            scores = self.attention(
-                x.view(len(keys), -1, x.shape[1]), keys
-            )  # a sentence's hypotheses together
+            queries = x.view(len(keys), -1, x.shape[1])  # a sentence's hypotheses together
+            scores = self.attention(queries, keys)
             context = (scores.masked_fill(~is_real[:, None], -math.inf).softmax(2) @ values).view_as(x)
             outputs.append(torch.cat([x, context], dim=1))
         return self.out(torch.stack(outputs, dim=1)), State(state.by_sentence, [context, *held])

@@ -14,7 +14,7 @@ class Memory(NamedTuple):
 
 
 class State(NamedTuple):
-    """A sentence's hypotheses are rows in a row. What they all attend to is kept once."""
+    """A sentence's hypotheses are consecutive rows. What they all attend to is kept once."""
 
     by_sentence: list[Tensor]
     by_hypothesis: list[Tensor]

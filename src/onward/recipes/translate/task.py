@@ -17,6 +17,7 @@ from onward.recipes.stored import read_facts, write_facts
 from onward.recipes.translate.adversary import Adversary
 from onward.recipes.translate.batches import Batch, Source, Target, pad_batch
 from onward.recipes.translate.corpus import Pair, Pairs, Sources
+from onward.recipes.translate.files import TextFile
 from onward.recipes.translate.languages import Languages
 from onward.recipes.translate.search import Found, Rules, beam_search
 from onward.recipes.translate.settings import AdversarySettings, Architecture, TranslateSettings
@@ -35,6 +36,7 @@ class Translate(TranslateSettings, Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._is_reopened = False
+        self._chosen: Languages | None = None
         self._adversaries: dict[str, Adversary] = {}
         self._examples: list[Pair] = []
 
@@ -60,8 +62,11 @@ class Translate(TranslateSettings, Task):
         if not getattr(self, split):
             return None
         needed("sacrebleu", "translate")  # now, and not after the first epoch
-        is_attacked = self.adversary or self.attack
-        pairs = Pairs(split, self, self._languages, self._adversary.fingerprint if is_attacked else "")
+        files = self._files(split)
+        if split == "train" and not self._chosen:  # from the same objects, which hash each file once
+            self._chosen = Languages.choose(self, files)
+        attacker = self._adversary.fingerprint if self.adversary or self.attack else ""
+        pairs = Pairs(split, files, self, self._languages, attacker)
         if split == "valid":
             self._examples = [pairs[index] for index in range(min(_SAMPLES, len(pairs)))]
         if split == "train":
@@ -70,7 +75,7 @@ class Translate(TranslateSettings, Task):
         return pairs
 
     def inputs(self, path: Path) -> Sources:
-        return Sources(Path(path), self, self._languages)
+        return Sources(TextFile(Path(path), self.encoding), self, self._languages)
 
     def lengths(self, dataset: Pairs | Sources) -> Any:
         return dataset.lengths
@@ -84,12 +89,9 @@ class Translate(TranslateSettings, Task):
         return {"clean": count} | ({"adversarial": count} if self.adversary else {})
 
     def model(self) -> nn.Module:
-        for path in () if self._is_reopened else self.members:
-            theirs = read_facts(Path(path), "translate", Architecture, str(path))
-            for name, value in sorted(set(theirs) - set(self._architecture)):
-                raise OnwardError(
-                    f"{path} has task.{name}={value}. Set the same: all members are built alike."
-                )
+        if not self._is_reopened:
+            for path in self.members:
+                _require_built_alike(Path(path), self._architecture)
         return Translator(self, self._languages)
 
     def loss(self, model: Translator, batch: Batch) -> Loss:
@@ -151,7 +153,7 @@ class Translate(TranslateSettings, Task):
         write_facts(folder, "translate", self._architecture)
 
     def reopen(self, folder: Path) -> None:
-        self._languages, self._is_reopened = Languages.stored_in(folder), True
+        self._chosen, self._is_reopened = Languages.stored_in(folder), True
 
     def _summed(self, logits: Tensor, target: Target) -> Tensor:
         losses = cross_entropy(logits, target.ids, reduction="none", label_smoothing=self.label_smoothing)
@@ -160,14 +162,15 @@ class Translate(TranslateSettings, Task):
     def _outputs(self, model: Translator, batch: Batch, logits: Tensor) -> dict[str, Any]:
         target = batch.target
         assert target
-        outputs: dict[str, Any] = {"tokens": _by_sentence(torch.ones_like(target.ids), target)}
+        outputs: dict[str, Any] = {"tokens": target.by_sentence(torch.ones_like(target.ids)).sum(1)}
         outputs |= {"references": batch.references} if batch.beam else {}
         versions = {"": (batch.source, logits)}
         if self.attack:
             misleading = self._adversary.attack(model, batch.source, target)
             versions["_attacked"] = misleading, model(misleading, target)
         for ending, (source, own) in versions.items():
-            outputs[f"nats{ending}"] = _by_sentence(cross_entropy(own, target.ids, reduction="none"), target)
+            nats = cross_entropy(own, target.ids, reduction="none")
+            outputs[f"nats{ending}"] = target.by_sentence(nats).sum(1)
             outputs |= {f"texts{ending}": self._texts(model, source, batch.beam)} if batch.beam else {}
         return outputs
 
@@ -192,9 +195,13 @@ class Translate(TranslateSettings, Task):
                 )
         return [onward.load(path) for path in self.ensemble]
 
-    @cached_property
+    def _files(self, split: str) -> list[TextFile]:
+        return [TextFile(Path(path), self.encoding) for path in getattr(self, split)]
+
+    @property
     def _languages(self) -> Languages:
-        return Languages.choose(self)
+        self._chosen = self._chosen or Languages.choose(self, self._files("train"))
+        return self._chosen
 
     @property
     def _adversary(self) -> Adversary:
@@ -206,14 +213,17 @@ class Translate(TranslateSettings, Task):
         return self._adversaries[key]
 
 
+def _require_built_alike(member: Path, ours: Architecture) -> None:
+    theirs = read_facts(member, "translate", Architecture, str(member))
+    if differences := set(theirs) - set(ours):
+        name, value = min(differences)
+        raise OnwardError(f"{member} has task.{name}={value}. Set the same: all members are built alike.")
+
+
 def _refuse_fsdp(model: Translator) -> None:
+    """The model is sharded after it is built, so `loss` is the first place that can tell."""
     if hasattr(model.get_submodule("members.0.encoder.layers.0"), "unshard"):
         raise OnwardError(
             "translate does not go with parallel=fsdp, whose processes would have to decode in step. "
             "Use parallel=replicate."
         )
-
-
-def _by_sentence(values: Tensor, target: Target) -> Tensor:
-    table = values.new_zeros(target.previous.numel()).index_copy(0, target.places, values)
-    return table.view_as(target.previous).sum(1)

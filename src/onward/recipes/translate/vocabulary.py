@@ -14,12 +14,11 @@ import xxhash
 
 from onward.errors import OnwardError
 from onward.recipes.extras import needed
-from onward.recipes.text_files import read_text_lines
+from onward.recipes.translate.files import TextFile
 
 PAD, END, UNKNOWN = 0, 1, 2
 RESERVED = ("<pad>", "</s>", "<unk>")
-LONGEST_LINE = 100_000  # characters
-_LARGEST_MODEL = 2**27  # bytes
+_LARGEST_FILE = 2**27  # bytes
 _JOINT = re.compile(r"@@( |$)")
 
 
@@ -45,17 +44,16 @@ class Vocabulary:
         """A SentencePiece `.model`, the `.json` of `write`, or a dictionary with a word on each line."""
         try:
             if path.suffix.lower() in (".model", ".spm"):
-                with open(path, "rb") as file:
-                    return cls.of_model(file.read(_LARGEST_MODEL))
+                return cls.of_model(_whole(path))
             if path.suffix.lower() == ".json":
-                return cls([str(piece) for piece in json.loads(path.read_bytes())["words"]])
+                return cls([str(piece) for piece in json.loads(_whole(path))["words"]])
         except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
             reason = error.strerror if isinstance(error, OSError) else "it is damaged or of another kind"
             raise OnwardError(
                 f"The vocabulary {path} cannot be read: {reason}. Give a SentencePiece .model, a dictionary "
                 "with a word on each line, or a run or export of this recipe."
             ) from None
-        lines = (tidied(line).split() for line in read_text_lines(path, encoding, LONGEST_LINE))
+        lines = (tidied(line).split() for line in TextFile(path, encoding).lines())
         if not (words := list(dict.fromkeys(cells[0] for cells in lines if cells))):
             raise OnwardError(f"The vocabulary {path} is empty. Put a word on each line.")
         return cls(words)
@@ -129,6 +127,16 @@ def learn_subwords(lines: list[str], size: int) -> bytes:
             "than that, or no line under 4 kB. Raise task.vocabulary, or put each sentence on its own line."
         ) from None
     return model.getvalue()
+
+
+def _whole(path: Path) -> bytes:
+    if path.stat().st_size > _LARGEST_FILE:
+        raise OnwardError(
+            f"The vocabulary {path} is larger than the limit of {_LARGEST_FILE:,} bytes. "
+            "Check that it is the right file."
+        )
+    with open(path, "rb") as file:
+        return file.read(_LARGEST_FILE)  # a pipe has no size
 
 
 def _cutter(model: bytes) -> Any:
