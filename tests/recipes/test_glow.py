@@ -1,6 +1,7 @@
 import gzip
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -125,6 +126,132 @@ def test_a_label_file_may_come_from_a_spreadsheet_but_holds_nothing_else():
     assert glow([Path("b.npy"), Path("saved.csv")], condition="class")._mode._facts.classes == ["0", "1"]
     with refusal("wide.csv, line 1 is '0.png,0'"):
         glow([Path("b.npy"), Path("wide.csv")], condition="class").data("train")
+
+
+def classes_in(saved):
+    np.save("four.npy", PIXELS[:4])
+    Path("labels.CSV").write_bytes(saved.encode())
+    task = glow([Path("four.npy"), Path("labels.CSV")], condition="class")
+    return [task._mode._facts.classes[example["label"]] for example in task.data("train")]
+
+
+@pytest.mark.parametrize(
+    ("saved", "expected"),
+    [
+        ('NA\nnull\n"\n=1+1\n', ["NA", "null", '"', "=1+1"]),
+        ('Pets, 2024\n""\nlabel\na\nb\n,\na\nb\n', [*"abab"]),
+        ('"a, b"\n"5"" disk"\ncafe\u0301\ncaf\u00e9\n', ["a, b", '5" disk', "caf\u00e9", "caf\u00e9"]),
+    ],
+    ids=["texts", "headings", "spellings"],
+)
+def test_classes_stay_text_below_any_header(saved, expected):
+    assert classes_in(saved) == expected
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ("a\nb\na\nb\na\n", "labels.CSV has 5 labels for 4 images"),
+        ("7\n0\n1\n0\n1\n", "labels.CSV has 5 labels for 4 images"),
+        ("label\na\n\nb\na\n", "labels.CSV, line 1 is 'label', which may be a header"),
+        ("a\n" * 25, "has more labels than the 4 images"),
+        ("a" * 1001, "line 1 is longer than the limit of 1,000"),
+    ],
+    ids=range(5),
+)
+def test_labels_that_may_be_out_of_step_are_refused(saved, message):
+    with refusal(message):
+        classes_in(saved)
+
+
+def test_labels_in_another_encoding_need_its_name_and_twin_classes_get_a_warning(capsys):
+    Path("western.txt").write_bytes("\u00c9\n\u00e9\n".encode("cp1252") * 10)
+    files = [Path("b.npy"), Path("western.txt")]
+
+    with refusal("western.txt, line 1 is not utf-8 text"):
+        glow(files, condition="class").data("train")
+    assert glow(files, condition="class", encoding="cp1252")._mode._facts.classes == ["\u00c9", "\u00e9"]
+    assert "taken as two classes" in capsys.readouterr().err
+
+
+def test_numbers_may_have_a_header_and_a_bad_one_is_named_by_its_line():
+    def mean_of(last):
+        Path("ages.txt").write_text("age\n" + '"60,5"\n' * 19 + last, encoding="utf-8")
+        return glow(**MODES["conditional"])._mode._facts.mean
+
+    assert mean_of("\u22129.5") == 57
+    for last in ("NA", "60,5", '"1,200"'):
+        with refusal(f"ages.txt, line 21 is {last!r}"):
+            mean_of(last)
+
+
+def test_orders_may_come_from_a_spreadsheet():
+    def orders(saved):
+        Path("orders.csv").write_text(saved)
+        found = glow(Path("a.npz"), condition="class", action="sample").inputs(Path("orders.csv"))
+        return [(float(order["temperature"]), int(order["label"])) for order in found]
+
+    assert orders('temperature,class\n0.5,1\n0,5;1\n,\n"0.5","1.0",\n0,5\t1\n') == [(0.5, 1)] * 4
+    for saved in ("0,1\n", "NA 1\n0.5 1\n", "warm 1\n0.5 1\n"):
+        with refusal("orders.csv, line 1 is"):
+            orders(saved)
+    with refusal("orders.csv, line 2: the class '2'"):
+        orders("0.5 1\n0.5 2\n")
+    with refusal("asks for no sample"):
+        orders("temperature,class\n")
+
+
+@pytest.mark.parametrize("form", ["{}\\0.PNG", "./{}/0.png"])
+def test_an_archive_names_its_classes_whatever_packed_it(form):
+    save_pictures("loose", PIXELS[:2])
+    with zipfile.ZipFile("pets.ZIP", "w") as archive:
+        for number, name in enumerate(["cat", "dog"]):
+            archive.writestr(form.format(name), Path(f"loose/{number}.png").read_bytes())
+        for litter in ("__MACOSX/cat/._0.png", "cat/.DS_Store", "cat/Thumbs.db"):
+            archive.writestr(litter, "no picture")
+    task = glow(Path("pets.ZIP"), condition="class")
+
+    assert np.array_equal(pixels_of(task), PIXELS[:2, None])
+    assert task._mode._facts.classes == ["cat", "dog"]
+
+
+def test_sizes_beyond_the_limits_are_refused_by_what_a_file_announces():
+    def write_idx(name, shape):
+        Path(name).write_bytes(
+            gzip.compress(bytes([0, 0, 8, 3]) + np.array(shape, ">u4").tobytes() + bytes(999))
+        )
+
+    write_idx("huge.gz", [2**20, 128, 128]), write_idx("longer.gz", [2, 4, 4])
+    for name, member, size in (("huge.npz", "a.npy", 2**32 + 1), ("huge.zip", "a.png", 2**30 + 1)):
+        with zipfile.ZipFile(name, "w") as archive:
+            archive.writestr(member, "")
+            archive.getinfo(member).file_size = size
+    with open("huge.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "u1", "fortran_order": False, "shape": (10**30,)}
+        )
+    Path("huge.pgm").write_bytes(b"P5 100000 100000 255 ")
+
+    for name, message in {
+        "huge.gz": "announces 17,179,869,184 bytes, and the limit is 4,294,967,296",
+        "longer.gz": "does not hold the array of shape [2, 4, 4]",
+        "huge.npz": "announces 4,294,967,297 bytes",
+        "huge.zip": "the limit in an archive is 1,073,741,824",
+        "huge.npy": "its header is damaged",
+        "huge.pgm": "more pixels than the limit of 178,956,970",
+    }.items():
+        with refusal(message):
+            glow(Path(name)).data("train")
+
+
+def test_an_image_is_described_by_its_file_or_its_index():
+    save_pictures("pets/cat", PIXELS[:4])
+    folder = glow(Path("pets").absolute(), valid_size=2, augment="shift").data("train")
+    pair = glow([Path("a.npz"), Path("b.npy")], mode="paired", valid_size=2)
+
+    assert [folder.describe(0), folder.describe(1)] == ["pets/cat/0.png", "pets/cat/2.png"]
+    assert glow(Path("pets/cat/3.png")).data("train").describe(0) == "3.png"
+    assert pair.data("valid").describe(1) == "a.npz, index 19 and b.npy, index 19"
 
 
 def test_pairs_that_do_not_line_up_and_damaged_pictures_are_refused():

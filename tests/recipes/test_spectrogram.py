@@ -125,6 +125,9 @@ def test_windows_are_centred_on_annotations_or_on_a_tables_events(capsys):
         ("1\noops\n", {}, "bad.txt, line 2 is 'oops'"),
         ('1\n""\n4\n', {}, "bad.txt, line 2 is ''"),
         ("EEG\nNA\n4\n", {}, "bad.txt, line 2 is 'NA'"),
+        ('EEG\n""\n4\n', {}, "bad.txt, line 2 is ''"),
+        ("1\n" + "7" * 1001, {}, "bad.txt, line 2 is longer than the limit of 1,000"),
+        ("1\n" * 9000 + "\u00b5\n", {"encoding": "ascii"}, "bad.txt, line 9001 is not ascii text"),
         ("Read me\n", {}, "holds no numbers"),
         ("1\n" * 10, {}, "shorter than task.window"),
         ("1\n" * 200, {"rate": None}, "does not tell its sampling rate"),
@@ -134,10 +137,10 @@ def test_windows_are_centred_on_annotations_or_on_a_tables_events(capsys):
         ("1\n" * 200, {"mode": "finetune"}, "needs two labels or more"),
         ("1\n" * 200, {"line_frequency": 70}, "beyond what 128 Hz can hold"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_bad_input_is_refused(content, settings, message):
-    Path("bad.txt").write_text(content)
+    Path("bad.txt").write_text(content, encoding="utf-8")
 
     with refusal(message):
         spectrogram("bad.txt", **settings).data("train")
@@ -150,6 +153,55 @@ def test_a_cut_edf_is_refused(kept):
 
     with refusal("cut.edf is not a whole EDF file"):
         spectrogram("cut.edf").data("train")
+
+
+@pytest.mark.parametrize(("cut", "seconds"), [(0, 4), (100, 3)])
+def test_an_edf_that_was_never_closed_gives_its_whole_records(cut, seconds):
+    write_edf("whole.edf")
+    whole = Path("whole.edf").read_bytes()
+    Path("open.edf").write_bytes(whole[:236] + b"-1      " + whole[244 : len(whole) - cut])
+    shutil.make_archive("open", "zip", ".", "open.edf")
+
+    for name in ("open.edf", "open.zip"):
+        found = list(traces_of(spectrogram(name)).values())
+        np.testing.assert_allclose(found, NOISE[:, : 128 * seconds], atol=0.02)
+
+
+def test_a_text_recording_may_come_from_a_spreadsheet():
+    rows = '1.5;\r\n"\u22122,25";\r\n' * 64
+    Path("saved.csv").write_text(f"Ward 3, bed 2;\r\n;\r\nEEG;\r\n{rows};\r\n", encoding="utf-16")
+
+    assert traces_of(spectrogram("saved.csv", encoding="utf-16"))["0"].tolist() == [1.5, -2.25] * 64
+
+
+def test_events_may_have_decimal_commas_and_lie_among_the_recordings():
+    Path("data").mkdir(), np.save("data/s1.npy", NOISE[0])
+
+    def described(*times):
+        Path("data/events.csv").write_text(
+            "recording;seconds;label\n" + "".join(f"s1;{t};NA\n" for t in times)
+        )
+        data = spectrogram("data", events=Path("data/events.csv").absolute()).data("train")
+        return [data.describe(index) for index in range(len(data))]
+
+    assert described("1,5", "2,125") == [
+        "data/s1.npy, channel 0, 1.000 to 2.000 s: NA",
+        "data/s1.npy, channel 0, 1.625 to 2.625 s: NA",
+    ]
+    for times in (["2", "2,125"], ["1,5", "1.200"]):
+        with refusal(f"events.csv, line 3 has {times[1]!r} for the seconds"):
+            described(*times)
+
+
+def test_a_window_is_described_by_its_recording_channel_and_time():
+    write_classes(["a", "b"], files=2)
+    tuning = spectrogram("data", mode="finetune", valid_size=1).data("train")
+    for person in ("p1", "p2"):
+        Path(person, "eeg").mkdir(parents=True), write_edf(f"{person}/eeg/s.edf")
+    both = Spectrogram([Path("p1/eeg"), Path("p2/eeg")], **SIGNAL, valid_size=0, test_size=0).data("train")
+
+    assert tuning.describe(8) == "data/b/0.npy, channel 0, 2.000 to 3.000 s: b"
+    assert both.describe(17) == "p2/eeg/s.edf, channel LT2, 1.000 to 2.000 s"
 
 
 @needs_data

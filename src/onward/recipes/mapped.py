@@ -9,11 +9,12 @@ import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xxhash
 from filelock import FileLock
+from numpy.typing import NDArray
 
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays, cache_folder, hash_json
@@ -77,14 +78,15 @@ def _write(entry: Path, pieces: Iterable[Arrays]) -> Mapped:
 
 
 def _map(entry: Path, files: dict[str, list[str]]) -> Mapped:
-    arrays = {
-        # As a plain array, since a memmap's slices are several times slower to make.
-        name: np.asarray(np.memmap(entry / name, dtype, "r"))
-        if (entry / name).stat().st_size
-        else np.zeros(0, dtype)
-        for name, (dtype, _) in files.items()
-    }
+    arrays = {name: _map_file(entry / name, dtype) for name, (dtype, _) in files.items()}
     return Mapped(arrays, hash_json(files))
+
+
+def _map_file(path: Path, dtype: str) -> NDArray[Any]:
+    if not path.stat().st_size:  # which cannot be mapped
+        return np.zeros(0, dtype)
+    # As a plain array, since a memmap's slices are several times slower to make.
+    return np.asarray(np.memmap(path, dtype, "r"))
 
 
 def _checksum(path: Path) -> str:

@@ -1,6 +1,7 @@
 """The splits: aligned images of one domain or two, with their labels."""
 
-import math
+import copy
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, NamedTuple, Self
@@ -14,10 +15,13 @@ from torch import Tensor
 from onward.errors import OnwardError, suggestion
 from onward.recipes.cache import fingerprint
 from onward.recipes.folders import natural_order
-from onward.recipes.glow.images import Images, read_images, read_labels
+from onward.recipes.glow.images import Images, read_images
+from onward.recipes.glow.labels import read_labels
 from onward.recipes.glow.pixels import augmented
 from onward.recipes.glow.settings import GlowSettings
+from onward.recipes.one_column import number_in
 from onward.recipes.settings import Count, held_out
+from onward.record.progress import say
 
 _MOST_CLASSES = 100_000
 
@@ -25,6 +29,7 @@ _MOST_CLASSES = 100_000
 class Aligned(NamedTuple):
     domains: list[Images]
     labels: list[str] | None
+    labels_from: Path
 
     @classmethod
     def read(
@@ -40,13 +45,15 @@ class Aligned(NamedTuple):
         ]
         for other in others:
             _require_aligned(first, other)
-        found = (read_labels(labels, split) if labels else first.labels) if settings.condition else None
+        found = None
+        if settings.condition:
+            found = read_labels(labels, split, len(first.pixels), settings) if labels else first.labels
         if found is not None and len(found) != len(first.pixels):
             raise OnwardError(
                 f"{labels or first.path} has {len(found):,} labels for {len(first.pixels):,} images. "
-                "Give one for each, with no header."
+                "Give one for each."
             )
-        return cls(domains, found)
+        return cls(domains, found, labels or first.path)
 
     def required_labels(self, cure: str) -> list[str]:
         if self.labels is None:
@@ -82,24 +89,25 @@ class Facts(BaseModel):
         if settings.condition:
             labels = training.required_labels("list a file of labels last in task.train")
             if settings.condition == "number":
-                numbers = _numbers(labels, training.domains[0].path)
+                numbers = _numbers(labels, training.labels_from)
                 facts.mean, facts.std = float(numbers.mean()), float(numbers.std()) or 1.0
             elif not 2 <= len(classes := sorted(set(labels), key=natural_order)) <= _MOST_CLASSES:
-                raise OnwardError(
-                    f"{training.domains[0].path} has {len(classes):,} classes. Check its labels."
-                )
+                raise OnwardError(f"{training.labels_from} has {len(classes):,} classes. Check its labels.")
             else:
                 facts.classes = classes
+                _mention_twins(classes, training.labels_from)
         return facts
 
-    def encoded(self, labels: list[str], path: Path) -> Tensor:
+    def encoded(self, labels: list[str], source: object) -> Tensor:
         """Each class's number, or the standardised value."""
         if not self.classes:
-            return torch.from_numpy((_numbers(labels, path) - self.mean) / self.std).float()
+            return torch.from_numpy((_numbers(labels, source) - self.mean) / self.std).float()
         ids = {name: number for number, name in enumerate(self.classes)}
+        # A folder's name from macOS has its accents apart, and a typed one does not.
+        ids = {unicodedata.normalize("NFC", name): number for name, number in ids.items()} | ids
         if (strange := next((label for label in labels if label not in ids), None)) is not None:
             raise OnwardError(
-                f"{path}: the class {strange!r} is not in the training data. {suggestion(strange, ids)}"
+                f"{source}: the class {strange!r} is not in the training data. {suggestion(strange, ids)}"
             )
         return torch.tensor([ids[label] for label in labels])
 
@@ -112,12 +120,10 @@ class Facts(BaseModel):
 
 
 class Examples:
-    def __init__(
-        self, aligned: Aligned, facts: Facts, rows: NDArray[Any] | None = None, augment: str = "none"
-    ) -> None:
-        self._domains, self._augment = aligned.domains, augment
+    def __init__(self, aligned: Aligned, facts: Facts, rows: NDArray[Any] | None = None) -> None:
+        self._domains, self._augment = aligned.domains, "none"
         self._rows = np.arange(len(self._domains[0].pixels)) if rows is None else rows
-        self._labels = facts.encoded(aligned.labels, self._domains[0].path) if aligned.labels else None
+        self._labels = facts.encoded(aligned.labels, aligned.labels_from) if aligned.labels else None
         known_by = np.array([facts.model_dump_json(), *(images.fingerprint for images in self._domains)])
         labels = {} if self._labels is None else {"labels": self._labels.numpy()}
         self.fingerprint = fingerprint({"known_by": known_by, "rows": self._rows} | labels)
@@ -133,6 +139,14 @@ class Examples:
         }
         label = {} if self._labels is None else {"label": self._labels[row]}
         return example | label | ({"name": names[row]} if (names := self._domains[0].names) else {})
+
+    def describe(self, index: int) -> str:
+        return " and ".join(images.place(self._rows[index]) for images in self._domains)
+
+    def augmented(self, kind: str) -> Self:
+        varied = copy.copy(self)
+        varied._augment = kind
+        return varied
 
 
 def split_rows(first: Images, settings: GlowSettings) -> dict[str, NDArray[Any]]:
@@ -163,15 +177,20 @@ def _require_aligned(first: Images, other: Images) -> None:
             )
 
 
-def _numbers(labels: list[str], path: Path) -> NDArray[np.float64]:
-    def number(place: int, label: str) -> float:
-        try:
-            if math.isfinite(value := float(label)):
-                return value
-        except ValueError:
-            pass
-        raise OnwardError(
-            f"Label {place} of {path} is {label[:40]!r}. Give a number, with a point for decimals."
-        )
+def _mention_twins(classes: list[str], path: Path) -> None:
+    """They may be meant, as in a set of letters."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        if (other := seen.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)) != name:
+            say(f"Warning: {path} has both {other!r} and {name!r}, which are taken as two classes.")
+            return
 
-    return np.array([number(place, label) for place, label in enumerate(labels, start=1)])
+
+def _numbers(labels: list[str], source: object) -> NDArray[np.float64]:
+    numbers = np.array([number_in(label) for label in labels])
+    if len(bad := np.flatnonzero(np.isnan(numbers))):
+        raise OnwardError(
+            f"Label {bad[0] + 1} of {source} is {labels[bad[0]][:40]!r}. "
+            "Give a number, with a point for decimals."
+        )
+    return numbers

@@ -6,6 +6,7 @@ task:
   valid: null
   test: null
   valid_size: 0.1           # with no valid: a share of train, or a number of its images
+  encoding: utf-8           # of labels and orders for samples that are text
   size: null                # scale and crop every image to a square of this side
   colour: null              # null: true if any image is in colour
   volumes: false            # the arrays hold 3-D volumes

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.recipes.folders import files_of
 from onward.recipes.glow.convolutions import measuring
 from onward.recipes.glow.data import Aligned, Examples, Facts, split_rows
 from onward.recipes.glow.pixels import dequantised, quantised, viewable
@@ -40,7 +41,7 @@ class Mode(Task):
 
     def data(self, split: str) -> Examples | None:
         settings, facts = self._settings, self._facts
-        if split != "train" and settings._files(split):
+        if split != "train" and files_of(settings, split):
             aligned, rows = self._read(split, [channels == 3 for channels, *_ in facts.shapes]), None
         elif split == "test" or (rows := split_rows(self._training.domains[0], settings).get(split)) is None:
             return None
@@ -52,9 +53,10 @@ class Mode(Task):
             facts.require_shape(images, domain)
         if settings.condition:
             aligned.required_labels(f"list a file of labels last in task.{split}")
-        if split != "test":  # validation's, which comes second, if there is any
-            self._shown = Examples(aligned, facts, rows)
-        return Examples(aligned, facts, rows, settings.augment if split == "train" else "none")
+        examples = Examples(aligned, facts, rows)
+        if split != "test":  # validation is asked for after training, and so is shown if there is any
+            self._shown = examples
+        return examples.augmented(settings.augment) if split == "train" else examples
 
     def initialize(self, model: nn.Module, batch: Batch) -> None:
         with measuring(model):
@@ -74,12 +76,9 @@ class Mode(Task):
         labels = Path(settings.input_labels) if settings.input_labels else None
         aligned = Aligned.read([path], labels, "test", settings, [is_colour])
         self._facts.require_shape(aligned.domains[0], domain)
-        if (
-            settings.mode == "single"
-            and not labels
-            and set(aligned.labels or ()).isdisjoint(self._facts.classes)
-        ):
-            aligned = aligned._replace(labels=None)  # folders that name no class
+        names_no_class = set(aligned.labels or ()).isdisjoint(self._facts.classes)
+        if settings.mode == "single" and not labels and names_no_class:  # folders, then, and not labels
+            aligned = aligned._replace(labels=None)
         return aligned, Examples(aligned, self._facts)
 
     def _as_images(self, x: Tensor, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:
@@ -107,7 +106,7 @@ class Mode(Task):
         return bool(self._settings.valid or self._settings.valid_size)
 
     def _read(self, split: str, colours: Sequence[bool | None]) -> Aligned:
-        files, count = self._settings._files(split), self._settings._domains
+        files, count = files_of(self._settings, split), self._settings._domains
         return Aligned.read(files[:count], next(iter(files[count:]), None), split, self._settings, colours)
 
     @cached_property

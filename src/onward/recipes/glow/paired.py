@@ -29,8 +29,7 @@ class Paired(Single):
         settings, images = self._settings, dict(zip("ab", self._dequantised(batch), strict=True))
         encoded = {name: model[name](x) for name, x in images.items()}
         error = self._latent_error(model, encoded, images["b"])
-        if not settings.latent_weight:  # only logged, and then free to overflow
-            error = error.detach()
+        # An error that is only logged is free to overflow, and 0 times infinity would be NaN.
         tie = settings.latent_weight * error if settings.latent_weight else error.new_zeros(len(error))
         terms, log = {}, {"latent_error": error}
         for name, x in images.items():

@@ -1,6 +1,6 @@
 """What `onward predict` reads when it is not given images: latents to decode, or orders for samples."""
 
-import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,13 @@ import torch
 from onward.errors import OnwardError
 from onward.recipes.arrays import read_arrays
 from onward.recipes.glow.data import Facts
+from onward.recipes.glow.labels import LONGEST_LINE, as_class
+from onward.recipes.one_column import cell_in, is_heading, number_in, trimmed
 from onward.recipes.tables.files import place
 from onward.recipes.text_files import read_text_lines
+
+# The comma of 0,7 is always a decimal one, or a forgotten class would be read as class 7.
+_ORDER = re.compile(r'"?((?>\d+,\d+|[^\s,;"]+))"?(?:[\s,;]+(.+))?')
 
 
 class Latents:
@@ -30,20 +35,30 @@ class Latents:
         return {"latent": torch.from_numpy(self._rows[index].astype(np.float32))}
 
 
-def read_orders(path: Path, facts: Facts) -> list[dict[str, Any]]:
+def read_orders(path: Path, encoding: str, facts: Facts) -> list[dict[str, Any]]:
     """Each line is a temperature, and then a class if the model has classes."""
-    orders, wanted = [], "a temperature, such as 0.7" + ", and a class" * bool(facts.classes)
-    for number, line in enumerate(read_text_lines(path, "utf-8", 1000), start=1):
-        if not (cells := line.strip().split(maxsplit=1)):
+    orders: list[dict[str, Any]] = []
+    wanted = "a temperature, such as 0.7" + ", a space and a class" * bool(facts.classes)
+    for number, line in enumerate(read_text_lines(path, encoding, LONGEST_LINE), start=1):
+        if cell_in(line) == "" or (not orders and _is_title(line, facts)):
             continue
-        try:
-            temperature = float(cells[0])
-        except ValueError:
-            temperature = math.nan
-        if not 0 <= temperature < math.inf or len(cells) != 1 + bool(facts.classes):
+        order = _ORDER.fullmatch(trimmed(line))
+        if not (
+            order and (temperature := number_in(order[1])) >= 0 and bool(order[2]) == bool(facts.classes)
+        ):
             raise OnwardError(
                 f"{place(path, number)} is {line[:40]!r}. Each line asks for a sample by {wanted}."
             )
-        label = {"label": facts.encoded(cells[1:], path)[0]} if facts.classes else {}
-        orders.append({"temperature": torch.tensor(temperature), **label})
+        orders.append({"temperature": torch.tensor(temperature)})
+        if facts.classes:
+            name = order[2] if order[2] in facts.classes else as_class(cell_in(order[2]) or order[2])
+            orders[-1]["label"] = facts.encoded([name], place(path, number))[0]
+    if not orders:
+        raise OnwardError(f"{path} asks for no sample. Begin each line with {wanted}.")
     return orders
+
+
+def _is_title(line: str, facts: Facts) -> bool:
+    """Or a header, and not an order whose temperature is missing or mistyped."""
+    words = re.split(r"[\s,;]+", trimmed(line).replace('"', ""))
+    return is_heading(words[0]) and words[-1] not in facts.classes

@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from onward.errors import OnwardError
+from onward.recipes.folders import Files, files_of
 from onward.recipes.settings import FREE, Count, NotNegative, refuse_unused
 from onward.training.setting_types import Listed, Word
 
-Files = Path | list[Path]
 Mixing = Literal["convolution", "lu", "reverse", "shuffle"]
 
 _ONLY_IN = {
@@ -63,6 +63,7 @@ class GlowSettings:
     side: Annotated[Literal["a", "b"], Word] = field(default="a", metadata=FREE)
     temperature: NotNegative = field(default=0.0, metadata=FREE)
     input_labels: Path | None = None
+    encoding: str = field(default="utf-8", metadata=FREE)
 
     def __post_init__(self) -> None:
         for mode, names in _ONLY_IN.items():
@@ -88,19 +89,12 @@ class GlowSettings:
                 f"task.depth lists {len(self._depths)} levels, and task.levels is {self.levels}."
             )
         for split in ("train", "valid", "test"):
-            may_be_missing = () if split == "train" else (0,)
-            if len(self._files(split)) not in (
-                *may_be_missing,
-                self._domains,
-                self._domains + bool(self.condition),
-            ):
+            if not (count := len(files_of(self, split))) and split != "train":
+                continue
+            if count not in (self._domains, self._domains + bool(self.condition)):
                 shape = {"single": "IMAGES", "paired": "A,B", "conditional": "OBSERVED,TARGET"}[self.mode]
                 labels = f" or [{shape},LABELS]" if self.condition else ""
                 raise OnwardError(f"With these settings, task.{split} should be [{shape}]{labels}.")
-
-    def _files(self, split: str) -> list[Path]:
-        given = getattr(self, split) or []
-        return [Path(path) for path in (given if isinstance(given, list | tuple) else [given])]
 
     @property
     def _domains(self) -> int:

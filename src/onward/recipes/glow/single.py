@@ -53,7 +53,7 @@ class Single(Mode):
             case "decode":
                 return Latents(path, math.prod(self._facts.shapes[self._domain]))
             case "sample":
-                return read_orders(path, self._facts)
+                return read_orders(path, self._settings.encoding, self._facts)
         return self._input_images(path, self._domain)[1]
 
     def predict(self, model: Any, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:

@@ -57,12 +57,8 @@ def cleaned(entry: Entry, rate: float, settings: SpectrogramSettings) -> Iterato
     else:
         referenced = ((channel.name, read(channel)) for channel in channels)
     for name, samples in referenced:
-        yield (
-            name,
-            without_line_noise(samples, rate, settings.line_frequency)
-            if settings.line_frequency
-            else samples,
-        )
+        hum = settings.line_frequency
+        yield name, without_line_noise(samples, rate, hum) if hum else samples
 
 
 def without_line_noise(samples: Samples, rate: float, line_frequency: float) -> Samples:

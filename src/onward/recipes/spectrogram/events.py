@@ -1,4 +1,4 @@
-"""The moments that windows are centred on, from EDF+ annotations or from a table."""
+"""The moments that windows are centred on, as a table lists them."""
 
 import math
 import unicodedata
@@ -8,7 +8,8 @@ from pathlib import Path, PurePosixPath
 
 from onward.errors import OnwardError
 from onward.recipes.folders import Entry
-from onward.recipes.spectrogram.formats import Event, annotations_of
+from onward.recipes.one_column import number_in
+from onward.recipes.spectrogram.formats import Event
 from onward.recipes.spectrogram.settings import SpectrogramSettings
 from onward.recipes.tables import read_table
 from onward.recipes.tables.columns import fold
@@ -18,28 +19,48 @@ from onward.record.progress import say
 _COLUMNS = ("recording", "seconds", "label")
 
 
-def events_of(entries: Sequence[Entry], settings: SpectrogramSettings) -> list[list[Event]] | None:
-    """Each recording's. None if the settings ask for none."""
-    if not settings.events:
-        return [annotations_of(entry) for entry in entries] if settings.annotations else None
-    by_name = _read(Path(settings.events), settings)
-    owners: dict[str, Entry] = {}
-    found: list[list[Event]] = []
-    for entry in entries:
-        names = [name for name in _names_of(entry) if name in by_name]
-        for name in names:
-            if (other := owners.setdefault(name, entry)) is not entry:
+class EventTable:
+    """The rows of `task.events`, by the name that they give their recording."""
+
+    def __init__(self, path: Path, settings: SpectrogramSettings) -> None:
+        table = read_table(
+            path, {f"the {name} of task.events": name for name in _COLUMNS}, **settings._layout
+        )
+        names, times, labels = texts_in(table, table.columns)
+        # One time such as 2,5 shows what the comma means in 2,500.
+        has_decimal_commas = any("," in t and not math.isnan(number_in(t)) for t in times)
+        self._path = path
+        self._by_name: dict[str, list[Event]] = defaultdict(list)
+        for row, (name, time, label) in enumerate(zip(names, times, labels, strict=True)):
+            if not 0 <= (seconds := number_in(time, has_decimal_commas)) < 1e9:
                 raise OnwardError(
-                    f"{settings.events}: {name!r} could be {other} or {entry}. Add the folder's name."
+                    f"{table.where(row)} has {time[:40]!r} for the seconds from the recording's start. "
+                    "Give a number, with no mark for thousands, and with a point for decimals in every row."
                 )
-        found.append(sorted(event for name in names for event in by_name[name]))
-    return found
+            if not (name.strip() and label.strip()):
+                raise OnwardError(f"{table.where(row)} lacks its recording or its label. Fill it in.")
+            event = Event(seconds, unicodedata.normalize("NFKC", label).strip())
+            self._by_name[fold(name).replace("\\", "/")].append(event)
 
+    def events_of(self, entries: Sequence[Entry]) -> list[list[Event]]:
+        owners: dict[str, Entry] = {}
+        found: list[list[Event]] = []
+        for entry in entries:
+            names = [name for name in _names_of(entry) if name in self._by_name]
+            for name in names:
+                if (other := owners.setdefault(name, entry)) is not entry:
+                    raise OnwardError(
+                        f"{self._path}: {name!r} could be {other} or {entry}. Add the folder's name."
+                    )
+            found.append(sorted(event for name in names for event in self._by_name[name]))
+        return found
 
-def mention_strays(entries: Sequence[Entry], settings: SpectrogramSettings) -> None:
-    names = {name for entry in entries for name in _names_of(entry)}
-    if strays := [name for name in _read(Path(settings.events or ""), settings) if name not in names]:
-        say(f"Warning: {len(strays):,} recordings in task.events, such as {strays[0]!r}, are in no split.")
+    def mention_strays(self, entries: Sequence[Entry]) -> None:
+        names = {name for entry in entries for name in _names_of(entry)}
+        if strays := [name for name in self._by_name if name not in names]:
+            say(
+                f"Warning: {len(strays):,} recordings in task.events, such as {strays[0]!r}, are in no split."
+            )
 
 
 def _names_of(entry: Entry) -> list[str]:
@@ -47,22 +68,3 @@ def _names_of(entry: Entry) -> list[str]:
     parts = PurePosixPath(fold(str(entry))).parts
     endings = [PurePosixPath(*parts[start:]) for start in range(len(parts))]
     return list(dict.fromkeys(str(name) for ending in endings for name in (ending, ending.with_suffix(""))))
-
-
-def _read(path: Path, settings: SpectrogramSettings) -> dict[str, list[Event]]:
-    table = read_table(path, {f"the {name} of task.events": name for name in _COLUMNS}, **settings._layout)
-    by_name = defaultdict(list)
-    for row, (name, time, label) in enumerate(zip(*texts_in(table, table.columns), strict=True)):
-        try:
-            seconds = float(time)
-        except ValueError:
-            seconds = math.nan
-        if not (0 <= seconds < 1e9 and name.strip() and label.strip()):
-            raise OnwardError(
-                f"{table.where(row)} needs a recording, a label, and the seconds from its start as a number "
-                "with a point for decimals."
-            )
-        by_name[fold(name).replace("\\", "/")].append(
-            Event(seconds, unicodedata.normalize("NFKC", label).strip())
-        )
-    return by_name

@@ -98,9 +98,8 @@ class FineTuning(Mode):
         accuracy = single_label_scores(chances.argmax(1), classes, len(names))["accuracy"]
         scores = {"accuracy": accuracy, "roc_auc": ranking_scores(chances, classes)["roc_auc"]}
         for number, name in enumerate(names if self._settings.per_class else ()):
-            scores[f"roc_auc/{name}"] = ranking_scores(chances[:, number], (classes == number).long())[
-                "roc_auc"
-            ]
+            against_the_rest = ranking_scores(chances[:, number], (classes == number).long())
+            scores[f"roc_auc/{name}"] = against_the_rest["roc_auc"]
         return scores
 
     def _class_names(self, training: Windows) -> list[str]:

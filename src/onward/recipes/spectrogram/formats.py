@@ -1,8 +1,6 @@
 """The channels and annotations of an EDF, NumPy or text file. A channel's samples are read when asked for."""
 
 import io
-import math
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,17 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError
-from onward.recipes.arrays import not_an_array
+from onward.recipes.arrays import BAD_NPY, not_an_array
 from onward.recipes.extras import needed
 from onward.recipes.folders import Entry
+from onward.recipes.spectrogram.text import read_samples
 
 SUFFIXES = (".edf", ".npy", ".txt", ".csv")
 Samples = NDArray[np.float64]
 
 _IN_MICROVOLTS = {"v": 1e6, "mv": 1e3, "nv": 1e-3}
-_LONGEST_LINE = 1000
-# No header: a missing sample, which would shift all later ones if it were passed over, or a bad number.
-_SAMPLE_LIKE = re.compile(r"|n/?a|null|none|\?|#.*[!?a]|[-+.(<>~$]*\d.*|-+", re.IGNORECASE)
+_RECORD_COUNT = slice(236, 244)  # in an EDF's header
 
 
 class Channel(NamedTuple):
@@ -55,7 +52,7 @@ def channels_of(entry: Entry, encoding: str) -> list[Channel]:
                 Channel(str(n), None, partial(np.array, row, np.float64))
                 for n, row in enumerate(_rows(entry))
             ]
-    return [Channel("0", None, partial(_text_samples, entry, encoding))]
+    return [Channel("0", None, partial(read_samples, entry, encoding))]
 
 
 def annotations_of(entry: Entry) -> list[Event]:
@@ -69,10 +66,14 @@ def annotations_of(entry: Entry) -> list[Event]:
 def _edf(entry: Entry) -> Iterator[Any]:
     edfio = needed("edfio", "spectrogram")
     with entry.open() as file, _damage_explained(entry):
-        source = (
-            {"edf_file": file.read()} if entry.archive else {"edf_file": str(entry), "lazy_load_data": True}
-        )
-        edf = edfio.read_edf(**source, header_encoding="latin-1")
+        # A recorder writes -1 until it closes the file, so the last record may be incomplete too.
+        is_unclosed = file.read(_RECORD_COUNT.stop)[_RECORD_COUNT].strip() == b"-1"
+        file.seek(0)
+        source = file.read() if entry.packed else str(entry)
+        with warnings.catch_warnings(action="ignore" if is_unclosed else "error", category=UserWarning):
+            edf = edfio.read_edf(source, lazy_load_data=not entry.packed, header_encoding="latin-1")
+        if not edf.num_data_records:
+            raise OnwardError(f"{entry} has a header and no samples. Export it again, or remove it.")
         if edf.reserved.startswith("EDF+D") and not edf.is_continuous:
             raise OnwardError(f"{entry} has gaps in time. Save each unbroken stretch as a file of its own.")
         yield edf
@@ -100,8 +101,8 @@ def _rows(entry: Entry) -> NDArray[Any]:
     """The longer of two axes is time."""
     with entry.open() as file:
         try:
-            array = np.load(io.BytesIO(file.read())) if entry.archive else np.load(str(entry), mmap_mode="r")
-        except (ValueError, EOFError) as error:
+            array = np.load(io.BytesIO(file.read())) if entry.packed else np.load(str(entry), mmap_mode="r")
+        except BAD_NPY as error:
             raise not_an_array(entry, error) from None
     if (
         not isinstance(array, np.ndarray)
@@ -112,38 +113,3 @@ def _rows(entry: Entry) -> NDArray[Any]:
         raise OnwardError(f"{entry} should hold real numbers, of shape [samples] or [channels, samples].")
     rows = np.atleast_2d(array)
     return rows.T if rows.shape[0] > rows.shape[1] else rows
-
-
-def _text_samples(entry: Entry, encoding: str) -> Samples:
-    """One number a line. What comes before the first number, such as a header, is passed over."""
-
-    def numbers(text: io.TextIOWrapper) -> Iterator[float]:
-        has_begun = False
-        for number, line in enumerate(iter(partial(text.readline, _LONGEST_LINE), ""), start=1):
-            if not (written := line.strip("\ufeff \t\r\n")):
-                continue
-            cell = written.strip('"').replace("\u2212", "-")
-            try:
-                value = float(cell)
-            except ValueError:
-                if not (has_begun or _SAMPLE_LIKE.fullmatch(cell) or len(line) == _LONGEST_LINE):
-                    continue
-                value = math.nan
-            if not math.isfinite(value):
-                raise OnwardError(
-                    f"{entry}, line {number} is {cell[:40]!r}. Give one finite number on each line, with a "
-                    "point for decimals. Save several channels as .npy or EDF."
-                )
-            has_begun = True
-            yield value
-
-    with entry.open() as file:
-        try:
-            samples = np.fromiter(numbers(io.TextIOWrapper(file, encoding)), np.float64)
-        except (UnicodeError, LookupError):
-            raise OnwardError(
-                f"{entry} is not {encoding} text. Save it as UTF-8, or set task.encoding."
-            ) from None
-    if not len(samples):
-        raise OnwardError(f"{entry} holds no numbers. If it is not a recording, move it out of the folder.")
-    return samples

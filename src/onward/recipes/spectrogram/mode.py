@@ -1,5 +1,6 @@
 """What pre-training and fine-tuning share: the windows of each split, and the facts that a model keeps."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from onward.errors import OnwardError
 from onward.recipes.cache import fingerprint, hash_json
-from onward.recipes.folders import Entry
-from onward.recipes.spectrogram.events import events_of, mention_strays
+from onward.recipes.folders import Entry, files_of
+from onward.recipes.spectrogram.events import EventTable
+from onward.recipes.spectrogram.formats import Event, annotations_of
 from onward.recipes.spectrogram.recordings import Recordings, find_recordings, own_rate, split_recordings
 from onward.recipes.spectrogram.settings import Design, Facts, SpectrogramSettings
 from onward.recipes.spectrogram.transforms import Transform
@@ -33,6 +35,7 @@ class Examples:
     ) -> None:
         """`finish` makes an example of a window's number and its spectrogram."""
         self.windows, self._transform, self._finish = windows, Transform(facts, windows.length), finish
+        self._has_labels = windows.are_events or bool(facts.classes)  # else a folder's name means nothing
         known_by = [
             windows.recordings.fingerprint,
             facts.design.model_dump_json(),
@@ -48,6 +51,15 @@ class Examples:
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self._finish(index, self._transform(self.windows.samples(index)))
 
+    def describe(self, index: int) -> str:
+        windows = self.windows
+        entry, channel, start = windows.place(index)
+        # From where the folders part, since two of them may hold files of one name.
+        above = os.path.commonpath({each.root.absolute().parent for each in windows.recordings.entries})
+        end, label = start + windows.length / windows.rate, windows.labels[windows.table[index, 2]]
+        place = f"{os.path.relpath(str(entry), above)}, channel {channel}, {start:.3f} to {end:.3f} s"
+        return f"{place}: {label}" if self._has_labels else place
+
 
 class Mode(Task):
     def __init__(self, settings: SpectrogramSettings) -> None:
@@ -55,13 +67,12 @@ class Mode(Task):
         self._reopened: Facts | None = None
 
     def inputs(self, path: Path) -> Examples:
-        entries, rate = find_recordings([path], self._settings), self._design.rate
-        windows = self._cut(entries, events_of(entries, self._settings) if self._settings.at_events else None)
+        entries = find_recordings([path], self._settings)
+        windows = self._cut(entries, self._events_of(entries) if self._settings.at_events else None)
 
         def placed(index: int, spectrogram: Tensor) -> dict[str, Any]:
-            trace, start, _ = windows.table[index]
-            recording, channel, _ = windows.recordings.traces[trace]
-            place = {"recording": str(entries[recording].name), "channel": channel, "start": start / rate}
+            entry, channel, start = windows.place(index)
+            place = {"recording": str(entry.name), "channel": channel, "start": start}
             return {"spectrogram": spectrogram, "place": place}
 
         return Examples(windows, self._facts, placed)
@@ -73,27 +84,21 @@ class Mode(Task):
         self._facts = self._reopened = read_facts(folder, "spectrogram", Facts)
 
     def _warm_start(self, only: Sequence[str]) -> dict[str, Any]:
-        return (
-            {"init": [{"from": str(self._settings.pretrained), "only": only}]}
-            if self._settings.pretrained
-            else {}
-        )
+        source = self._settings.pretrained
+        return {"init": [{"from": str(source), "only": only}]} if source else {}
 
     def _windows(self, split: str) -> Windows | None:
         settings = self._settings
         if split == "train":
             return self._training
-        if files := settings._files(split):
+        if files := files_of(settings, split):
             entries = find_recordings(files, settings)
         elif not (entries := self._splits.get(split, [])):
             return None
-        windows = self._cut(entries, events_of(entries, settings))
+        windows = self._cut(entries, self._events_of(entries))
         learnt_from = set(self._facts.learnt_from)
-        if seen := [
-            e
-            for e, d in zip(entries, windows.recordings.digests, strict=True)
-            if d[:_HASH_DIGITS] in learnt_from
-        ]:
+        hashed = zip(entries, windows.recordings.digests, strict=True)
+        if seen := [entry for entry, digest in hashed if digest[:_HASH_DIGITS] in learnt_from]:
             say(
                 f"Warning: this model or task.pretrained trains on {len(seen):,} of the {split} "
                 f"recordings, such as {seen[0]}, which flatters the scores."
@@ -103,7 +108,13 @@ class Mode(Task):
     def _class_names(self, training: Windows) -> list[str]:
         return []
 
-    def _cut(self, entries: Sequence[Entry], events: Any) -> Windows:
+    def _events_of(self, entries: Sequence[Entry]) -> list[list[Event]] | None:
+        """Each recording's. None if the settings ask for none."""
+        if self._event_table:
+            return self._event_table.events_of(entries)
+        return [annotations_of(entry) for entry in entries] if self._settings.annotations else None
+
+    def _cut(self, entries: Sequence[Entry], events: list[list[Event]] | None) -> Windows:
         rate = self._design.rate
         return Windows(Recordings(entries, rate, self._settings), events, rate, self._settings)
 
@@ -116,16 +127,19 @@ class Mode(Task):
     @cached_property
     def _splits(self) -> dict[str, list[Entry]]:
         return split_recordings(
-            find_recordings(self._settings._files("train"), self._settings), self._settings
+            find_recordings(files_of(self._settings, "train"), self._settings), self._settings
         )
 
     @cached_property
+    def _event_table(self) -> EventTable | None:
+        return EventTable(Path(path), self._settings) if (path := self._settings.events) else None
+
+    @cached_property
     def _training(self) -> Windows:
-        if (settings := self._settings).events:
-            mention_strays(
-                find_recordings([p for split in _SPLITS for p in settings._files(split)], settings), settings
-            )
-        return self._cut(self._splits["train"], events_of(self._splits["train"], self._settings))
+        if self._event_table:
+            paths = [path for split in _SPLITS for path in files_of(self._settings, split)]
+            self._event_table.mention_strays(find_recordings(paths, self._settings))
+        return self._cut(self._splits["train"], self._events_of(self._splits["train"]))
 
     @cached_property
     def _source(self) -> Facts | None:

@@ -11,7 +11,9 @@ from onward.recipes.spectrogram.mode import Batch, Examples, Mode
 from onward.recipes.spectrogram.model import Reconstructor, pooled
 from onward.training.task import Loss
 
-_PICTURES, _WHITE, _LEAST_WIDTH = 4, 3.0, 256  # how many; the z-score that is drawn white; pixels
+_PICTURES = 4
+_WHITE = 3.0  # the z-score that is drawn white
+_LEAST_WIDTH = 256  # pixels
 
 
 class Pretraining(Mode):
@@ -41,7 +43,7 @@ class Pretraining(Mode):
         examples = Examples(
             self._at_most_train_size(windows) if split == "train" else windows, self._facts, self._masked
         )
-        if split != "test":  # validation's, which comes second, if there is any
+        if split != "test":  # validation is asked for after training, and so is shown if there is any
             self._shown = examples
         return examples
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays
-from onward.recipes.folders import Entry, entries_in
+from onward.recipes.folders import Entry, entries_in, files_of
 from onward.recipes.mapped import mapped_arrays
 from onward.recipes.settings import held_out
 from onward.recipes.spectrogram.cleaning import chosen_channels, cleaned, unknown_rate
@@ -49,7 +49,8 @@ class Recordings:
 
 def find_recordings(paths: Sequence[Path], settings: SpectrogramSettings) -> list[Entry]:
     found = (entry for path in paths for entry in entries_in(path, SUFFIXES))
-    return [entry for entry in found if Path(str(entry)) != Path(settings.events or "")]
+    table = Path(settings.events).resolve() if settings.events else None  # it may lie among the recordings
+    return [entry for entry in found if not table or Path(str(entry)).resolve() != table]
 
 
 def own_rate(entries: Sequence[Entry], settings: SpectrogramSettings) -> float:
@@ -73,7 +74,9 @@ def split_recordings(entries: list[Entry], settings: SpectrogramSettings) -> dic
     for entry in entries:
         by_folder[entry.root, entry.name.parent].append(entry)
     sizes = {
-        split: getattr(settings, f"{split}_size") for split in ("test", "valid") if not settings._files(split)
+        split: getattr(settings, f"{split}_size")
+        for split in ("test", "valid")
+        if not files_of(settings, split)
     }
     least = 1 + sum(map(bool, sizes.values()))
     groups = [group for group in by_folder.values() if len(group) >= least]
@@ -89,7 +92,7 @@ def split_recordings(entries: list[Entry], settings: SpectrogramSettings) -> dic
             end = start
         if end < 1:
             raise OnwardError(
-                f"{len(group)} recordings in {settings._files('train')[0]} are too few to split, and one "
+                f"{len(group)} recordings in {files_of(settings, 'train')[0]} are too few to split, and one "
                 "is never divided. Give task.valid and task.test, or lower task.valid_size and "
                 "task.test_size, even to 0."
             )

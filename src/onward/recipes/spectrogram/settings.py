@@ -7,11 +7,11 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from onward.errors import OnwardError
+from onward.recipes.folders import Files, files_of
 from onward.recipes.settings import FREE, Count, Finite, NotNegative, Rate, refuse_unused
 from onward.recipes.tables.settings import TableSettings
 from onward.training.setting_types import Listed, Word
 
-Files = Path | list[Path]
 Positive = Annotated[Finite, Field(gt=0)]
 Whole = Annotated[int, Field(ge=0)]
 Transform = Annotated[Literal["stft", "superlet"], Word]
@@ -135,12 +135,8 @@ class SpectrogramSettings(TableSettings):
             refuse_unused(self, ["at_events"], "neither task.events nor task.annotations is set")
         if self.events:
             refuse_unused(self, ["annotations"], "task.events lists the events")
-        if not self._files("train"):
+        if not files_of(self, "train"):
             raise OnwardError("task.train is an empty list. Name a recording, or a folder of them.")
-
-    def _files(self, split: str) -> list[Path]:
-        given = getattr(self, split) or []
-        return [Path(path) for path in (given if isinstance(given, list | tuple) else [given])]
 
     @property
     def _given_design(self) -> dict[str, object]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from onward.errors import OnwardError
+from onward.recipes.folders import Entry
 from onward.recipes.spectrogram.formats import Event
 from onward.recipes.spectrogram.recordings import Recordings
 from onward.recipes.spectrogram.settings import SpectrogramSettings
@@ -28,16 +29,15 @@ class Windows:
         settings: SpectrogramSettings,
     ) -> None:
         self.recordings, self.length = recordings, max(1, round(settings.window * rate))
+        self.rate, self.are_events = rate, events is not None
         stride = max(1, round((settings.stride or settings.window) * rate))
         ids: dict[str, int] = {}
         tables, misfits = [], 0
         for number, (recording, _, samples) in enumerate(recordings.traces):
             if events is None:
                 starts = np.arange(0, len(samples) - self.length + 1, stride)
-                labels = np.full(
-                    len(starts),
-                    ids.setdefault(Path(str(recordings.entries[recording])).absolute().parent.name, len(ids)),
-                )
+                folder = Path(str(recordings.entries[recording])).absolute().parent.name
+                labels = np.full(len(starts), ids.setdefault(folder, len(ids)))
                 misfits += not len(starts)
             else:
                 starts = np.array(
@@ -69,6 +69,12 @@ class Windows:
     def samples(self, index: int) -> Tensor:
         trace, start, _ = self.table[index]
         return torch.tensor(self.recordings.traces[trace].samples[start : start + self.length])
+
+    def place(self, index: int) -> tuple[Entry, str, float]:
+        """The window's recording, its channel, and its start in seconds."""
+        trace, start, _ = self.table[index]
+        recording, channel, _ = self.recordings.traces[trace]
+        return self.recordings.entries[recording], channel, start / self.rate
 
     def only(self, chosen: NDArray[Any]) -> Self:
         part = copy.copy(self)
