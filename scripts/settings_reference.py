@@ -19,8 +19,8 @@ from onward.training.task_fields import settings_model, task_identity_keys
 
 OPENING = """# Settings reference
 
-`make docs` writes this page from the definitions. [Settings](settings.md) says how to give them and change them. A task
-may have defaults of its own: `onward init RECIPE` prints a recipe's.
+`make docs` writes this page from the definitions. [Settings](settings.md) says how to give and change them.
+A task may have defaults of its own: `onward init RECIPE` prints a recipe's.
 """
 
 
@@ -62,7 +62,7 @@ def task_rows(recipe: str) -> Iterator[tuple[str, str, str]]:
         for name, part in inner.model_fields.items() if inner else ():
             yield (
                 f"{key}.{part.alias or name}",
-                "required" if part.is_required() else shown(part.default),
+                "required" if part.is_required() else shown(part.get_default(call_default_factory=True)),
                 is_free,
             )
 

@@ -534,7 +534,7 @@ def test_an_incomplete_model_folder_is_refused(classify, encoder_copy, lost, mes
 
 def test_a_missing_extra_names_the_install_command(classify, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with refusal('pip install ".[classify]"'):
+    with refusal("[classify]"):
         classify().data("train")
 
 

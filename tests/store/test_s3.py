@@ -515,7 +515,7 @@ def test_a_local_run_needs_no_s3_libraries_and_a_missing_extra_is_named():
         sys.modules["s3fs"] = sys.modules["aiohttp"] = None
         processes.command("status", "s3://bucket/run")
 
-    assert "pip install 'onward[s3]'" in call(without_the_extra).refused()
+    assert "[s3]" in call(without_the_extra).refused()
     assert metrics("run")
 
 

@@ -143,3 +143,9 @@ def test_nor_does_another_schedule():
     schedule = job_from_command("spectrogram", ["task.train=a", "schedule.name=cosine"]).settings.schedule
 
     assert (schedule.every, schedule.warmup) == (None, 0.025)
+
+
+def test_numbers_that_are_not_finite_come_back_from_a_stored_config():
+    values = {"a": float("inf"), "b": -float("inf"), "c": float("nan"), "d": ".inf"}
+
+    assert repr(parse_config(to_yaml(values), "config.yaml")) == repr(values)

@@ -3,14 +3,11 @@
 from importlib import import_module
 from typing import Any
 
-from onward.errors import OnwardError
+from onward.errors import missing_extra
 
 
 def needed(module: str, recipe: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise OnwardError(
-            f"The {recipe} recipe needs {module.partition('.')[0]}. "
-            f'Run pip install ".[{recipe}]" in the Onward checkout.'
-        ) from error
+        raise missing_extra(f"The {recipe} recipe", module, recipe) from error

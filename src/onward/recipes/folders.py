@@ -14,6 +14,7 @@ from typing import IO, NamedTuple, cast
 import xxhash
 
 from onward.errors import OnwardError
+from onward.recipes.settings import listed
 from onward.recipes.tables.files import require_file
 
 Files = Path | list[Path]
@@ -55,8 +56,7 @@ class Entry(NamedTuple):
 
 def files_of(settings: object, split: str) -> list[Path]:
     """The paths in a setting of type `Files | None`."""
-    given = getattr(settings, split) or []
-    return [Path(path) for path in (given if isinstance(given, list | tuple) else [given])]
+    return list(map(Path, listed(getattr(settings, split) or None)))
 
 
 def is_folder(path: Path) -> bool:

@@ -1,15 +1,13 @@
 """Plain text of any size, gzipped or not, read a little at a time."""
 
 import hashlib
-import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
 
 import xxhash
 
 from onward.errors import OnwardError
-from onward.recipes.tables.files import not_plain, open_bytes, read_pieces, too_long
+from onward.recipes.tables.files import not_plain, open_bounded, read_pieces, too_long
 
 _BLOCK = 2**16  # characters
 
@@ -44,5 +42,5 @@ def digest_of(path: Path) -> str:
         raise OnwardError(
             f"{path} is a pipe or a device, and must be read more than once. Save it to a file."
         )
-    with open_bytes(path) as file:
-        return hashlib.file_digest(cast(io.BufferedIOBase, file), xxhash.xxh3_128).hexdigest()
+    with open_bounded(path) as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -4,6 +4,7 @@ YAML 1.1 would read `010` as 8, `3:50:00` as 13800, `1.10` as 1.1 and `no` as fa
 text unless nothing is lost by converting it, and the setting's own type decides the rest.
 """
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,7 +20,8 @@ from onward.training.references import require_bounded
 MAX_BYTES = 2**18
 MAX_VALUES = 20_000
 MAX_DEPTH = 20
-_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_WORDS: dict[str, Any] = {"": None, "~": None, "null": None, "true": True, "false": False}
+_WORDS |= {".nan": math.nan, ".inf": math.inf, "-.inf": -math.inf}  # as `to_yaml` writes them
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class Languages(NamedTuple):
         for directory in (folder / ASSETS, folder):
             sides = [[directory / f"{side}{kind}" for kind in (".model", ".json")] for side in cls._fields]
             if len(found := [path for paths in sides for path in paths if path.is_file()]) == 2:
-                return cls(*(Vocabulary.read(path, "utf-8") for path in found))
+                return cls(*(Vocabulary.read(path, None) for path in found))
         raise OnwardError(
             f"{folder} {'holds no vocabularies' if folder.exists() else 'does not exist'}. "
             "Name a run or an export of the translate recipe."

@@ -40,7 +40,7 @@ class Vocabulary:
         return cls([cutter.id_to_piece(i) for i in real], model)
 
     @classmethod
-    def read(cls, path: Path, encoding: str) -> Self:
+    def read(cls, path: Path, encoding: str | None) -> Self:
         """A SentencePiece `.model`, the `.json` of `write`, or a dictionary with a word on each line."""
         try:
             if path.suffix.lower() in (".model", ".spm"):
