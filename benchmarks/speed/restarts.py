@@ -60,11 +60,14 @@ def main(root: Path) -> None:
         print(
             f"At {name}, clearing up after a save takes {1e3 * min(timeit.repeat(clear, number=1)):.1f} ms."
         )
-    for command in ("status", "check"):
-        seconds = [
-            spread([timed("-m", "onward", command, f)[0] for _ in range(3)], 2) for f in folders.values()
-        ]
-        print(f"onward {command}: {seconds[0]} s on the short run, and {seconds[1]} s on the long one.")
+    page = root / "report.html"
+    for command, *options in (["status"], ["check"], ["report", "--out", page]):
+        short, long = (
+            spread([timed("-m", "onward", command, folder, *options)[0] for _ in range(3)], 2)
+            for folder in folders.values()
+        )
+        print(f"onward {command}: {short} s on the short run, and {long} s on the long one.")
+    print(f"The long run's report has {page.stat().st_size / 1e3:.0f} KB.")
 
 
 if __name__ == "__main__":
