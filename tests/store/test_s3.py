@@ -192,6 +192,31 @@ def test_the_trainer_killed_twice_equals_a_local_run_and_every_command_reads_it(
     assert Path("remote/model.safetensors").read_bytes() == Path("local/model.safetensors").read_bytes()
 
 
+def test_a_killed_run_is_reported_replayed_and_forked_within_its_bucket(place):
+    settings = ["digits", "steps=12", "checkpoint.every=4", "log.every=1"]
+    run, new = f"{place}/run", f"{place}/new"
+
+    def train_until(key):
+        die_before("put_object", key)
+        processes.command("train", *settings, f"dir={run}")
+
+    processes.onward("train", *settings, "dir=whole").ok()
+    call(train_until, "step-00000012/unfinished").killed()
+    outcome = call(
+        commands,
+        ("replay", run, "--step", "6"),
+        ("fork", run, new, "--checkpoint", "4"),
+        ("train", new),
+        ("diff", new, "whole"),
+        ("report", place, "--out", "report.html"),
+    ).ok()
+
+    assert outcome.value == [0] * 5, outcome.err
+    assert "from checkpoint 4" in outcome.out and "Confirmed" in outcome.out and "on 2 runs" in outcome.out
+    status = json.loads(processes.onward("status", new, "--json").out)
+    assert status["bytes"] == sum(map(len, contents(download(new, "copy")).values()))
+
+
 def test_a_damaged_checkpoint_is_set_aside_and_the_log_goes_back_with_the_run(place, whole):
     call(train, place, 15).killed()
     name = "step-00000012/model.safetensors"

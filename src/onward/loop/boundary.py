@@ -26,6 +26,7 @@ from onward.loop.options import Options, TrainerLink
 from onward.loop.orders import Location, drill_directory, run_name, where_to_run
 from onward.loop.probe import Probe
 from onward.loop.resume import Resume
+from onward.loop.run_file import RunFile
 from onward.loop.saver import Saver
 from onward.loop.stops import Stopped, Stops
 from onward.parallel.group import PeerLost
@@ -86,15 +87,14 @@ class Boundary:
             unlike_machines = team.unlike_machines(group)
             self._held = held.pop_all()
         manifest = self.resume.manifest
-        self.journal = (Journal if group.is_leader else SilentJournal)(folder, self.resume, unlike_machines)
+        kind, run_file = Journal if group.is_leader else SilentJournal, RunFile(folder, link.task is None)
+        self.journal = kind(folder, self.resume, run_file, unlike_machines)
         self.logbook = Logbook(group, manifest.log.window if manifest else {}, self.journal.write_row)
         self.saver = Saver(
             group, folder, lambda: self._lock.check(), self.journal, camera, options.keep, manifest
         )
         self.position = _position(manifest.progress) if manifest else Position()
-        self.journal.is_own_loop = link.task is None
         if group.is_leader:
-            self.journal.trackers = [] if drill else options.trackers
             self.journal.reached = self._lock.earlier.get("step", 0)
             self._lock.step = lambda: self.position.step
         self.epoch_begun = bool(manifest and manifest.progress.epoch_begun)
@@ -264,7 +264,7 @@ class Boundary:
             team.require_alike(self.group, self.resume.identity | self.resume.hyperparameters.built)
             if not (self.resume.manifest or self.needs_same_processes):
                 team.start_alike(self.group, self.tracked)
-            self.journal.begin_training()
+            self.journal.begin_training([] if self.probe else self._options.trackers)
         self.link.between_steps(ended)
         if self.probe and (ended or not self.ended_for_good):
             self._kept |= dict.fromkeys(self._names_to_keep, self.position.step)

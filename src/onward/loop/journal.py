@@ -1,13 +1,8 @@
 """Everything that a run writes besides its checkpoints. The folder is untouched until there is cause."""
 
-import json
-import os
-import sys
 import time
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.metadata import version
 from itertools import count
 from typing import Any
 
@@ -15,6 +10,7 @@ from onward.errors import RunFailure
 from onward.loop.environment import describe_environment, reasons_for_inexactness
 from onward.loop.identity import table
 from onward.loop.resume import Resume
+from onward.loop.run_file import RunFile
 from onward.record.events import write_event
 from onward.record.jsonl import EVENTS, METRICS, read_rows
 from onward.record.metrics import MetricsLog
@@ -22,8 +18,8 @@ from onward.record.progress import say
 from onward.record.trackers.sidecars import Ending, Sidecars
 from onward.store.checkpoint import directory_of
 from onward.store.folder import Folder
-from onward.store.layout import DAMAGED, RUN_FILE, read_run_file
-from onward.store.manifest import FORMAT, LogMark
+from onward.store.layout import DAMAGED
+from onward.store.manifest import LogMark
 
 
 @contextmanager
@@ -38,7 +34,8 @@ def explained(folder: Folder, doing: str) -> Iterator[None]:
 
 
 class Journal:
-    def __init__(self, folder: Folder, resume: Resume, unlike_machines: list[str]) -> None:
+    def __init__(self, folder: Folder, resume: Resume, run_file: RunFile, unlike_machines: list[str]) -> None:
+        self.run_file = run_file
         self._folder = folder
         self._resume = resume
         self._mark = resume.manifest.log if resume.manifest else LogMark()
@@ -46,13 +43,9 @@ class Journal:
         self._log: MetricsLog | None = None
         self._unlike_machines = unlike_machines
         self._opened_at = time.monotonic()
-        self._id: str | None = None
         self._sidecars: Sidecars | None = None
-        self.trackers: list[str] = []
         self.reached = 0
         """The last step that a killed start is known to have done."""
-        self.length: dict[str, int | None] = {}
-        self.is_own_loop = True
         self.environment: dict[str, Any] = {}
         self.inexact = list(resume.manifest.inexact) if resume.manifest else []
 
@@ -67,21 +60,23 @@ class Journal:
     def open(self) -> None:
         self._opened()
 
-    def begin_training(self) -> None:
+    def begin_training(self, trackers: list[str]) -> None:
         """Once the identity is whole and accepted, which for a log before the loop it was not."""
         if self.is_open:
             self._write_run_file()
-        elif self._resume.manifest or self.trackers:
+        elif self._resume.manifest or trackers:
             self.open()
-        if self.trackers and self.is_open:
+        if trackers and self.is_open:
             settings = self._resume.hyperparameters.built | self._resume.identity
-            run = {"id": self._id, "name": self._folder.key.rpartition("/")[2], "settings": settings}
-            self._sidecars = Sidecars(self.trackers, self._folder.local / METRICS, run)
+            run = {"id": self.run_file.id, "name": self._folder.key.rpartition("/")[2], "settings": settings}
+            self._sidecars = Sidecars(trackers, self._folder.local / METRICS, run)
 
     def end_trackers(self, ending: Ending | None) -> None:
         """None in haste."""
-        if self._sidecars:
-            self._sidecars.close(ending) if ending else self._sidecars.kill()
+        if self._sidecars and ending:
+            self._sidecars.close(ending)
+        elif self._sidecars:
+            self._sidecars.kill()
 
     def write_files(self, files: Mapping[str, bytes]) -> None:
         self.open()
@@ -135,14 +130,7 @@ class Journal:
 
     def _write_run_file(self) -> None:
         self.environment = describe_environment()
-        earlier = str(read_run_file(self._folder).get("id", ""))
-        self._id = earlier if earlier.isalnum() else uuid.uuid4().hex
-        known = {key: self._resume.identity.get(key) for key in ("seed", "slices", "threads", "data")}
-        fields = {"format": FORMAT, "onward": version("onward"), "id": self._id, **known}
-        fields |= {"length": self.length, "environment": self.environment}
-        if self.is_own_loop and (command := _command()):
-            fields["command"] = command
-        self._folder.write(RUN_FILE, [json.dumps(fields, indent=2).encode(), b"\n"])
+        self.run_file.write(self._resume.identity, self.environment)
 
     def _opened(self) -> MetricsLog:
         if self._log is None:
@@ -183,18 +171,6 @@ class Journal:
         self._folder.move(directory_of(step), f"{DAMAGED}/{name}")
         say(f"Damaged checkpoint: {fault}. It is now in {self._folder.where(f'{DAMAGED}/{name}')}.")
         self.event("damage", step, fault=fault, moved_to=f"{DAMAGED}/{name}")
-
-
-def _command() -> dict[str, Any] | None:
-    """That of a script. A notebook's would start a kernel."""
-    main = sys.modules["__main__"]
-    if not hasattr(main, "__file__"):
-        return None
-    module = getattr(main.__spec__, "name", "").removesuffix(".__main__")
-    return {
-        "in": os.getcwd(),
-        "words": [sys.executable, *(["-m", module] if module else sys.argv[:1]), *sys.argv[1:]],
-    }
 
 
 class SilentJournal(Journal):

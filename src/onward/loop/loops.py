@@ -53,11 +53,7 @@ class Loops:
             boundary.probe.watched = [course.dataset, boundary.link.task]
         if course.dataset is None and (steps is None or epochs is not None or self._epoch_awaits_batches):
             raise OnwardError("A loop with no data set has no epochs. Use `run.batches(steps=N)` on its own.")
-        if not boundary.journal.length:
-            until_epoch = self._until_epoch or epochs
-            likely = course.feed.likely_last_step(boundary.position, until_epoch, steps)
-            boundary.journal.length = {"steps": steps if likely is None else likely}
-            boundary.journal.length["epochs"] = until_epoch if likely is None else None
+        self._note_length(course, self._until_epoch or epochs, steps)
         if self._epoch_awaits_batches:
             if epochs is not None or steps is not None:
                 raise OnwardError(
@@ -111,6 +107,13 @@ class Loops:
 
     def leave(self) -> None:
         self._leave_loops(self._loops)
+
+    def _note_length(self, course: Course, epochs: int | None, steps: int | None) -> None:
+        """For `onward status`, unless the trainer or an earlier epoch has."""
+        run_file = self._boundary.journal.run_file
+        if not run_file.length:
+            likely = course.feed.likely_last_step(self._boundary.position, epochs, steps)
+            run_file.length = {"steps": steps, "epochs": epochs} if likely is None else {"steps": likely}
 
     def _epochs(self, until_epoch: int) -> Loop:
         boundary = self._boundary

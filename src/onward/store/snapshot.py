@@ -94,7 +94,7 @@ class Camera:
         trainable |= {
             address(b) for norm in norms for b in norm.buffers() if not torch.nn.parameter.is_lazy(b)
         }
-        from_gpu, later = [], []
+        from_gpu = []
         for (owner, name), tensor in live.items():
             if (owner, name) not in self._buffers:
                 self._buffers[owner, name] = torch.empty(
@@ -104,12 +104,11 @@ class Camera:
             if tensor.is_cuda:
                 from_gpu.append((buffer, tensor))
             elif owner in self._still and tensor.is_cpu and tensor.data_ptr() not in trainable:
-                later.append((buffer, tensor))
+                snapshot.put_off.append((buffer, tensor))
             else:
                 buffer.copy_(tensor)
             if tensor.data_ptr() in trainable:
                 snapshot.trained.append(buffer)
-        snapshot.put_off = later
         if from_gpu:
             snapshot.await_copies = _start_copies(from_gpu)
 

@@ -7,12 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from onward.errors import DamageError, OnwardError
+from onward.errors import OnwardError
 from onward.store.checkpoint import Checkpoint, pick, saved_steps
 from onward.store.folder import Folder, open_folder
 from onward.store.layout import require_run
 from onward.tools.export import write_export
 from onward.tools.from_run import FromRun
+from onward.tools.opening import damage_explained
 from onward.tools.weight_files import Weight
 from onward.training.records import BEST, ranked_name
 
@@ -23,16 +24,11 @@ def average_run(location: str, out: str, last: int | None = None, best: int | No
     folder = open_folder(location)
     require_run(folder)
     steps = _last(folder, last) if last else _best(folder, best or 1)
-    try:
-        with ExitStack() as held:
-            checkpoints = [held.enter_context(Checkpoint(folder, step)) for step in steps]
-            newest = FromRun(checkpoints[-1], held)
-            note = {key: value for key, value in newest.note.items() if key != "digest"}
-            written = write_export(newest, out, _means(newest, checkpoints), note | {"averaged": steps})
-    except DamageError as error:
-        raise DamageError(
-            f"{error}.\nNothing was written. `onward check {folder}` lists the whole checkpoints."
-        ) from None
+    with damage_explained(folder), ExitStack() as held:
+        checkpoints = [held.enter_context(Checkpoint(folder, step)) for step in steps]
+        newest = FromRun(checkpoints[-1], held)
+        note = {key: value for key, value in newest.note.items() if key != "digest"}
+        written = write_export(newest, out, _means(newest, checkpoints), note | {"averaged": steps})
     return f"Wrote the mean of steps {', '.join(map(str, steps))} of {folder} to {written}."
 
 

@@ -57,6 +57,7 @@ def fork_run(location: str, new: str, which: str | None, overrides: Mapping[str,
         raise OnwardError(f"The fork's folder is {target}. Leave dir= out.")
 
     with damage_explained(source):
+        checkpoint: Checkpoint | None
         if is_own_loop:
             checkpoint, job, changes = pick(source, which or "last"), None, Changes()
         else:
@@ -88,7 +89,7 @@ def fork_run(location: str, new: str, which: str | None, overrides: Mapping[str,
 
 def _plan(
     source: Folder, new: str, which: str | None, overrides: Mapping[str, Any], history: list[Event]
-) -> tuple[Any, Job, Changes]:
+) -> tuple[Checkpoint | None, Job, Changes]:
     """The checkpoint, or None for the very start, with the fork's job and how that differs."""
     config = stored_config(source.location) | {"dir": new}
     require_code_outside(source, config, overrides)

@@ -64,8 +64,7 @@ def damage_explained(folder: Folder) -> Iterator[None]:
         yield
     except DamageError as error:
         raise DamageError(
-            f"{error}.\nNothing was written. `onward check {folder}` lists the whole checkpoints; "
-            "choose one with --checkpoint."
+            f"{error}.\nNothing was written. `onward check {folder}` lists the whole checkpoints."
         ) from None
 
 

@@ -24,10 +24,10 @@ class Learner:
         self.name = name
         self.parameters = parameters
         self.optimizer = build_optimizer(settings.optimizer, parameters, named)
-        if settings.optimizer.options and settings.optimizer.name in BY_NAME:  # to refuse a bad one now
-            sample_state(self.optimizer, self.optimizer.param_groups[0], parameters[0])
         self.is_built_in = settings.optimizer.name in BY_NAME
         """Known to draw no random numbers, and to change its state only when it steps."""
+        if settings.optimizer.options and self.is_built_in:  # to refuse a bad one now
+            sample_state(self.optimizer, self.optimizer.param_groups[0], parameters[0])
         self.clip = settings.optimizer.clip
         self._settings = settings
 

@@ -176,7 +176,10 @@ class Trainer:
         elif changes:  # with more patience, a run that stopped early goes on
             boundary.ended_for_good = False
         total = parts.last_step(boundary.position)
-        boundary.journal.length = {"steps": total, "epochs": None if parts.plan else self.settings.epochs}
+        boundary.journal.run_file.length = {
+            "steps": total,
+            "epochs": None if parts.plan else self.settings.epochs,
+        }
         parts.plan_schedules(total)
         if unreached := parts.phases.first_unreached(total, self.settings.epochs):
             say(f"The run ends before phase {unreached} begins. Raise steps or epochs to reach it.")

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from onward.record.progress import aligned, printable
 
@@ -31,11 +30,6 @@ class Row:
     @property
     def is_equal(self) -> bool:
         return repr(self.logged) == repr(self.recomputed)  # by repr, for NaN
-
-
-class _Loss(NamedTuple):
-    step: int
-    loss: float
 
 
 @dataclass
@@ -77,9 +71,9 @@ class Findings:
     def _neighbours(self) -> str:
         if len(self.losses) < 2:
             return ""
-        ranked = sorted((_Loss(*item) for item in self.losses.items()), key=lambda each: _rank(each.loss))
-        rows = [(str(step), f"{loss:.6g}") for step, loss in sorted(ranked[:_MOST_STEPS])]
-        highest = ranked[0].step
+        ranked = sorted(self.losses, key=lambda step: _rank(self.losses[step]))
+        rows = [(str(step), f"{self.losses[step]:.6g}") for step in sorted(ranked[:_MOST_STEPS])]
+        highest = ranked[0]
         hint = "" if highest == self.step else f" To look at it, give --step {highest}."
         heading = f"Of the steps in that row of the log, {highest} has the highest loss.{hint}"
         return f"{heading}\n{aligned([('step', 'loss'), *rows], '  ')}"
