@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from onward import seeds
+from onward.data.plan import rows_of
 from onward.data.workers import map_in_workers
 from onward.errors import OnwardError
 
@@ -107,9 +108,7 @@ class Loader:
             if isinstance(dataset, Tensor):
                 return _rows(dataset, places)
             return [_rows(tensor, places) for tensor in dataset.tensors]
-        fetch_many = getattr(dataset, "__getitems__", None)
-        rows = fetch_many(examples) if fetch_many else [dataset[i] for i in examples]
-        return (self.collate or default_collate)(rows)
+        return (self.collate or default_collate)(rows_of(dataset, examples))
 
 
 def _rows(tensor: Tensor, places: Any) -> Tensor:

@@ -84,7 +84,7 @@ class Plan:
         if max_tokens is not None and (lengths is None or drop_last):
             raise OnwardError("max_tokens needs each example's length (lengths), and excludes drop_last.")
 
-        if hasattr(dataset, "is_drawn_anew") and any(v is not None for v in (lengths, weights, epoch_size)):
+        if hasattr(dataset, "_is_drawn_anew") and any(v is not None for v in (lengths, weights, epoch_size)):
             raise OnwardError(
                 "A mixture draws other examples in each epoch, so lengths, weights and epoch_size do not "
                 "apply. Give mix() its weights and size."
@@ -236,6 +236,11 @@ def fingerprint(dataset: Any) -> str:
     if known_by is not None:
         return str(known_by)
     return f"a stream, {type(dataset).__name__}" if is_stream(dataset) else f"{len(dataset)} examples"
+
+
+def rows_of(dataset: Any, indices: list[int]) -> Any:
+    fetch_many = getattr(dataset, "__getitems__", None)
+    return fetch_many(indices) if fetch_many else [dataset[index] for index in indices]
 
 
 def at_least(least: int, name: str, value: int | None) -> int | None:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import xxhash
 
+from onward.store.folder import resolved
+
 Location = str | os.PathLike[str]
 
 DRILL_VARIABLE = "ONWARD_DRILL"
@@ -16,7 +18,7 @@ TRACE = "trace.jsonl"
 
 
 @dataclass
-class Order:
+class DrillOrder:
     """What one start has to do, in the `Run` on the folder `run`."""
 
     run: str = ""
@@ -33,7 +35,7 @@ class Order:
         (directory / ORDER).write_text(json.dumps(asdict(self)))
 
     @classmethod
-    def read(cls, directory: Path) -> "Order":
+    def read(cls, directory: Path) -> "DrillOrder":
         path = directory / ORDER
         return cls(**json.loads(path.read_text())) if path.exists() else cls()
 
@@ -48,8 +50,7 @@ def stand_in(directory: Path, run: str) -> Path:
 
 
 def run_name(location: Location) -> str:
-    text = os.fspath(location)
-    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+    return resolved(os.fspath(location))
 
 
 def where_to_run(location: Location) -> Location:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from onward.data.plan import Position
 from onward.loop.hyperparameters import Hyperparameters
-from onward.loop.orders import ORDER, TRACE, Order
+from onward.loop.orders import ORDER, TRACE, DrillOrder
 from onward.loop.variables import summary, users_variables
 from onward.parallel.group import Group
 from onward.record.jsonl import to_line
@@ -29,8 +29,8 @@ class Probe:
         self._group = group
         self._directory = directory
         self._run = run
-        order = Order.read(directory)
-        self._order = order if order.run == run else Order()
+        order = DrillOrder.read(directory)
+        self._order = order if order.run == run else DrillOrder()
         self._boundaries = 0
         self._batch: dict[str, str | None] = {}
         self._killer: threading.Timer | None = None

@@ -31,19 +31,18 @@ class StreamFeed(Feed):
         if batching.drop_last not in (None, False, True):
             raise OnwardError(f"drop_last must be True or False, not {batching.drop_last!r}.")
         self._drop_last = bool(batching.drop_last)
-        self._seed = seed
         self._slicing = slicing
         self._loader = Loader(None, collate, seed, 0)
         self._position = Position()
         self.cursor = Cursor(stream, seed=seed)
         mixture = stream if isinstance(stream, StreamMixture) else None
-        self._is_endless = mixture is not None and mixture.size is None
+        self._is_endless = mixture is not None and mixture._size is None
         self.identity = {
             "data": fingerprint(stream),
             "batch_size": self._batch_size,
             "drop_last": self._drop_last,
             # Apart from the data, so that each data set keeps its place when new weights are accepted.
-            "weights": mixture and mixture.proportions,
+            "weights": mixture and mixture._proportions,
         }
         if at_least(0, "workers", workers):
             message = "A stream is read in the training process, so `workers` has no effect on it."

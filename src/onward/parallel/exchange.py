@@ -10,7 +10,7 @@ from onward.parallel.group import Group
 from onward.parallel.ordered_sum import Span
 from onward.parallel.pipeline import Pipeline
 
-BUCKET_BYTES = 16 * 2**20  # a quarter of that on a CPU, where it then stays in the cache
+BUCKET_BYTES = 16 * 2**20
 # Kernels choose their code path by alignment, so a gradient must lie as a freshly allocated one would.
 _ALIGNMENT = 512
 
@@ -40,9 +40,8 @@ class Exchange:
         filling: dict[tuple[torch.dtype, torch.device], _Bucket] = {}
         for number, parameter in parameters.items():
             kind = parameter.grad_dtype or parameter.dtype, parameter.device
-            if kind not in filling or filling[kind].length * kind[0].itemsize >= bucket_bytes // (
-                4 if parameter.is_cpu else 1
-            ):
+            limit = bucket_bytes // (4 if parameter.is_cpu else 1)  # on a CPU, it then stays in the cache
+            if kind not in filling or filling[kind].length * kind[0].itemsize >= limit:
                 filling[kind] = _Bucket(*kind)
                 self._unsent.append(filling[kind])
             bucket = self._bucket_of[number] = filling[kind]

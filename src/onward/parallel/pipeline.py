@@ -29,7 +29,7 @@ class Pipeline:
         self._process_group = process_group
         self._rank = dist.get_rank(process_group)
         self._sent: _Sent | None = None
-        self._returning: list[tuple[list[Any], _Sent]] = []
+        self._returning: list[tuple[list[Any], Tensor, Callable[[Tensor], None]]] = []
 
     def put(self, held: Tensor, deliver: Callable[[Tensor], None]) -> None:
         """`held` has a row for each subtree of this process, whose length the processes divide.
@@ -54,10 +54,10 @@ class Pipeline:
 
     def drain(self) -> None:
         self._add_up()
-        for works, sent in self._returning:
+        for works, total, deliver in self._returning:
             for work in works:
                 work.wait()
-            sent.deliver(sent.result)
+            deliver(total)
         self._returning.clear()
 
     def _add_up(self) -> None:
@@ -75,7 +75,7 @@ class Pipeline:
             ]
         else:  # from a copy, since until it is done it would keep all that was received alive
             works = [all_gather(result, own.clone(), self._process_group, async_op=True)]
-        self._returning.append((works, sent._replace(work=None, received=result)))
+        self._returning.append((works, sent.result, sent.deliver))
         self._sent = None
 
 

@@ -173,8 +173,9 @@ class Step:
 
     def _sending(self) -> AbstractContextManager[None]:
         """Around a slice's last backward pass, so that the exchange can begin during it."""
-        is_last = self._sum is not None and self._slice == self._own[-1]
-        return self._sum.sending(self._own[-1]) if self._sum and is_last else nullcontext()
+        if self._sum and self._slice == self._own[-1]:
+            return self._sum.sending(self._own[-1])
+        return nullcontext()
 
     def _place(self) -> tuple[tuple[int, int], float]:
         """Where a value logged now stands in the step's order, and its weight."""

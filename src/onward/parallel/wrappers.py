@@ -35,8 +35,11 @@ def require_unwrapped(group: Group, parameters: list[Tensor]) -> None:
 
 
 def prepare_wrappers(group: Group, parameters: list[Tensor]) -> None:
-    """For `run.batches`. DDP regroups its buckets after the first step of each start, and the order of an
-    all-reduce's sum depends on the grouping. The ordered sum's does not."""
+    """For `run.batches`.
+
+    DDP regroups its buckets after the first step of each start, and the order of an all-reduce's sum depends
+    on the grouping. The ordered sum's does not.
+    """
     if group.size == 1:
         return
     wrappers = _wrappers_of(parameters)

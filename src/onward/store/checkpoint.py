@@ -64,6 +64,9 @@ class Checkpoint:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         while self._open_files:
             self._open_files.popitem()[1].close()
 

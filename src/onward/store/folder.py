@@ -157,6 +157,11 @@ class Folder:
             self.holder.guard()
 
 
+def resolved(location: str) -> str:
+    """As it is named from any working directory."""
+    return location.rstrip("/") if "://" in location else os.path.abspath(os.path.expanduser(location))
+
+
 def open_folder(location: str | os.PathLike[str]) -> Folder:
     location = os.fspath(location)
     if match := re.match(r"s3://?", location, re.IGNORECASE):  # pathlib drops the second slash

@@ -10,6 +10,7 @@ from onward.store.manifest import MANIFEST, require_known_format
 
 RUN_FILE = "run.json"
 CONFIG = "config.yaml"
+EXPORT_NOTE = "export.json"
 ASSETS = "assets"
 SAMPLES = "samples"
 DAMAGED = "damaged"

@@ -23,7 +23,7 @@ Opener = Callable[[str], io.BufferedIOBase]
 _CHUNK = 2**20
 
 
-class Piece(NamedTuple):
+class LogPiece(NamedTuple):
     file: str
     """Under `PIECES`, or the log's own name for the start of the whole file that an earlier run left."""
     length: int
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
     checksum: str
 
 
-Index = dict[str, list[Piece]]
+Index = dict[str, list[LogPiece]]
 
 
 def is_log(name: str) -> bool:
@@ -47,13 +47,13 @@ def read_index(open_file: Opener) -> Index:
     with suppress(FileNotFoundError, NotADirectoryError), open_file(INDEX) as file:
         text = file.read()
         with suppress(ValueError, TypeError, AttributeError, RecursionError):
-            index = {log: [Piece(*piece) for piece in pieces] for log, pieces in json.loads(text).items()}
+            index = {log: [LogPiece(*piece) for piece in pieces] for log, pieces in json.loads(text).items()}
             if all(is_log(log) and all(_is_sound(log, piece) for piece in index[log]) for log in index):
                 return index
     return {}
 
 
-def join(open_file: Opener, pieces: list[Piece]) -> Iterator[bytes]:
+def join(open_file: Opener, pieces: list[LogPiece]) -> Iterator[bytes]:
     """A log's contents, up to the first piece that is missing or short."""
     with suppress(FileNotFoundError):
         for piece in pieces:
@@ -75,6 +75,6 @@ def checksum_of(file: io.BufferedIOBase, length: int) -> str:
     return running.hexdigest()
 
 
-def _is_sound(log: str, piece: Piece) -> bool:
+def _is_sound(log: str, piece: LogPiece) -> bool:
     stays_inside = piece.file == log or bool(re.fullmatch(rf"{PIECES}/[0-9a-f]{{32}}", piece.file))
     return stays_inside and all(type(count) is int and count >= 0 for count in (piece.length, piece.merges))

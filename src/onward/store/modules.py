@@ -54,7 +54,7 @@ class ModuleState:
                 owners[owner].register_buffer(attribute, decoder.decode(stored[key]))
 
         live = self.module.state_dict()
-        self._require_fit(stored, {plain(key): value for key, value in live.items()}, decoder)
+        self._require_fit(stored, {plain(key): value for key, value in live.items()}, plain, decoder)
         loaded: Any = OrderedDict()
         loaded._metadata = getattr(live, "_metadata", None)
         for key, value in live.items():
@@ -66,9 +66,10 @@ class ModuleState:
         # The tensors are filled already. This is for load hooks, extra state and lazy modules.
         self.module.load_state_dict(loaded)
 
-    def _require_fit(self, stored: dict[str, Any], live: dict[str, Any], decoder: Decoder) -> None:
+    def _require_fit(
+        self, stored: dict[str, Any], live: dict[str, Any], plain: "PlainNames", decoder: Decoder
+    ) -> None:
         was, now = dict.fromkeys(stored, "present"), dict.fromkeys(live, "present")
-        plain = PlainNames(self.module)
         parameters = {plain(name) for name, _ in self.module.named_parameters(remove_duplicate=False)}
         first_at: dict[Any, tuple[str, str]] = {}
         for key, node in stored.items():

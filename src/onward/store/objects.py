@@ -47,7 +47,6 @@ class HeldState:
 class ValueState:
     """A dict or a tensor, refilled in place."""
 
-    name: str
     value: Any
 
     def encode(self, encoder: Encoder) -> Any:
@@ -75,7 +74,7 @@ def generator_state(generator: Any) -> ObjectState | None:
 
 def object_state(name: str, tracked: Any) -> ObjectState | ValueState:
     if isinstance(tracked, torch.Tensor):
-        return ValueState(name, tracked)
+        return ValueState(tracked)
     if isinstance(tracked, type):
         raise OnwardError(
             f"`{name}` is the class {tracked.__name__}, which cannot be tracked. Build one first."

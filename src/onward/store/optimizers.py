@@ -24,14 +24,14 @@ class OptimizerState:
         self.keeps_its_groups = False
         """The user regrouped the parameters on purpose, so a restore brings back their moments alone."""
 
-    def loose_parameters(self) -> dict[Tensor, str]:
+    def _loose_parameters(self) -> dict[Tensor, str]:
         """Those that no tracked module holds, such as a learnt temperature. They are saved here."""
         owned = self._owned()
         loose = [p for group in self.optimizer.param_groups for p in group["params"] if p not in owned]
         return {parameter: f"{self.name}.{index}" for index, parameter in enumerate(loose)}
 
     def encode(self, encoder: Encoder) -> Any:
-        loose = self.loose_parameters()
+        loose = self._loose_parameters()
         names = self._owned() | loose
         state: Any = self.optimizer.state
         groups = self.optimizer.param_groups
@@ -45,7 +45,7 @@ class OptimizerState:
         )
 
     def restore(self, stored: Any, decoder: Decoder) -> None:
-        loose = {name: parameter for parameter, name in self.loose_parameters().items()}
+        loose = {name: parameter for parameter, name in self._loose_parameters().items()}
         parameters = {name: parameter for parameter, name in self._owned().items()} | loose
         groups = decoder.decode(stored["groups"])
         if unknown := [name for group in groups for name in group["params"] if name not in parameters]:
@@ -54,7 +54,7 @@ class OptimizerState:
                 "Nothing was written. Give `Run` the same models under the same names as before."
             )
         for name, node in stored["loose"].items():
-            ValueState(name, loose[name]).restore(node, decoder)
+            ValueState(loose[name]).restore(node, decoder)
         if not self.keeps_its_groups:
             self._restore_groups(
                 [group | {"params": [parameters[n] for n in group["params"]]} for group in groups]

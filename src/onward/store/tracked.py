@@ -65,7 +65,7 @@ class Tracked:
         """A stream's place. The stream itself arrives only with the loop, after the restore."""
         self._epoch_start = HeldState()
         self.parts |= {GRADIENTS: self._gradients, STREAM: self.stream, EPOCH_START: self._epoch_start}
-        self.parts[STATE] = ValueState(STATE, self.state)
+        self.parts[STATE] = ValueState(self.state)
 
     def kind(self, name: str) -> str:
         """What a checkpoint's object must have been, for its state to suit the one tracked now."""
@@ -104,7 +104,8 @@ class Tracked:
                 name: [c.state, {key: tensor.clone() for key, tensor in c.tensors.items()}]
                 for name, c in captured.items()
             }
-        for name, (state, tensors) in (self._epoch_start.value or {}).items() if is_replayed else ():
+            return
+        for name, (state, tensors) in (self._epoch_start.value or {}).items():
             if name in self.parts:
                 self.adopt(name, Captured("", state, tensors, {}))
 

@@ -24,7 +24,7 @@ def average_run(location: str, out: str, last: int | None = None, best: int | No
     folder = open_folder(location)
     require_run(folder)
     steps = _last(folder, last) if last else _best(folder, best or 1)
-    with damage_explained(folder), ExitStack() as held:
+    with damage_explained(folder, cure=""), ExitStack() as held:
         checkpoints = [held.enter_context(Checkpoint(folder, step)) for step in steps]
         newest = FromRun(checkpoints[-1], held)
         note = {key: value for key, value in newest.note.items() if key != "digest"}

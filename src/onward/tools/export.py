@@ -7,11 +7,11 @@ from typing import Any
 
 from onward.errors import OnwardError
 from onward.store.folder import PARTIAL, Folder, open_folder
-from onward.store.layout import is_run
+from onward.store.layout import EXPORT_NOTE, is_run
 from onward.tools.from_export import read_note
 from onward.tools.opening import opened
 from onward.tools.staging import staged, writing
-from onward.tools.trained import NOTE, SETTINGS, WEIGHTS, Trained, files_under
+from onward.tools.trained import SETTINGS, WEIGHTS, Trained, files_under
 from onward.tools.weight_files import Weight, write_weights
 from onward.training.config import to_yaml
 from onward.training.patterns import matching
@@ -37,7 +37,7 @@ def write_export(
     earlier = _earlier_files(target, trained)
     # The task's files describe the whole model. With them, from_pretrained would make up what a part lacks.
     assets = {} if note.get("only") else trained.assets()
-    assets = {name: path for name, path in assets.items() if name not in (NOTE, SETTINGS, *files)}
+    assets = {name: path for name, path in assets.items() if name not in (EXPORT_NOTE, SETTINGS, *files)}
     config = trained.config()
     note = note | {"weights": list(files), "assets": list(assets)}
 
@@ -47,7 +47,7 @@ def write_export(
             write_weights(pending.enter_context(staged(target, name)), weights)
         for name in earlier:  # so that a kill leaves no old weights beside a new description
             target.remove(name)
-        target.write(NOTE, [json.dumps(note, indent=2).encode(), b"\n"])
+        target.write(EXPORT_NOTE, [json.dumps(note, indent=2).encode(), b"\n"])
         for name, path in assets.items():
             target.write(name, [trained.folder.read(path)])
         if config is not None:
@@ -68,4 +68,4 @@ def _earlier_files(target: Folder, trained: Trained) -> list[str]:
     if note is None:
         return []
     listed = {WEIGHTS, SETTINGS, *note.get("weights", ()), *note.get("assets", trained.assets())}
-    return [name for name in files_under(target) if name in listed - {NOTE}]
+    return [name for name in files_under(target) if name in listed - {EXPORT_NOTE}]

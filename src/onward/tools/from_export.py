@@ -12,9 +12,10 @@ from torch import nn
 
 from onward.errors import OnwardError, OnwardWarning
 from onward.store.folder import Folder
+from onward.store.layout import EXPORT_NOTE
 from onward.store.manifest import DTYPES, require_known_format
 from onward.tools.staging import is_local
-from onward.tools.trained import NOTE, SETTINGS, WEIGHTS, Trained, files_under
+from onward.tools.trained import SETTINGS, WEIGHTS, Trained, files_under
 from onward.tools.weight_files import Weight
 from onward.training.config import parse_config
 from onward.training.job import Job
@@ -26,7 +27,7 @@ _CURE = "Copy the export again, or export the run again."
 def read_note(folder: Folder) -> dict[str, Any] | None:
     """None unless it is one of ours: other tools write an export.json too."""
     try:
-        note = json.loads(folder.read(NOTE)) if folder.size(NOTE) else None
+        note = json.loads(folder.read(EXPORT_NOTE)) if folder.size(EXPORT_NOTE) else None
     except (ValueError, RecursionError):
         return None
     if not isinstance(note, dict) or not all(type(note.get(key, 0)) is int for key in ("step", "epoch")):
@@ -36,7 +37,7 @@ def read_note(folder: Folder) -> dict[str, Any] | None:
         for key in ("only", "assets", "weights", "reshaped")
     ):
         return None
-    require_known_format(note, folder.where(NOTE))
+    require_known_format(note, folder.where(EXPORT_NOTE))
     return note
 
 
@@ -55,7 +56,7 @@ class FromExport(Trained):
         return parse_config(text.decode(errors="replace"), self.folder.where(SETTINGS))
 
     def assets(self) -> dict[str, str]:
-        unlisted = [name for name in self._files if name not in (WEIGHTS, NOTE, SETTINGS)]
+        unlisted = [name for name in self._files if name not in (WEIGHTS, EXPORT_NOTE, SETTINGS)]
         return {name: name for name in self.note.get("assets", unlisted)}
 
     def weight_files(self) -> dict[str, dict[str, Weight]]:

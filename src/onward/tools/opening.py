@@ -12,10 +12,10 @@ from onward.errors import DamageError, OnwardError
 from onward.parallel.group import Group
 from onward.store.checkpoint import Checkpoint, pick
 from onward.store.folder import Folder, open_folder
-from onward.store.layout import is_run
+from onward.store.layout import EXPORT_NOTE, is_run
 from onward.tools.from_export import FromExport, read_note
 from onward.tools.from_run import FromRun
-from onward.tools.trained import NOTE, Trained
+from onward.tools.trained import Trained
 from onward.training.config import nested
 from onward.training.devices import choose_device
 from onward.training.job import Job
@@ -44,7 +44,7 @@ def opened(
             yield FromRun(Checkpoint(folder, step), held)
         elif (note := read_note(folder)) is None:
             fault = (
-                f"it has no checkpoints, and no readable {NOTE}"
+                f"it has no checkpoints, and no readable {EXPORT_NOTE}"
                 if folder.names()
                 else "it is missing or empty"
             )
@@ -59,12 +59,12 @@ def opened(
 
 
 @contextmanager
-def damage_explained(folder: Folder) -> Iterator[None]:
+def damage_explained(folder: Folder, cure: str = "; choose one with --checkpoint") -> Iterator[None]:
     try:
         yield
     except DamageError as error:
         raise DamageError(
-            f"{error}.\nNothing was written. `onward check {folder}` lists the whole checkpoints."
+            f"{error}.\nNothing was written. `onward check {folder}` lists the whole checkpoints{cure}."
         ) from None
 
 

@@ -25,7 +25,6 @@ from onward.training.config import merged
 from onward.training.job import Job, job_from_tree
 
 WEIGHTS = "model.safetensors"
-NOTE = "export.json"
 SETTINGS = "onward.yaml"
 
 # The other settings are left unread: they only concern training, and an optimizer's name is imported.

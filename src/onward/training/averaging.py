@@ -70,10 +70,10 @@ class MovingAverage:
 
 def apply_stored_average(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Put the checkpoint's average, if it has one, in the place of the weights."""
+    if EMA not in checkpoint.manifest.objects:
+        return
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    for key, stored in (
-        stored_weights(checkpoint, "model").items() if EMA in checkpoint.manifest.objects else ()
-    ):
+    for key, stored in stored_weights(checkpoint, "model").items():
         if stored.owner == EMA:
             average = torch.empty_like(parameters[key].detach(), dtype=getattr(torch, stored.entry.dtype))
             read_into(checkpoint, EMA, stored.name, average)

@@ -55,7 +55,7 @@ class Evaluation:
             self._batches = self._cut(self._order, None if by_length is None else np.sort(by_length))
         elif not self._batch_size:
             raise OnwardError("A stream to validate or test on needs a batch size. Set eval.batch_size.")
-        elif isinstance(dataset, StreamMixture) and dataset.size is None:
+        elif isinstance(dataset, StreamMixture) and dataset._size is None:
             raise OnwardError("A mixture of streams never ends, so it cannot be scored. Give mix() a size.")
         else:  # a stream's state may carry over from one pass to the next
             self._start = copy.deepcopy(Cursor(dataset).state())

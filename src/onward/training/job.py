@@ -8,7 +8,7 @@ from typing import Any
 
 from onward import seeds
 from onward.errors import OnwardError
-from onward.store.folder import open_folder
+from onward.store.folder import open_folder, resolved
 from onward.store.layout import CONFIG, require_run
 from onward.training.config import interpolated, merged, nested, parse_config, parse_overrides, read_config
 from onward.training.lookup import find_task, name_of
@@ -36,9 +36,7 @@ class Job:
 
     def config(self) -> dict[str, Any]:
         task = {"name": name_of(type(self.task)), **task_values(self.task)}
-        location = self.settings.dir
-        resolved = location if "://" in location else os.path.abspath(os.path.expanduser(location))
-        values = {"task": task, **self.settings.dump(), "dir": resolved}
+        values = {"task": task, **self.settings.dump(), "dir": resolved(self.settings.dir)}
         unit, length = length_of(self.settings.phases)
         if length and {key: values[key] for key in ("epochs", "steps") if values[key]} == {unit: length}:
             values[unit] = None  # so that it goes on following the phases

@@ -8,11 +8,10 @@ from torch.optim import Optimizer
 
 from onward.data.plan import Position
 from onward.errors import OnwardError, suggestion
-from onward.training.optimizers import BY_NAME, build_optimizer
+from onward.training.optimizers import BY_NAME, build_optimizer, trial_state
 from onward.training.records import TRAIN_LOSS, Records
 from onward.training.schedules import Schedule, Span, Stretch, watch_for_plateau
 from onward.training.settings import ModelSettings, Settings
-from onward.training.warm_start.moments import sample_state
 
 _PLATEAUS = "plateaus"
 
@@ -27,7 +26,7 @@ class Learner:
         self.is_built_in = settings.optimizer.name in BY_NAME
         """Known to draw no random numbers, and to change its state only when it steps."""
         if settings.optimizer.options and self.is_built_in:  # to refuse a bad one now
-            sample_state(self.optimizer, self.optimizer.param_groups[0], parameters[0])
+            trial_state(self.optimizer, self.optimizer.param_groups[0], parameters[0])
         self.clip = settings.optimizer.clip
         self._settings = settings
 
@@ -63,7 +62,7 @@ class Learner:
         state = self.optimizer.state
         for group in self.optimizer.param_groups:
             for parameter in [parameter for parameter in group["params"] if state.get(parameter)][:1]:
-                if sample_state(self.optimizer, group, parameter).keys() - state[parameter].keys():
+                if trial_state(self.optimizer, group, parameter).keys() - state[parameter].keys():
                     state.clear()
                     return True
         return False

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from onward import seeds
-from onward.data.plan import fingerprint
+from onward.data.plan import fingerprint, rows_of
 from onward.errors import OnwardError
 from onward.training.patterns import matching
 from onward.training.setting_types import Number, Patterns, Positive, Section
@@ -118,12 +118,7 @@ class _PhasedData:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> Any:
-        dataset = self._datasets[self._phases.enter()]
-        return (
-            dataset.__getitems__(indices)
-            if hasattr(dataset, "__getitems__")
-            else [dataset[i] for i in indices]
-        )
+        return rows_of(self._datasets[self._phases.enter()], indices)
 
 
 class Freezer:

@@ -18,8 +18,8 @@ from onward.store.log_pieces import (
     METRICS,
     PIECES,
     Index,
+    LogPiece,
     Opener,
-    Piece,
     checksum_of,
     encode_index,
     is_log,
@@ -86,7 +86,7 @@ class BucketLogs:
             if pieces is None:
                 if (entry := self._bucket.entry(log)) is None:
                     continue
-                pieces = [Piece(log, entry.size, _MAX_MERGES, "")]
+                pieces = [LogPiece(log, entry.size, _MAX_MERGES, "")]
             (self._local / log).parent.mkdir(exist_ok=True)
             with open(self._local / log, "w+b") as file:
                 file.writelines(join(self._open, pieces))
@@ -104,7 +104,7 @@ class BucketLogs:
             if self._commit(index):
                 self._synced.update(logs)
 
-    def _upload(self, log: str) -> list[Piece]:
+    def _upload(self, log: str) -> list[LogPiece]:
         """Send what the bucket lacks, and return all of the log's pieces."""
         pieces, merges = list(self._index.get(log, ())), 0
         with open(self._local / log, "rb") as file:
@@ -120,7 +120,7 @@ class BucketLogs:
                 pieces, merges = pieces[:-peers], merges + 1
             file.seek(_length(pieces))
             data = file.read()
-        piece = Piece(f"{PIECES}/{uuid.uuid4().hex}", len(data), merges, xxhash.xxh3_128_hexdigest(data))
+        piece = LogPiece(f"{PIECES}/{uuid.uuid4().hex}", len(data), merges, xxhash.xxh3_128_hexdigest(data))
         self._bucket.put(piece.file, [data])
         return [*pieces, piece]
 
@@ -164,7 +164,7 @@ class BucketLogs:
         return path.stat().st_size if path.exists() else 0
 
 
-def _length(pieces: list[Piece]) -> int:
+def _length(pieces: list[LogPiece]) -> int:
     return sum(piece.length for piece in pieces)
 
 

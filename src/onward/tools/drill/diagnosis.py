@@ -44,10 +44,11 @@ def why_not_deterministic(difference: Difference, first: Start, second: Start) -
     )
 
 
-def why_not_resumable(difference: Difference, resumed_at: int, undisturbed: Start, twin: Start) -> str:
+def why_not_resumable(difference: Difference, resumed_at: int, again: Start, undisturbed: Start) -> str:
+    """`again` is a second undisturbed start, the only one that noted its variables at `resumed_at`."""
     # What differs between two undisturbed runs, such as a process id, evidently does no harm.
-    harmless = _suspects(difference.run, 0, undisturbed, twin)
-    suspects = _suspects(difference.run, resumed_at, undisturbed, difference.start)
+    harmless = _suspects(difference.run, 0, again, undisturbed)
+    suspects = _suspects(difference.run, resumed_at, again, difference.start)
     lines = [
         f"`{name}`{_change(was, now)} at the restart. Keep it in run.state."
         if role == "value"

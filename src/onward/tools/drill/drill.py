@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from onward.errors import OnwardError
-from onward.loop.orders import Order, stand_in
+from onward.loop.orders import DrillOrder, stand_in
 from onward.record.jsonl import METRICS
 from onward.tools.drill.diagnosis import (
     DEPENDS_ON_PROCESSES,
@@ -58,7 +58,7 @@ class _Drill:
         self._report = report
 
     def run(self, kills: int, chance: random.Random) -> bool:
-        undisturbed = self._start("undisturbed", 0, Order())
+        undisturbed = self._start("undisturbed", 0, DrillOrder())
         if undisturbed.status:
             raise OnwardError(
                 f"The command fails with no kill (status {undisturbed.status}):\n\n{undisturbed.last_words}"
@@ -95,9 +95,9 @@ class _Drill:
                 self._report(line)
         return not (difference or failed)
 
-    def _killed_starts(self, orders: list[Order]) -> list[Start]:
+    def _killed_starts(self, orders: list[DrillOrder]) -> list[Start]:
         starts: list[Start] = []
-        for number, order in enumerate([*orders, Order()]):
+        for number, order in enumerate([*orders, DrillOrder()]):
             starts.append(latest := self._start("killed", number, order))
             if number and (first := next(latest.rows_of(orders[number - 1].run), None)):
                 self._report(f"  The same command went on from step {first['step']}{self._on(number)}.")
@@ -115,7 +115,7 @@ class _Drill:
         resumed_at = next(difference.start.rows_of(difference.run), {"step": 0})["step"]
         # It need not go far past the difference. The save writes its log out.
         enough = difference.step + 1
-        order = Order(difference.run, save_at=enough, kill_at=enough, look_at=resumed_at)
+        order = DrillOrder(difference.run, save_at=enough, kill_at=enough, look_at=resumed_at)
         again = self._start("undisturbed-again", 0, order)
         if unrepeatable := first_difference(undisturbed, [again], whole=False):
             cause = why_not_deterministic(unrepeatable, undisturbed, again)
@@ -125,7 +125,7 @@ class _Drill:
             cause += f"\n{DEPENDS_ON_PROCESSES}"
         return f"{what_differs(difference, 'killed')}\n\n{cause}"
 
-    def _start(self, series: str, number: int, order: Order) -> Start:
+    def _start(self, series: str, number: int, order: DrillOrder) -> Start:
         command, directory = self._command, self._scratch / series / f"start-{number + 1}"
         if (count := self._count(number)) > 1:
             command = [*_TORCHRUN, f"--nproc-per-node={count}", f"--log-dir={directory}", *command]
@@ -139,7 +139,7 @@ class _Drill:
         return f" on {count} process{'es' * (count > 1)}" if self._processes else ""
 
 
-def _choose_kills(steps: list[tuple[str, int]], kills: int, chance: random.Random) -> list[Order]:
+def _choose_kills(steps: list[tuple[str, int]], kills: int, chance: random.Random) -> list[DrillOrder]:
     """Each kill follows a save made since the kill before it. Every second one falls in a further save."""
     places = range(1, len(steps)) if len(steps) > 1 else [0]
     orders, previous = [], 0
@@ -149,6 +149,6 @@ def _choose_kills(steps: list[tuple[str, int]], kills: int, chance: random.Rando
         since = [
             at for name, at in steps[previous + (not during_save) : place + (not during_save)] if name == run
         ]
-        orders.append(Order(run, chance.choice(since or [step]), step, during_save, chance.random()))
+        orders.append(DrillOrder(run, chance.choice(since or [step]), step, during_save, chance.random()))
         previous = place
     return orders

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import OnwardError
-from onward.loop.orders import DRILL_VARIABLE, TRACE, Order
+from onward.loop.orders import DRILL_VARIABLE, TRACE, DrillOrder
 from onward.record.jsonl import read_rows
 
 Row = dict[str, Any]
@@ -54,7 +54,7 @@ class Start:
         return "\n".join(f"  {line}".rstrip() for line in lines[-_SHOWN_LINES:])
 
 
-def start(command: Sequence[str], directory: Path, order: Order) -> Start:
+def start(command: Sequence[str], directory: Path, order: DrillOrder) -> Start:
     directory.mkdir(parents=True)
     order.write(directory)
     began = time.monotonic()

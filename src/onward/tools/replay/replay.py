@@ -65,7 +65,7 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
     findings = Findings(step, checkpoint.step if checkpoint else None)
     scratch = Folder(str(make_scratch(findings) / "run"))
     if checkpoint:
-        with damage_explained(folder), writing(scratch.location):
+        with damage_explained(folder, cure="; move that one out of the folder"), writing(scratch.location):
             checkpoint.verify()
             copy_checkpoint(checkpoint, scratch, checkpoint.manifest.model_copy(update={"log": LogMark()}))
 

@@ -3,7 +3,6 @@
 `Optimizer.load_state_dict` is not used: it casts, checks nothing, and brings back the old rate.
 """
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.optim import Optimizer
 from onward.errors import OnwardError
 from onward.store.shards import local_part, shard_of
 from onward.store.values import dtype_name
+from onward.training.optimizers import trial_shape, trial_state
 
 
 class Moments:
@@ -30,23 +30,23 @@ class Moments:
         optimizer, group = self._homes[parameter]
         kind = id(group), parameter.dtype, parameter.ndim
         if kind not in self._samples:
-            self._samples[kind] = sample_state(optimizer, group, parameter)
-        sample, name = self._samples[kind], type(optimizer).__name__
-        if saved.keys() != sample.keys():
+            self._samples[kind] = trial_state(optimizer, group, parameter)
+        trial, name = self._samples[kind], type(optimizer).__name__
+        if saved.keys() != trial.keys():
             raise OnwardError(
                 f"init.state: the optimizer state of {what} is {', '.join(saved) or 'empty'}, but {name} as "
-                f"it is set now keeps {', '.join(sample) or 'none'}. Set the optimizer that trained it, with "
+                f"it is set now keeps {', '.join(trial) or 'none'}. Set the optimizer that trained it, with "
                 "its momentum or amsgrad, or leave out init.state."
             )
         state = {}
         for key, value in saved.items():
-            like = sample[key]
+            like = trial[key]
             if key == "step":  # a number in some optimizers and versions, and a tensor in others
                 state[key] = like.new_tensor(int(value)) if isinstance(like, Tensor) else int(value)
             elif not isinstance(like, Tensor):
                 state[key] = value
             else:
-                is_moment = like.shape == _small(parameter)
+                is_moment = like.shape == trial_shape(parameter)
                 shape = list(parameter.shape if is_moment else torch.as_tensor(value).shape)
                 if (found := _described(value)) != (needed := f"{dtype_name(like)}{shape}"):
                     raise OnwardError(
@@ -54,35 +54,12 @@ class Moments:
                         "never cast. Build the model in the type that it had, or leave out init.state."
                     )
                 state[key] = _laid_out(value, parameter) if is_moment else value.to(like.device, copy=True)
-        if sample:
+        if trial:
             optimizer.state[parameter] = state
 
 
 def _described(value: Any) -> str:
     return f"{dtype_name(value)}{list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-
-
-def _small(parameter: Tensor) -> tuple[int, ...]:
-    return (2,) * parameter.ndim
-
-
-def sample_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
-    """What a twin of the optimizer keeps after one step on a small stand-in. Nothing else tells."""
-    kind = type(optimizer)
-    stand_in = torch.ones(_small(parameter), dtype=parameter.dtype, device=parameter.device).requires_grad_()
-    gradient = torch.ones_like(stand_in)
-    stand_in.grad = gradient.to_sparse() if kind is torch.optim.SparseAdam else gradient
-    taken = inspect.signature(kind).parameters
-    arguments = {key: value for key, value in optimizer.defaults.items() if key in taken}
-    try:
-        twin = kind([group | {"params": [stand_in]}], **arguments)
-        twin.step()
-    except Exception as error:  # the class is the user's
-        raise OnwardError(
-            f"A trial step of {kind.__name__} failed ({type(error).__name__}: {error}). "
-            "Check optimizer.options, or leave out init.state, which needs that step."
-        ) from error
-    return {key: value for key, value in twin.state[stand_in].items() if value is not None}
 
 
 def _laid_out(whole: Tensor, parameter: Tensor) -> Tensor:

@@ -41,7 +41,9 @@ def _candidates(selection: Selection, parameters: Collection[str]) -> list[str]:
     """The file does not mark its buffers. The model tells, for those that it takes."""
     first: dict[Hashable, str] = {}
     for key, weight in selection.weights.items():
-        if selection.taken[key] in parameters if key in selection.taken else not key.endswith(_STATISTICS):
+        name = selection.taken.get(key)
+        is_parameter = not key.endswith(_STATISTICS) if name is None else name in parameters
+        if is_parameter:
             first.setdefault(weight.identity, key)
     return list(first.values())
 

@@ -37,7 +37,7 @@ def run_contents(folder: Folder, which: str | None, with_state: bool) -> Content
         for owner, stored in objects.items()
         if isinstance(stored.state, dict) and stored.state.keys() >= {"groups", "state", "shared_state"}
     ]
-    return Contents(label, weights, checkpoint.step, groups, checkpoint.__exit__)
+    return Contents(label, weights, checkpoint.step, groups, checkpoint.close)
 
 
 def _state(checkpoint: Checkpoint, owner: str, node: Any) -> dict[str, Any]:

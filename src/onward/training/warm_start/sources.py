@@ -6,7 +6,7 @@ from typing import Any
 
 from onward.errors import OnwardError
 from onward.store.folder import Folder, open_folder
-from onward.store.layout import is_run
+from onward.store.layout import EXPORT_NOTE, is_run
 from onward.store.manifest import MANIFEST
 from onward.training.warm_start.contents import Contents, unreadable
 from onward.training.warm_start.run_folders import run_contents
@@ -14,7 +14,7 @@ from onward.training.warm_start.safetensors_files import safetensors_weights
 from onward.training.warm_start.settings import InitSettings
 from onward.training.warm_start.torch_files import torch_contents
 
-_SAFETENSORS, _INDEX, _EXPORT_NOTE = ".safetensors", ".index.json", "export.json"
+_SAFETENSORS, _INDEX = ".safetensors", ".index.json"
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar")
 _IN_A_FOLDER = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)]
 
@@ -31,7 +31,7 @@ def open_source(source: InitSettings, files: ExitStack) -> Contents:
     if source.checkpoint is not None:
         raise OnwardError(f"init.checkpoint picks from a run, and {source.location} is none. Leave it out.")
     contents = _shards(folder, name, files) if name.endswith(_INDEX) else _file(folder, name, files)
-    if _EXPORT_NOTE in names and type(step := _json(folder, _EXPORT_NOTE).get("step")) is int:
+    if EXPORT_NOTE in names and type(step := _json(folder, EXPORT_NOTE).get("step")) is int:
         contents.step = step
     return contents
 
