@@ -38,6 +38,8 @@ def missing_extra(user: str, module: str, extra: str) -> OnwardError:
 
     origin = json.loads(distribution("onward").read_text("direct_url.json") or "{}")
     url, vcs = origin.get("url"), origin.get("vcs_info")
+    if vcs:  # older pips refuse a git URL with no host
+        url = url.replace("file:///", "file://localhost/", 1)
     source = f" @ {vcs['vcs']}+{url}@{vcs['commit_id']}" if vcs else f" @ {url}" if url else ""
     target = shlex.quote(f"onward[{extra}]{source}")
     if origin.get("dir_info", {}).get("editable"):

@@ -17,6 +17,7 @@ from onward.data.streams import is_stream
 from onward.errors import OnwardError, OnwardWarning
 from onward.loop.boundary import Boundary
 from onward.loop.feed import Feed, IndexedFeed, NoFeed, Slicing
+from onward.loop.importing import require_no_import_under_way
 from onward.loop.intervals import parse_duration, parse_interval
 from onward.loop.loops import Course, Loops
 from onward.loop.options import Options, TrainerLink
@@ -51,6 +52,7 @@ class Run:
         _link: TrainerLink | None = None,
         **tracked: Any,
     ) -> None:
+        require_no_import_under_way()
         self._seed = seeds.default_seed() if seed is None else seeds.checked_seed(seed)
         self._link = _link or TrainerLink()
         self._log_every = parse_interval("log_every", log_every)

@@ -15,8 +15,9 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 
 import toy
+from onward import Run
 from processes import PATIENCE, call, die, onward
-from runs import assert_same_run, metrics
+from runs import assert_same_run, events, metrics
 from training.toy import trained
 
 
@@ -141,6 +142,20 @@ def test_a_killed_run_stays_one_mlflow_run_with_each_step_once(server):
     assert len(server.history("train/odd name ___/_../x")) == len(server.history("train/bad")) == 12
     assert resumed.err == "run: resuming from step 6.\n"
     assert_same_run("run", "untracked")
+
+
+def test_a_loop_that_is_left_early_is_not_finished(server):
+    def leave_early():
+        with Run("run", trackers="mlflow") as run:
+            for step in run.batches(steps=9):
+                run.log(loss=1.0)
+                if step == 2:
+                    break
+
+    call(leave_early).ok()
+
+    assert [run["info"]["status"] for run in server.runs()] == ["KILLED"]
+    assert [event["step"] for event in events("run", "leave")] == [3]
 
 
 def test_a_server_that_is_down_stops_nothing_and_gets_all_later(server, monkeypatch):

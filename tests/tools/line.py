@@ -29,3 +29,16 @@ class Line(onward.Task):
 
     def loss(self, model, batch):
         return (model(batch[:, :1]) - batch[:, 1:]).square().mean()
+
+
+class Bounded(Line):
+    """Each forward pass shortens the rows that it looks up, and validation looks up them all."""
+
+    def model(self):
+        return nn.Embedding(20, 8, max_norm=0.5)
+
+    def data(self, split):
+        return None if split == "test" else torch.arange(20)
+
+    def loss(self, model, batch):
+        return -model(batch).sum()

@@ -125,6 +125,74 @@ def test_a_finished_run_forks_into_a_longer_one(source):
     assert_same_run("new", "twin")
 
 
+def test_only_the_first_start_of_a_fork_accepts_changes(source):
+    onward("fork", source, "new", "--checkpoint", 9, "epochs=5").ok()
+    trained("new", kill_at=("step", 11), epochs=5, **EVERY_STEP).killed()
+
+    assert saved("new")[-1] == 9
+    assert "optimizer.lr" in onward("train", "new", "optimizer.lr=1").refused()
+
+
+def test_a_fork_of_a_fork_keeps_its_changes_and_its_skips(source):
+    trained("twin", skip_steps=[20, 11], **EVERY_STEP).ok()
+    onward("fork", source, "first", "skip_steps=20").ok()
+    onward("fork", "first", "untrained").ok()
+    onward("train", "untrained").ok()
+
+    onward("fork", "untrained", "new", "skip_steps=11").ok()
+    onward("train", "new").ok()
+
+    assert [row["step"] for row in metrics("new", "skipped")] == [11, 20]
+    assert_same_run("new", "twin")
+
+
+def test_another_seed_at_step_0_gives_other_first_weights_though_that_checkpoint_is_kept(source):
+    trained("twin", seed=1, **EVERY_STEP).ok()
+
+    assert 0 in saved(source)
+    assert "first weights anew" in onward("fork", source, "new", "--checkpoint", 0, "seed=1").ok().out
+    onward("train", "new").ok()
+
+    assert_same_run("new", "twin")
+
+
+def test_a_length_that_no_longer_counts_is_remembered():
+    trained("twin", schedule={"name": "cosine"}, **EVERY_STEP).ok()
+    trained("run", kill_at=("step", 10), schedule={"name": "cosine"}, **EVERY_STEP).killed()
+    trained("run", accept_changes=True, epochs=6, **EVERY_STEP).ok()
+
+    onward("fork", "run", "new", "--checkpoint", 6).ok()
+    onward("train", "new").ok()
+
+    assert_same_run("new", "twin")
+
+
+def test_a_fork_at_the_old_end_of_a_run_that_was_made_longer_is_not_finished():
+    call(toy.train, "run", steps=4, keep=9).ok()
+    call(toy.train, "run", steps=8, keep=9).ok()
+
+    onward("fork", "run", "new", "--checkpoint", 4).ok()
+
+    assert read_status("new")["state"] == "stopped"
+
+
+def test_a_checkpoint_that_a_live_run_clears_meanwhile_is_chosen_again(source):
+    def fork_while_it_goes():
+        replace = os.replace
+
+        def clear_once(old, new):
+            shutil.rmtree(checkpoint("run", 18), ignore_errors=True)
+            replace(old, new)
+
+        os.replace = clear_once
+        command("fork", "run", "new", "skip_steps=20")
+
+    shutil.copytree(source, "run")
+
+    assert "at step 15," in call(fork_while_it_goes).ok().out
+    assert check_run("new", print)
+
+
 def test_a_loop_of_ones_own_forks_too():
     call(toy.train, "run").ok()
 

@@ -90,6 +90,7 @@ def test_the_step_that_ended_a_run_with_nan_can_be_replayed():
 
     assert (found["loss"], found["confirmed"]) == ("NaN", None)
     assert [each["number"] for each in found["examples"] if each["loss"] == "NaN"] == [7]
+    assert f"as far as step {step}" in onward("replay", "run", "--step", int(step) + 1).refused()
 
 
 def test_changes_between_the_checkpoint_and_the_step_are_made_again():
@@ -107,6 +108,50 @@ def test_changes_between_the_checkpoint_and_the_step_are_made_again():
     assert list(found["losses"]) == ["22", "23", "24"]
 
 
+def test_a_replay_neither_goes_back_past_new_data_nor_takes_it_for_the_old():
+    settings = {"checkpoint.keep": 99, "task.editions": {"train": 1, "valid": 1}}
+    trained("run", kill_at=("step", 11), checkpoint={"keep": 99}).killed()
+    onward("train", "run", *(f"{key}={value}" for key, value in settings.items()), "--accept-changes").ok()
+
+    found = replayed("run", 11)
+    shutil.rmtree(checkpoint("run", 0))
+
+    assert (found["checkpoint"], found["row"]["first"], found["confirmed"]) == (9, 9, True)
+    assert re.search("data +train 0 +train 1", onward("replay", "run", "--step", 2).refused())
+    assert replayed("run", 2, "task.editions={train: 0, valid: 1}")["confirmed"]
+
+
+def test_weights_that_a_forward_pass_writes_to_come_out_the_same():
+    onward("train", f"{LINE}:Bounded", "dir=run", "steps=12", "log.every=1", "checkpoint.keep=1").ok()
+    for step in saved("run")[:-1]:
+        shutil.rmtree(checkpoint("run", step))
+
+    assert replayed("run", 11)["confirmed"]
+
+
+def test_a_run_that_took_over_a_step_has_its_first_row_from_there():
+    trained("first", steps=9).ok()
+    trained("run", init={"from": "first", "state": True}).ok()
+
+    found = replayed("run", 11)
+
+    assert (found["row"]["first"], found["row"]["step"], found["confirmed"]) == (10, 12, True)
+
+
+@pytest.mark.parametrize(
+    "command", [["replay", "run", "--step", 1], ["fork", "run", "new"], ["train", "run"]]
+)
+def test_a_script_that_trains_when_imported_is_refused_and_changes_nothing(command):
+    Path("unguarded.py").write_text(f"{LINE.read_text()}\nonward.train(Line(), dir='run', epochs=2)\n")
+    onward("train", f"{LINE}:Line", "dir=run").ok()
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace(str(LINE), os.path.abspath("unguarded.py")))
+    before = contents("run")
+
+    assert '`if __name__ == "__main__":`' in onward(*command).refused()
+    assert contents("run") == before
+
+
 def test_a_run_of_several_processes_replays_in_one():
     together(2, train, "run", workers=1, steps=8).ok()
 
@@ -122,7 +167,7 @@ def test_a_loss_that_comes_out_otherwise_is_not_confirmed(runs):
     outcome = onward("replay", "run", "--step", 27)
 
     assert outcome.status == 1
-    assert "NOT CONFIRMED" in outcome.out
+    assert "NOT CONFIRMED" in outcome.out and "A likely cause: the task's code" in outcome.out
 
 
 def test_what_cannot_be_replayed_is_refused(runs):

@@ -236,11 +236,15 @@ class Boundary:
                 if not self._has_failed:
                     self.logbook.settle_without_a_boundary(self.folder.key)
                     self._mention_unsaved_steps()
+                    if self.journal.is_open and not self._has_ended:
+                        self.journal.event("leave", self.position.step)
 
     def _ending(self) -> Ending | None:
         if self.stops.is_urgent:
             return None
-        return "failed" if self._has_failed else "stopped" if self.is_stopping else "finished"
+        if self._has_failed:
+            return "failed"
+        return "finished" if self._has_ended and not self.is_stopping else "stopped"
 
     def _mention_unsaved_steps(self) -> None:
         if self._saved and self._saved.step < self.position.step:
@@ -274,7 +278,8 @@ class Boundary:
             self.probe.trace(self.position, self.tracked, self._kept, ended)
 
     def _has_news(self) -> bool:
-        is_unrecorded = self._saved is None or bool(self.resume.changes)
+        # A fork accepts changes at its first start alone, so that start saves over the mark.
+        is_unrecorded = self._saved is None or bool(self.resume.changes) or self.resume.is_open_fork
         return bool(self._names_to_keep) or (self._is_first and is_unrecorded)
 
     def _stop(self) -> None:

@@ -21,6 +21,13 @@ def changes_between(was: Mapping[str, Any], now: Mapping[str, Any]) -> Changes:
     return {key: (a, b) for key, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}  # repr, for NaN
 
 
+def as_event(changes: Changes, was: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """`dropped` has what no longer counts, such as the length once the schedule does not depend on it."""
+    listed = {"changes": {key: {"was": a, "now": b} for key, (a, b) in changes.items()}}
+    dropped = {key: value for key, value in was.items() if key not in now}
+    return listed | ({"dropped": dropped} if dropped else {})
+
+
 def refusal(folder: object, step: int, changes: Changes) -> OnwardError:
     return OnwardError(
         f"{folder} cannot resume from step {step}: what decides the result has changed.\n\n"

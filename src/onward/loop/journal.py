@@ -8,7 +8,7 @@ from typing import Any
 
 from onward.errors import RunFailure
 from onward.loop.environment import describe_environment, reasons_for_inexactness
-from onward.loop.identity import table
+from onward.loop.identity import as_event, table
 from onward.loop.resume import Resume
 from onward.loop.run_file import RunFile
 from onward.record.events import write_event
@@ -66,7 +66,7 @@ class Journal:
             self._write_run_file()
         elif self._resume.manifest or trackers:
             self.open()
-        if trackers and self.is_open:
+        if trackers and self.is_open and not self._sidecars:
             settings = self._resume.hyperparameters.built | self._resume.identity
             run = {"id": self.run_file.id, "name": self._folder.key.rpartition("/")[2], "settings": settings}
             self._sidecars = Sidecars(trackers, self._folder.local / METRICS, run)
@@ -150,9 +150,9 @@ class Journal:
             self._set_aside(damaged, fault)
         if manifest and not manifest.progress.ended:
             say(f"{self._folder}: resuming from step {step}.")
-        if changes := self._resume.changes:
+        if manifest and (changes := self._resume.changes):
             say(f"From step {step} on, these changes apply:\n{table(changes)}")
-            self.event("change", step, changes={key: {"was": a, "now": b} for key, (a, b) in changes.items()})
+            self.event("change", step, **as_event(changes, manifest.identity, self._resume.identity))
         reasons = reasons_for_inexactness(manifest.environment, self.environment) if manifest else []
         reasons += self._unlike_machines
         if manifest and manifest.needs_same_processes and manifest.processes != self._resume.processes:

@@ -42,6 +42,10 @@ class Resume:
         """None for a new run."""
         return self._checkpoint.manifest if self._checkpoint else None
 
+    @property
+    def is_open_fork(self) -> bool:
+        return bool(self.manifest and self.manifest.is_open_fork)
+
     def earlier(self, key: str, default: int) -> int:
         """For a setting that is fixed at the first start: the value that the run has had."""
         return int(self.identity.get(key) or (self.manifest and self.manifest.identity.get(key)) or default)
@@ -90,7 +94,7 @@ class Resume:
     def _restore(self, step: int) -> None:
         checkpoint = Checkpoint(self._folder, step)
         manifest = checkpoint.manifest
-        self._accept |= bool(manifest.fork and manifest.fork.accepts_changes)
+        self._accept |= manifest.is_open_fork
         if self._accept and manifest.last_finite_step is not None:  # no change could mend it
             raise DamageError(f"{checkpoint} holds weights that are not finite")
         if self._leaves_out_frozen:  # an older checkpoint would need them as built, so none may be spoilt

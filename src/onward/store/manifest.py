@@ -181,6 +181,10 @@ class Manifest(_Part):
         return self.progress.step
 
     @property
+    def is_open_fork(self) -> bool:
+        return bool(self.fork and self.fork.accepts_changes)
+
+    @property
     def digest(self) -> str:
         """One value for all tracked state."""
         digests = {name: entry.digest for name, entry in self.objects.items()}

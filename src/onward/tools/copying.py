@@ -1,11 +1,31 @@
 """Copies files and checkpoints from one run folder to another, on disk or in a bucket."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from onward.store.checkpoint import Checkpoint, directory_of
+from onward.errors import DamageError, OnwardError
+from onward.store.checkpoint import Checkpoint, directory_of, saved_steps
 from onward.store.folder import Folder
 from onward.store.manifest import MANIFEST, Manifest
 from onward.tools.staging import staged
+
+
+class Cleared(OnwardError):
+    """A live run has removed a checkpoint that was being read."""
+
+
+@contextmanager
+def while_kept(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except (DamageError, FileNotFoundError):
+        if checkpoint.step in saved_steps(checkpoint.folder):
+            raise
+        raise Cleared(
+            f"{checkpoint.folder} is live, and cleared checkpoint {checkpoint.step} while it was being "
+            "copied. Give the same command again, or choose a checkpoint that the run keeps."
+        ) from None
 
 
 def copy_file(source: Folder, target: Folder, name: str) -> None:
@@ -16,6 +36,7 @@ def copy_file(source: Folder, target: Folder, name: str) -> None:
 def copy_checkpoint(checkpoint: Checkpoint, target: Folder, manifest: Manifest) -> None:
     """`manifest` takes the place of the checkpoint's own. The caller has verified it."""
     directory = directory_of(checkpoint.step)
-    for file in manifest.files:
-        copy_file(checkpoint.folder, target, f"{directory}/{file}")
+    with while_kept(checkpoint):
+        for file in manifest.files:
+            copy_file(checkpoint.folder, target, f"{directory}/{file}")
     target.write(f"{directory}/{MANIFEST}", [manifest.to_bytes()])

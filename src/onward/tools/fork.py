@@ -3,12 +3,12 @@
 import json
 import shlex
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onward.errors import OnwardError
-from onward.loop.identity import Changes, as_stored, changes_between, table
+from onward.loop.identity import as_event, as_stored, changes_between, table
 from onward.record.events import event_line
 from onward.record.jsonl import EVENTS, METRICS, to_line
 from onward.record.progress import say
@@ -28,7 +28,7 @@ from onward.store.layout import (
 )
 from onward.store.lock import Lock
 from onward.store.manifest import ForkMark
-from onward.tools.copying import copy_checkpoint, copy_file
+from onward.tools.copying import Cleared, copy_checkpoint, copy_file, while_kept
 from onward.tools.history import Event, changes_in, config_at, events_of
 from onward.tools.opening import damage_explained
 from onward.tools.staging import staged, writing
@@ -39,10 +39,27 @@ from onward.training.job import Job, job_from_tree, stored_config
 from onward.training.skips import Skips
 
 _NOT_INHERITED = ("id", "length", "command")  # of run.json
+_BUILD_THE_FIRST_WEIGHTS = {"seed", "init", "task"}
+_RETRIES = 3
+
+
+class _Plan(NamedTuple):
+    checkpoint: Checkpoint | None
+    """None for the very start."""
+    job: Job | None = None
+    was: Mapping[str, Any] = {}
+    now: Mapping[str, Any] = {}
 
 
 def fork_run(location: str, new: str, which: str | None, overrides: Mapping[str, Any]) -> str:
     """Returns what to tell the user."""
+    for _ in range(_RETRIES):
+        with suppress(Cleared):
+            return _fork(location, new, which, overrides)
+    return _fork(location, new, which, overrides)
+
+
+def _fork(location: str, new: str, which: str | None, overrides: Mapping[str, Any]) -> str:
     source, target = open_folder(location), open_folder(new)
     require_run(source)
     _require_room(source, target)
@@ -57,20 +74,20 @@ def fork_run(location: str, new: str, which: str | None, overrides: Mapping[str,
         raise OnwardError(f"The fork's folder is {target}. Leave dir= out.")
 
     with damage_explained(source):
-        checkpoint: Checkpoint | None
-        if is_own_loop:
-            checkpoint, job, changes = pick(source, which or "last"), None, Changes()
-        else:
-            checkpoint, job, changes = _plan(source, new, which, overrides, changes_in(events))
-        step = checkpoint.step if checkpoint else 0
+        checkpoint, job, was, now = (
+            _Plan(pick(source, which or "last"))
+            if is_own_loop
+            else _plan(source, new, which, overrides, changes_in(events))
+        )
+        step, changes = checkpoint.step if checkpoint else 0, changes_between(was, now)
         named = {*checkpoint.manifest.kept.values()} if checkpoint else set()
         # What was the best then may have been beaten, and cleared, since.
         kept = [Checkpoint(source, at) for at in saved_steps(source) if at in named and at != step]
         for each in [*kept, checkpoint] if checkpoint else ():
-            each.verify()
-        listed = {key: {"was": was, "now": now} for key, (was, now) in changes.items()}
+            with while_kept(each):
+                each.verify()
         history = b"".join(to_line(event) for event in events if checkpoint and _is_inherited(event, step))
-        history += event_line("fork", step, source=source.key, changes=listed)
+        history += event_line("fork", step, source=source.key, **as_event(changes, was, now))
         with writing(new), ExitStack() as held:
             held.callback(Lock(target, say).release)
             _begin(source, target)
@@ -79,22 +96,27 @@ def fork_run(location: str, new: str, which: str | None, overrides: Mapping[str,
             target.write(EVENTS, [history])
             if checkpoint:
                 _copy_history(source, target, checkpoint)
-                _copy_checkpoints(target, checkpoint, kept, ForkMark(accepts_changes=bool(overrides)))
+                _copy_checkpoints(target, checkpoint, kept, has_settings=bool(overrides))
             target.remove(FORKING)
 
     changed = f", with these changes:\n{table(changes)}" if changes else "."
+    anew = (
+        "" if checkpoint else "\nIt builds its first weights anew, from the data and `init` as they then are."
+    )
     cure = f"onward train {shlex.quote(new)}" if job else f"your script, with Run({new!r}, ...)"
-    return f"{target} branches from {source} at step {step}{changed}\nTrain it with: {cure}"
+    return f"{target} branches from {source} at step {step}{changed}{anew}\nTrain it with: {cure}"
 
 
 def _plan(
     source: Folder, new: str, which: str | None, overrides: Mapping[str, Any], history: list[Event]
-) -> tuple[Checkpoint | None, Job, Changes]:
-    """The checkpoint, or None for the very start, with the fork's job and how that differs."""
+) -> _Plan:
     config = stored_config(source.location) | {"dir": new}
     require_code_outside(source, config, overrides)
-    latest = job_from_tree(merged(config, overrides))
-    first_skip = Skips(latest.settings.skip_steps).first_beyond(Skips(config.get("skip_steps") or []))
+    skipped = config.get("skip_steps") or []
+    skipping = job_from_tree(merged(config, overrides)).settings.skip_steps
+    first_skip = Skips(skipping).first_beyond(Skips(skipped))
+    if overrides.get("skip_steps"):  # what the source skips would otherwise come back
+        overrides = {**overrides, "skip_steps": list(dict.fromkeys([*skipped, *skipping]))}
     checkpoint: Checkpoint | None
     if which is None and first_skip:
         checkpoint = next((each for each in readable(source) if each.step < first_skip), None)
@@ -106,12 +128,14 @@ def _plan(
             f"skip_steps has {first_skip}, which checkpoint {step} has already learnt from. "
             "Leave --checkpoint out, and the newest one before that step is taken."
         )
+    if step == 0 and overrides.keys() & _BUILD_THE_FIRST_WEIGHTS:
+        checkpoint = None
     config = config_at(step, config, history)
     job = job_from_tree(merged(config, overrides))
     # The task may be found only where the overrides say.
     name = {"task": {"name": job.config()["task"]["name"]}}
     before = job_from_tree(merged(config, name))
-    return checkpoint, job, changes_between(as_stored(before.identity()), as_stored(job.identity()))
+    return _Plan(checkpoint, job, as_stored(before.identity()), as_stored(job.identity()))
 
 
 def _require_room(source: Folder, target: Folder) -> None:
@@ -153,11 +177,15 @@ def _copy_history(source: Folder, target: Folder, checkpoint: Checkpoint) -> Non
             copy.write(chunk)
 
 
-def _copy_checkpoints(target: Folder, checkpoint: Checkpoint, kept: list[Checkpoint], mark: ForkMark) -> None:
+def _copy_checkpoints(
+    target: Folder, checkpoint: Checkpoint, kept: list[Checkpoint], has_settings: bool
+) -> None:
+    mark = ForkMark(accepts_changes=has_settings or checkpoint.manifest.is_open_fork)
     manifest = checkpoint.manifest.model_copy(deep=True, update={"fork": mark})
     steps = {each.step for each in (*kept, checkpoint)}
     manifest.kept = {name: step for name, step in manifest.kept.items() if step in steps}
-    if mark.accepts_changes:
+    was_made_longer = any(step > checkpoint.step for step in saved_steps(checkpoint.folder))
+    if mark.accepts_changes or was_made_longer:
         manifest.progress.ended = manifest.progress.ended_for_good = False
     for each in kept:
         copy_checkpoint(each, target, each.manifest)

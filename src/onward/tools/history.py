@@ -25,16 +25,25 @@ def changes_in(events: Iterable[Event]) -> list[Event]:
     return held
 
 
+def undone_since(step: int, changes: list[Event]) -> dict[str, Any]:
+    """Of each part of the identity that has changed after `step`, the value for going on from there."""
+    values: dict[str, Any] = {}
+    for event in reversed(changes):
+        if event["step"] > step:
+            values |= dropped if isinstance(dropped := event.get("dropped"), dict) else {}
+            values |= {key: change["was"] for key, change in event["changes"].items()}
+    return values
+
+
 def config_at(step: int, config: Mapping[str, Any], changes: list[Event]) -> dict[str, Any]:
     """As it was for going on from `step`."""
     earlier = copy.deepcopy(dict(config))
-    for event in reversed(changes):
-        for key, change in event["changes"].items() if event["step"] > step else ():
-            section, _, name = key.rpartition(".")
-            holder = earlier.get(section) if section else earlier
-            # The identity also holds what is no setting, such as the data's fingerprint.
-            if key != "task" and isinstance(holder, dict) and name in holder:
-                holder[name] = _as_setting(key, change["was"])
+    for key, value in undone_since(step, changes).items():
+        section, _, name = key.rpartition(".")
+        holder = earlier.get(section) if section else earlier
+        # The identity also holds what is no setting, such as the data's fingerprint.
+        if key != "task" and isinstance(holder, dict) and name in holder:
+            holder[name] = _as_setting(key, value)
     return earlier
 
 

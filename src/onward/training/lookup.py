@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from onward.errors import OnwardError, suggestion
+from onward.loop.importing import importing_a_task
 from onward.training.recipe_index import recipe_names, recipes
 from onward.training.task import Task
 
@@ -23,7 +24,8 @@ def find_task(name: str) -> type[Task]:
         raise OnwardError(
             f"{name} is not a config, a run folder, a recipe, file.py:Class or module:Class. {cure}"
         )
-    module = _load_file(Path(source)) if source.endswith(".py") else _load_module(source)
+    with importing_a_task(source):
+        module = _load_file(Path(source)) if source.endswith(".py") else _load_module(source)
     tasks: dict[str, type[Task]] = {key: value for key, value in vars(module).items() if _is_task(value)}
     if class_name not in tasks:
         raise OnwardError(f"{source} has no onward.Task called {class_name}. {suggestion(class_name, tasks)}")

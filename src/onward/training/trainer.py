@@ -9,6 +9,7 @@ from typing import Any
 from onward import seeds
 from onward.data.plan import fingerprint
 from onward.errors import OnwardError
+from onward.loop.importing import require_no_import_under_way
 from onward.loop.intervals import Moments
 from onward.loop.options import TrainerLink
 from onward.parallel.launch import join
@@ -31,6 +32,7 @@ from onward.training.validation import Validation
 
 def train(what: Task | str | os.PathLike[str], /, *, accept_changes: bool = False, **settings: Any) -> Result:
     """Start or resume a task, or anything that `onward train` takes. Settings are as in a config."""
+    require_no_import_under_way()
     began = time.monotonic()
     if isinstance(what, Task):
         job = job_from_task(what, settings)

@@ -22,7 +22,7 @@ _FIRST_LINES = 1000
 @dataclass
 class TextFile:
     path: Path
-    encoding: str
+    encoding: str | None
 
     def lines(self) -> Iterator[str]:
         return read_text_lines(self.path, self.encoding, LONGEST_LINE)

@@ -2,10 +2,11 @@
 
 import reprlib
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from onward.training.evaluation import evaluating
@@ -38,6 +39,16 @@ def loss_alone(objective: Objective, example: Any) -> float | None:
     if isinstance(loss, Tensor):
         return float(loss)
     return sum(float(term) / max(1, counts.get(name, 1)) for name, term in loss.terms.items())
+
+
+@contextmanager
+def weights_put_back(model: nn.Module) -> Iterator[None]:
+    """Even in eval mode a forward pass may write to them, as Embedding(max_norm=...) does."""
+    tensors = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
+    copies = [tensor.to("cpu", copy=True) for tensor in tensors]
+    yield
+    for tensor, copy in zip(tensors, copies, strict=True):
+        tensor.copy_(copy)
 
 
 def _outline(value: Any) -> str:

@@ -12,10 +12,10 @@ from onward.record.progress import hushed
 from onward.store.checkpoint import Checkpoint, readable, saved_steps
 from onward.store.folder import Folder, open_folder
 from onward.store.layout import CONFIG, require_run
-from onward.store.manifest import LogMark
+from onward.store.manifest import LogMark, checksum
 from onward.store.scratch import make_scratch
-from onward.tools.copying import copy_checkpoint
-from onward.tools.history import changes_in, config_at, events_of
+from onward.tools.copying import copy_checkpoint, while_kept
+from onward.tools.history import Event, changes_in, config_at, events_of, undone_since
 from onward.tools.log_search import training_rows_around
 from onward.tools.opening import damage_explained
 from onward.tools.replay.findings import Findings, Row
@@ -26,6 +26,7 @@ from onward.training.config import merged
 from onward.training.job import job_from_tree, stored_config
 
 # None of these changes a step. With `skip`, one that is not finite is logged instead of raised.
+# Validations and samples stay, since a forward pass may write to the weights.
 _IN_SCRATCH = {
     "workers": 0,
     "nonfinite": "skip",
@@ -33,7 +34,6 @@ _IN_SCRATCH = {
     "requeue": False,
     "checkpoint": {"every": "1000d", "keep": 1, "milestones": None},
     "log": {"every": 1, "trackers": []},
-    "samples": {"every": None, "at": []},
 }
 
 
@@ -52,35 +52,49 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
     config, events = stored_config(location), events_of(folder)
     require_code_outside(folder, config, overrides)
     before, holding = training_rows_around(folder.local / METRICS, step)
-    first, last = before["step"] + 1 if before else 1, holding["step"] if holding else step
+    origin = next((e["step"] for e in events if e.get("event") == "start" and not e.get("resumed")), 0)
+    first, last = (before["step"] if before else origin) + 1, holding["step"] if holding else step
     reached = max(first - 1, *saved_steps(folder), *(event["step"] for event in events), 0)
-    # A run that fails or is killed does so in a step that it has not logged.
-    has_finished = bool(events) and events[-1].get("event") == "finish"
-    if not holding and step > reached + (not has_finished):
+    # A run that is killed is so in a step that it has not told of.
+    has_ended = bool(events) and events[-1].get("event") in ("finish", "stop", "fail", "fork")
+    if not holding and step > reached + (not has_ended):
         raise OnwardError(f"{folder} has got as far as step {reached}. Give a --step from 1 to that.")
 
-    # From before the row's first step if possible, since a spike in the log may be any of its steps.
-    earlier = [checkpoint for checkpoint in readable(folder) if checkpoint.step < step]
-    checkpoint = next((each for each in earlier if each.step < first), earlier[0] if earlier else None)
+    changes, checkpoints = changes_in(events), list(readable(folder))
+    checkpoint = _where_to_start([each for each in checkpoints if each.step < step], first, changes, step)
     findings = Findings(step, checkpoint.step if checkpoint else None)
     scratch = Folder(str(make_scratch(findings) / "run"))
     if checkpoint:
-        with damage_explained(folder, cure="; move that one out of the folder"), writing(scratch.location):
+        manifest = checkpoint.manifest.model_copy(update={"log": LogMark(checksum=checksum(b""))})
+        cure = "; move that one out of the folder"
+        with damage_explained(folder, cure), writing(scratch.location), while_kept(checkpoint):
             checkpoint.verify()
-            copy_checkpoint(checkpoint, scratch, checkpoint.manifest.model_copy(update={"log": LogMark()}))
+            copy_checkpoint(checkpoint, scratch, manifest)
 
-    changes, start = changes_in(events), checkpoint.step if checkpoint else 0
+    start = checkpoint.step if checkpoint else 0
+    latest = checkpoints[0].manifest.identity if checkpoints else {}
     turns = sorted({start, last, *(change["step"] for change in changes if start < change["step"] < last)})
     for here, there in pairwise(turns):
         tree = merged(merged(config_at(here, config, changes), overrides), _IN_SCRATCH)
-        expected = [key for change in changes if change["step"] == here for key in change["changes"]]
         with hushed():
             retrainer = Retrainer(job_from_tree(tree | {"dir": scratch.location}), findings, location)
-            retrainer.train_until(there, expected, saves=there < last)
+            retrainer.train_until(there, latest | undone_since(here, changes), saves=there < last)
     if not findings.examples:
         raise OnwardError(f"{folder} has no step {step}: it ends before that, or starts after it.")
-    _compare(findings, folder, scratch, checkpoint, first, holding or before)
+    _compare(findings, folder, scratch, checkpoint, first, holding or before, origin)
     return findings
+
+
+def _where_to_start(
+    earlier: list[Checkpoint], first: int, changes: list[Event], step: int
+) -> Checkpoint | None:
+    """Before the row's first step if possible, since a spike in the log may be any of its steps.
+
+    But not before a change of the data, whose old files are seldom there.
+    """
+    new_data = [each["step"] for each in changes if "data" in each["changes"] and each["step"] < step]
+    before_the_row = (each for each in earlier if max(new_data, default=0) <= each.step < first)
+    return next(before_the_row, earlier[0] if earlier else None)
 
 
 def _compare(
@@ -90,6 +104,7 @@ def _compare(
     checkpoint: Checkpoint | None,
     first: int,
     logged: Mapping[str, Any] | None,
+    origin: int,
 ) -> None:
     rows = [row for row in read_rows(scratch.local / METRICS) if "loss" in row]
     losses = {row["step"]: float(row["loss"]) for row in rows if row["split"] == "train"}
@@ -100,7 +115,7 @@ def _compare(
     if not logged or "loss" not in logged or logged["step"] <= start:
         return
     previous, _ = training_rows_around(folder.local / METRICS, logged["step"])
-    opens = previous["step"] + 1 if previous else 1
+    opens = (previous["step"] if previous else origin) + 1
     # Summed as the run did: from what the checkpoint had not written yet, one step after another.
     unwritten = checkpoint.manifest.log.window if checkpoint and opens <= start else {}
     total, steps = unwritten.get("loss", (0.0, 0))

@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,9 +13,9 @@ from torch.utils.data import default_collate
 from onward import seeds
 from onward.data.streams import is_stream
 from onward.errors import OnwardError
-from onward.loop.identity import table
+from onward.loop.identity import changes_between, table
 from onward.parallel.slices import Step
-from onward.tools.replay.examples import describe, loss_alone
+from onward.tools.replay.examples import describe, loss_alone, weights_put_back
 from onward.tools.replay.findings import Example, Findings
 from onward.training.job import Job
 from onward.training.trainer import Trainer
@@ -34,19 +34,18 @@ class Retrainer(Trainer):
         self._usual_collate = self.collate or default_collate
         self.collate = self._collate_and_keep
         self.update.watch_gradients = self._note_gradients
-        # Scores reach the weights only through a plateau schedule. Patience must not end the replay.
-        self.validation.is_wanted = any(
-            learner.watched_metric(self.validation.records) for learner in self.parts.learners
-        )
 
-    def train_until(self, step: int, expected_changes: Collection[str], saves: bool) -> None:
-        self._until, self._expected, self._saves = step, expected_changes, saves
+    def train_until(self, step: int, identity: Mapping[str, Any], saves: bool) -> None:
+        """`identity` is what the original had for these steps."""
+        self._until, self._identity, self._saves = step, dict(identity), saves
+        # Scores reach the weights only through a plateau schedule.
+        if not any(learner.watched_metric(self.validation.records) for learner in self.parts.learners):
+            self._identity.pop("validation data", None)
         with suppress(_Halt):
             self.train(accept_changes=True, began=time.monotonic())
 
     def _take_up(self) -> int:
-        changes = self.run._boundary.resume.changes
-        if unexpected := {key: pair for key, pair in changes.items() if key not in self._expected}:
+        if unexpected := changes_between(self._identity, self.run._boundary.resume.identity):
             raise OnwardError(
                 f"{self._original} cannot be replayed: what decided step {self._findings.step} has changed."
                 f"\n\n{table(unexpected)}\n\n"
@@ -60,7 +59,9 @@ class Retrainer(Trainer):
         boundary = self.run._boundary
         self._findings.inexact = boundary.journal.inexact
         if self.run.step < self._until and not is_last:
-            return super()._between_steps(is_last)
+            super()._between_steps(is_last)
+            boundary.ended_for_good = False  # the original had the patience to get here
+            return
         if self._saves:
             super()._between_steps(is_last=False)
             boundary.save(ended=False)
@@ -76,14 +77,15 @@ class Retrainer(Trainer):
             self.parts.phases.enter()
             data, numbers = self.parts.phases.data_now(self.parts.training_data), step._all_examples()
             are_known = len(self._rows) == len(numbers)  # __getitems__ may give a whole batch
-            self._findings.examples = [
-                Example(
-                    number,
-                    loss_alone(self.parts.objective, copy.deepcopy(row)) if are_known else None,
-                    describe(None if is_stream(data) else data, number, row),
-                )
-                for number, row in zip(numbers, self._rows if are_known else numbers, strict=True)
-            ]
+            with weights_put_back(self.model):
+                self._findings.examples = [
+                    Example(
+                        number,
+                        loss_alone(self.parts.objective, copy.deepcopy(row)) if are_known else None,
+                        describe(None if is_stream(data) else data, number, row),
+                    )
+                    for number, row in zip(numbers, self._rows if are_known else numbers, strict=True)
+                ]
         super()._learn(step)
 
     def _note_gradients(self) -> None:

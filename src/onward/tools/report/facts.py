@@ -73,6 +73,8 @@ def _restarts(events: list[Event]) -> Iterator[Mark]:
                 cause = f"a stop for {event.get('reason')}"
             case "fail":
                 cause = f"a failure: {event.get('reason')}"
+            case "leave":
+                cause = "the loop was left"
             case "finish":
                 cause = "it had finished"
 
