@@ -1,6 +1,7 @@
 """What every test process would otherwise do for itself. It starts no thread, so forking stays safe."""
 
 import gc
+import weakref
 from contextlib import suppress
 from importlib import import_module
 
@@ -38,5 +39,8 @@ for module in ("onward.store.manifest", "onward.training.settings"):
     for model in vars(import_module(module)).values():
         if isinstance(model, type) and issubclass(model, BaseModel) and model is not BaseModel:
             model.model_rebuild()
+
+for finalizer in weakref.finalize._registry:  # or each fork would unregister torch's operators as it ends
+    finalizer.atexit = False
 
 gc.freeze()  # or each fork would walk all of this, and so copy it

@@ -58,9 +58,9 @@ class Process:
         for name in ("out", "err"):
             (self._files / name).touch()
         # pytest imports test modules under names that another process could not.
-        for module in list(sys.modules.values()):
-            if Path(vars(module).get("__file__") or "").name.startswith("test_"):
-                cloudpickle.register_pickle_by_value(module)
+        for name in [name for name in sys.modules if "test_" in name]:
+            if name.rpartition(".")[2].startswith("test_"):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
         job = cloudpickle.dumps((function, args, kwargs))
         self._process = _context.Process(target=_child, args=(job, dict(os.environ), self._files))
         # The server is not told this process's sys.path, so it would not find what to preload.
