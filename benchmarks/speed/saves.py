@@ -34,7 +34,7 @@ from onward.parallel.slices import Step
 from onward.training.job import job_from_task
 from onward.training.trainer import Trainer
 
-ROUNDS = 7
+ROUNDS = 15
 WIDTH, LAYERS = 1024, 48  # with AdamW's two moments, 605 MB
 QUIET = 5  # steps that are timed before each save
 CYCLE = 14 if device() == "cpu" else 400  # the trainer's steps between saves, enough for one to end
@@ -201,13 +201,13 @@ def main(root: Path, net: Net, run: onward.Run) -> None:
     )
     trainer.measure(partial(one_round, contenders, net, root / "peer", costs), costs)
 
-    copy = statistics.median(stall for stall, _ in costs["memory copy"][1:])
+    copies = [1e3 * stall for stall, _ in costs["memory copy"][1:]]
     print(f"threads: {torch.get_num_threads()}; a step: {timed(net.step)[0] * 1e3:.0f} ms; {ROUNDS} rounds")
     print("| | stall, ms | times the copy | all time lost, ms | first stall, ms |\n|---|---|---|---|---|")
     for name, ((first, _), *later) in costs.items():
         stalls, lost = ([1e3 * seconds for seconds in column] for column in zip(*later, strict=True))
-        ratio = statistics.median(stalls) / 1e3 / copy
-        print(f"| {name} | {spread(stalls)} | {ratio:.2f} | {spread(lost)} | {first * 1e3:.0f} |")
+        ratios = [stall / copy for stall, copy in zip(stalls, copies, strict=True)]
+        print(f"| {name} | {spread(stalls)} | {spread(ratios, 2)} | {spread(lost)} | {first * 1e3:.0f} |")
 
 
 if __name__ == "__main__":
