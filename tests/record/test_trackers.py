@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -18,7 +19,7 @@ import toy
 from onward import Run
 from processes import PATIENCE, call, die, onward
 from runs import assert_same_run, events, metrics
-from training.toy import trained
+from training.toy import train, trained
 
 
 class Server:
@@ -156,6 +157,16 @@ def test_a_loop_that_is_left_early_is_not_finished(server):
 
     assert [run["info"]["status"] for run in server.runs()] == ["KILLED"]
     assert [event["step"] for event in events("run", "leave")] == [3]
+
+
+def test_a_start_that_ends_at_its_first_boundary_has_one_sender():
+    def senders(**settings):
+        with patch("onward.loop.journal.Sidecars") as sidecars:
+            train("run", optimizer={"lr": 0}, eval={"every": 1, "patience": 1}, **settings)
+        return sidecars.call_count
+
+    assert call(senders).ok().value == 0
+    assert call(senders, log={"trackers": "mlflow"}, seed=1, accept_changes=True).ok().value == 1
 
 
 def test_a_server_that_is_down_stops_nothing_and_gets_all_later(server, monkeypatch):

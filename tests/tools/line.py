@@ -31,14 +31,15 @@ class Line(onward.Task):
         return (model(batch[:, :1]) - batch[:, 1:]).square().mean()
 
 
-class Bounded(Line):
-    """Each forward pass shortens the rows that it looks up, and validation looks up them all."""
+class Shrinking(Line):
+    """Each forward pass writes to the weights, in validation too."""
 
     def model(self):
-        return nn.Embedding(20, 8, max_norm=0.5)
+        return nn.Embedding(20, 8)
 
     def data(self, split):
         return None if split == "test" else torch.arange(20)
 
     def loss(self, model, batch):
+        model.weight.detach().mul_(0.99)
         return -model(batch).sum()

@@ -122,7 +122,7 @@ def test_a_replay_neither_goes_back_past_new_data_nor_takes_it_for_the_old():
 
 
 def test_weights_that_a_forward_pass_writes_to_come_out_the_same():
-    onward("train", f"{LINE}:Bounded", "dir=run", "steps=12", "log.every=1", "checkpoint.keep=1").ok()
+    onward("train", f"{LINE}:Shrinking", "dir=run", "steps=12", "log.every=1", "checkpoint.keep=1").ok()
     for step in saved("run")[:-1]:
         shutil.rmtree(checkpoint("run", step))
 

@@ -162,6 +162,19 @@ def test_dragging_zooms_and_a_double_click_goes_back(report):
     assert plot.locator(".curve").get_attribute("d") != whole
 
 
+@pytest.mark.parametrize("last", [3000, 80_000, 2_500_000])
+def test_no_label_of_an_axis_is_cut_off(report, last):
+    call(toy.train, "run").ok()
+    with open("run/metrics.jsonl", "ab") as log:
+        log.write(to_line({"step": last, "split": "train", "loss": -12345.678}))
+
+    plot = report("run").locator(".plot").first
+
+    frame = plot.bounding_box()
+    for box in (tick.bounding_box() for tick in plot.locator(".tick").all()):
+        assert frame["x"] <= box["x"] <= frame["x"] + frame["width"] - box["width"]
+
+
 def test_the_users_text_stays_text(report):
     def log_and_fail(run, _objects):
         run.log(HOSTILE, **{HOSTILE: run.step, "bad": float("nan")})

@@ -1,7 +1,7 @@
 // One chart for each logged name, with a line for each run and split. Text is only ever set as text.
 "use strict";
 
-const WIDTH = 600, HEIGHT = 260, LEFT = 56, RIGHT = 588, TOP = 18, BOTTOM = 238;
+const WIDTH = 600, HEIGHT = 260, LEFT = 56, RIGHT = 578, TOP = 18, BOTTOM = 238;
 const COLOURS = ["#3b7dd8", "#e8782a", "#2a9d6f", "#9467bd", "#d6454a", "#17a2b8", "#8c6d46", "#7f8c1f"];
 const DASHES = ["", "6 3", "2 2", "8 2 2 2"];
 const FEW_POINTS = 40, NEAR = 8;
