@@ -43,3 +43,10 @@ class Shrinking(Line):
     def loss(self, model, batch):
         model.weight.detach().mul_(0.99)
         return -model(batch).sum()
+
+
+class Broadcast(Line):
+    def model(self):
+        model = nn.LazyLinear(1)
+        model.register_buffer("places", torch.arange(3.0).expand(4, 3))
+        return model

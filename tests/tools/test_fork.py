@@ -60,9 +60,10 @@ def test_a_fork_from_before_a_change_has_the_settings_of_its_time(source):
     trained("changed", kill_at=("step", 10), **EVERY_STEP).killed()
     onward("train", "changed", "optimizer.name=sgd", "eval.best={loss: min}", "--accept-changes").ok()
 
-    onward("fork", "changed", "new", "--checkpoint", 6).ok()
+    said = onward("fork", "changed", "new", "--checkpoint", 6).ok().out
     onward("train", "new").ok()
 
+    assert "changed after that step: eval.best, optimizer.name" in said
     assert_same_run("new", source)
 
 
@@ -143,6 +144,29 @@ def test_a_fork_of_a_fork_keeps_its_changes_and_its_skips(source):
     onward("train", "new").ok()
 
     assert [row["step"] for row in metrics("new", "skipped")] == [11, 20]
+    assert_same_run("new", "twin")
+
+
+def test_a_fork_from_before_a_skip_was_set_keeps_it_unless_told(source):
+    trained("run", kill_at=("step", 10), **EVERY_STEP).killed()
+    onward("train", "run", "skip_steps=11", "--accept-changes").ok()
+
+    for new, overrides, twin in (("same", [], "run"), ("whole", ["skip_steps=[]"], source)):
+        onward("fork", "run", new, "--checkpoint", 6, *overrides).ok()
+        onward("train", new).ok()
+
+        assert_same_run(new, twin)
+
+
+def test_another_warm_start_counts_at_the_step_that_was_taken_over():
+    trained("first", steps=9).ok()
+    trained("other", steps=9, seed=1).ok()
+    trained("run", init={"from": "first", "state": True}, **EVERY_STEP).ok()
+    trained("twin", init={"from": "other", "state": True}, **EVERY_STEP).ok()
+
+    onward("fork", "run", "new", "--checkpoint", 9, "init.from=other").ok()
+    onward("train", "new").ok()
+
     assert_same_run("new", "twin")
 
 

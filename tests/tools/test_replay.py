@@ -14,7 +14,7 @@ import toy
 from onward.record.jsonl import to_line
 from onward.tools.log_search import training_rows_around
 from onward.tools.replay.examples import describe
-from processes import call, onward, together
+from processes import call, onward, script, together
 from runs import checkpoint, contents, events, metrics, saved
 from training.toy import train, trained
 
@@ -129,13 +129,32 @@ def test_weights_that_a_forward_pass_writes_to_come_out_the_same():
     assert replayed("run", 11)["confirmed"]
 
 
+def test_lazy_weights_and_a_broadcast_buffer():
+    onward("train", f"{LINE}:Broadcast", "dir=run").ok()
+
+    found = replayed("run", 1)
+
+    assert found["confirmed"]
+    assert sum(example["loss"] for example in found["examples"]) / 4 == pytest.approx(found["loss"])
+
+
+def test_a_step_just_before_new_data_needs_only_the_old():
+    trained("run", kill_at=("step", 11), checkpoint={"keep": 99}).killed()
+    onward("train", "run", "task.editions={train: 1}", "--accept-changes").ok()
+
+    found = replayed("run", 9, "task.editions={train: 0}")
+
+    assert (list(found["losses"]), len(found["examples"]) > 0) == (["9"], True)
+    assert found["confirmed"] is True and found["row"]["step"] == 8
+
+
 def test_a_run_that_took_over_a_step_has_its_first_row_from_there():
     trained("first", steps=9).ok()
     trained("run", init={"from": "first", "state": True}).ok()
+    onward("fork", "run", "fork").ok()
 
-    found = replayed("run", 11)
-
-    assert (found["row"]["first"], found["row"]["step"], found["confirmed"]) == (10, 12, True)
+    for found in (replayed("run", 11), replayed("fork", 11)):
+        assert (found["row"]["first"], found["row"]["step"], found["confirmed"]) == (10, 12, True)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +169,15 @@ def test_a_script_that_trains_when_imported_is_refused_and_changes_nothing(comma
 
     assert '`if __name__ == "__main__":`' in onward(*command).refused()
     assert contents("run") == before
+
+
+def test_a_script_may_go_on_with_its_own_run():
+    lines = ["onward.train(Line(), dir='run')", "onward.train('run', epochs=2)"]
+    Path("unguarded.py").write_text("\n".join([LINE.read_text(), *lines]))
+
+    call(script, "unguarded.py").ok()
+
+    assert saved("run")[-1] == 10
 
 
 def test_a_run_of_several_processes_replays_in_one():

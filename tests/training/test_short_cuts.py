@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from onward import Run, now, train
@@ -16,9 +17,9 @@ from onward.seeds import Moment
 from onward.store.snapshot import Snapshot
 from onward.training import assembly
 from onward.training.memory import keeping_freed_memory
-from processes import call
+from processes import call, together
 from recipes.drilling import assert_passes_the_drill
-from runs import tensors
+from runs import assert_same_run, tensors
 
 NOISY = """
 import torch
@@ -52,6 +53,21 @@ def test_an_optimizer_that_draws_noise_is_exact_on_any_number_of_processes(tmp_p
     (tmp_path / "noisy.py").write_text(NOISY)
 
     assert_passes_the_drill((2, 1), "digits", "steps=6", "optimizer.name=noisy:Noisy")
+
+
+def test_a_hook_that_draws_noise_is_exact_on_any_number_of_processes():
+    def add_noise(optimizer, *_):
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.data += torch.randn_like(parameter) / 100
+
+    def hooked(folder):
+        register_optimizer_step_post_hook(add_noise)
+        train("digits", dir=folder, steps=3, slices=2, threads=1)
+
+    call(hooked, "one").ok()
+    together(2, hooked, "two").ok()
+
+    assert_same_run("one", "two")
 
 
 def test_a_count_sees_its_own_step_and_the_same_noise_after_a_resume():

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ from onward.store.layout import (
 from onward.store.lock import Lock
 from onward.store.manifest import ForkMark
 from onward.tools.copying import Cleared, copy_checkpoint, copy_file, while_kept
-from onward.tools.history import Event, changes_in, config_at, events_of
+from onward.tools.history import Event, changes_in, config_at, events_of, origin_of
 from onward.tools.opening import damage_explained
 from onward.tools.staging import staged, writing
 from onward.tools.trained import files_under
@@ -77,7 +77,7 @@ def _fork(location: str, new: str, which: str | None, overrides: Mapping[str, An
         checkpoint, job, was, now = (
             _Plan(pick(source, which or "last"))
             if is_own_loop
-            else _plan(source, new, which, overrides, changes_in(events))
+            else _plan(source, new, which, overrides, events)
         )
         step, changes = checkpoint.step if checkpoint else 0, changes_between(was, now)
         named = {*checkpoint.manifest.kept.values()} if checkpoint else set()
@@ -87,7 +87,8 @@ def _fork(location: str, new: str, which: str | None, overrides: Mapping[str, An
             with while_kept(each):
                 each.verify()
         history = b"".join(to_line(event) for event in events if checkpoint and _is_inherited(event, step))
-        history += event_line("fork", step, source=source.key, **as_event(changes, was, now))
+        origin = origin_of(events) if checkpoint else None
+        history += event_line("fork", step, source=source.key, origin=origin, **as_event(changes, was, now))
         with writing(new), ExitStack() as held:
             held.callback(Lock(target, say).release)
             _begin(source, target)
@@ -96,26 +97,36 @@ def _fork(location: str, new: str, which: str | None, overrides: Mapping[str, An
             target.write(EVENTS, [history])
             if checkpoint:
                 _copy_history(source, target, checkpoint)
-                _copy_checkpoints(target, checkpoint, kept, has_settings=bool(overrides))
+                _copy_checkpoints(target, checkpoint, kept, has_settings=bool(overrides or changes))
             target.remove(FORKING)
 
     changed = f", with these changes:\n{table(changes)}" if changes else "."
     anew = (
         "" if checkpoint else "\nIt builds its first weights anew, from the data and `init` as they then are."
     )
+    left = _left_behind(events, step, changes) if job else ""
     cure = f"onward train {shlex.quote(new)}" if job else f"your script, with Run({new!r}, ...)"
-    return f"{target} branches from {source} at step {step}{changed}{anew}\nTrain it with: {cure}"
+    return f"{target} branches from {source} at step {step}{changed}{anew}{left}\nTrain it with: {cure}"
+
+
+def _left_behind(events: list[Event], step: int, own_changes: Collection[str]) -> str:
+    later = {key for event in changes_in(events) if event["step"] > step for key in event["changes"]}
+    if not (left := sorted(later - {*own_changes, "skip_steps"})):
+        return ""
+    files = " Name the files of that time, if they were others." if "data" in left else ""
+    return f"\nIt leaves out what its source changed after that step: {', '.join(left)}.{files}"
 
 
 def _plan(
-    source: Folder, new: str, which: str | None, overrides: Mapping[str, Any], history: list[Event]
+    source: Folder, new: str, which: str | None, overrides: Mapping[str, Any], events: list[Event]
 ) -> _Plan:
     config = stored_config(source.location) | {"dir": new}
     require_code_outside(source, config, overrides)
     skipped = config.get("skip_steps") or []
     skipping = job_from_tree(merged(config, overrides)).settings.skip_steps
     first_skip = Skips(skipping).first_beyond(Skips(skipped))
-    if overrides.get("skip_steps"):  # what the source skips would otherwise come back
+    # What the source skips would otherwise come back.
+    if overrides.get("skip_steps", skipped):
         overrides = {**overrides, "skip_steps": list(dict.fromkeys([*skipped, *skipping]))}
     checkpoint: Checkpoint | None
     if which is None and first_skip:
@@ -128,9 +139,9 @@ def _plan(
             f"skip_steps has {first_skip}, which checkpoint {step} has already learnt from. "
             "Leave --checkpoint out, and the newest one before that step is taken."
         )
-    if step == 0 and overrides.keys() & _BUILD_THE_FIRST_WEIGHTS:
+    if step <= origin_of(events) and overrides.keys() & _BUILD_THE_FIRST_WEIGHTS:
         checkpoint = None
-    config = config_at(step, config, history)
+    config = config_at(step, config, changes_in(events))
     job = job_from_tree(merged(config, overrides))
     # The task may be found only where the overrides say.
     name = {"task": {"name": job.config()["task"]["name"]}}

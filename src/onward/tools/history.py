@@ -25,6 +25,16 @@ def changes_in(events: Iterable[Event]) -> list[Event]:
     return held
 
 
+def origin_of(events: Iterable[Event]) -> int:
+    """The step that the run began at: 0, unless a warm start took over another's."""
+    for event in events:
+        if event.get("event") == "start" and not event.get("resumed"):
+            return int(event["step"])
+        if event.get("event") == "fork" and isinstance(origin := event.get("origin"), int):
+            return origin
+    return 0
+
+
 def undone_since(step: int, changes: list[Event]) -> dict[str, Any]:
     """Of each part of the identity that has changed after `step`, the value for going on from there."""
     values: dict[str, Any] = {}

@@ -3,9 +3,7 @@
 `from_run.py` and `from_export.py` read the two kinds of folder, and `opening.py` tells them apart.
 """
 
-import os
 import shutil
-import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -77,10 +75,7 @@ class Trained(ABC):
                 "Build it in your script, and load the model.safetensors that `onward export` writes."
             )
         require_code_outside(self.folder, self._used_part(config), overrides)
-        tree = merged(self._used_part(config), overrides)
-        if isinstance(task := tree.get("task"), dict) and isinstance(task.get("name"), str):
-            tree["task"] = task | {"name": _as_imported(task["name"])}
-        job = job_from_tree(tree)
+        job = job_from_tree(merged(self._used_part(config), overrides))
         torch.set_num_threads(job.settings.threads or torch.get_num_threads())
         self._reopen(job)
         return job
@@ -119,10 +114,3 @@ def files_under(folder: Folder, directory: str = "") -> Iterator[str]:
         # A kill leaves partial files, and a bucket allows names that would lead out of a folder.
         if name not in ("", ".", "..") and not name.endswith(PARTIAL):
             yield from [path] if folder.size(path) is not None else files_under(folder, path)
-
-
-def _as_imported(name: str) -> str:
-    """A script that loads its own run must not be run a second time."""
-    source, _, class_name = name.rpartition(":")
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    return f"__main__:{class_name}" if script and os.path.abspath(script) == source else name

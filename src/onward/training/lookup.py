@@ -61,6 +61,9 @@ def _load_file(path: Path) -> ModuleType:
     path = Path(os.path.expanduser(path)).absolute()
     if not path.is_file():
         raise OnwardError(f"There is no file {path}. If it has moved, give task.name=NEW_PATH.py:Class.")
+    script = getattr(main := sys.modules["__main__"], "__file__", None)
+    if script and Path(os.path.abspath(script)) == path:  # it opens its own run, and must not be run again
+        return main
     sys.path.insert(0, str(path.parent))  # so that it can import its neighbours, as when it is run
     name = path.stem if path.stem not in sys.modules else f"_onward_task_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from onward.errors import OnwardError
 from onward.parallel.buffers import Buffers
@@ -70,7 +71,7 @@ class Update:
         # A forward pass that is not finite also poisons batch norm's statistics.
         buffers = Buffers([self._objective.model]) if self._skips_nonfinite else None
         own_losses, counts = self._backward(run, step)
-        if self._may_draw:
+        if self._may_draw or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
             step._seed_after()
         run._boundary.saver.await_copy()
         norms = {learner: norm for learner in self._learners if (norm := self._norm(learner)) is not None}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
@@ -44,7 +45,9 @@ def loss_alone(objective: Objective, example: Any) -> float | None:
 @contextmanager
 def weights_put_back(model: nn.Module) -> Iterator[None]:
     """Even in eval mode a forward pass may write to them, as Embedding(max_norm=...) does."""
-    tensors = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
+    built = (tensor for tensor in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(tensor))
+    # Nothing can write to a broadcast tensor.
+    tensors = [each.detach() for each in built if each.layout is not torch.strided or 0 not in each.stride()]
     copies = [tensor.to("cpu", copy=True) for tensor in tensors]
     yield
     for tensor, copy in zip(tensors, copies, strict=True):

@@ -15,7 +15,7 @@ from onward.store.layout import CONFIG, require_run
 from onward.store.manifest import LogMark, checksum
 from onward.store.scratch import make_scratch
 from onward.tools.copying import copy_checkpoint, while_kept
-from onward.tools.history import Event, changes_in, config_at, events_of, undone_since
+from onward.tools.history import changes_in, config_at, events_of, origin_of, undone_since
 from onward.tools.log_search import training_rows_around
 from onward.tools.opening import damage_explained
 from onward.tools.replay.findings import Findings, Row
@@ -52,7 +52,7 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
     config, events = stored_config(location), events_of(folder)
     require_code_outside(folder, config, overrides)
     before, holding = training_rows_around(folder.local / METRICS, step)
-    origin = next((e["step"] for e in events if e.get("event") == "start" and not e.get("resumed")), 0)
+    origin = origin_of(events)
     first, last = (before["step"] if before else origin) + 1, holding["step"] if holding else step
     reached = max(first - 1, *saved_steps(folder), *(event["step"] for event in events), 0)
     # A run that is killed is so in a step that it has not told of.
@@ -61,7 +61,12 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
         raise OnwardError(f"{folder} has got as far as step {reached}. Give a --step from 1 to that.")
 
     changes, checkpoints = changes_in(events), list(readable(folder))
-    checkpoint = _where_to_start([each for each in checkpoints if each.step < step], first, changes, step)
+    # Only the step's own data can be expected to be there, so the replay crosses no change of it.
+    new_data = [change["step"] for change in changes if "data" in change["changes"]]
+    if cut := min((at for at in new_data if step <= at < last), default=None):
+        last, holding = cut, None
+    since = max((at for at in new_data if at < step), default=0)
+    checkpoint = _where_to_start([each for each in checkpoints if each.step < step], since, first)
     findings = Findings(step, checkpoint.step if checkpoint else None)
     scratch = Folder(str(make_scratch(findings) / "run"))
     if checkpoint:
@@ -85,15 +90,9 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
     return findings
 
 
-def _where_to_start(
-    earlier: list[Checkpoint], first: int, changes: list[Event], step: int
-) -> Checkpoint | None:
-    """Before the row's first step if possible, since a spike in the log may be any of its steps.
-
-    But not before a change of the data, whose old files are seldom there.
-    """
-    new_data = [each["step"] for each in changes if "data" in each["changes"] and each["step"] < step]
-    before_the_row = (each for each in earlier if max(new_data, default=0) <= each.step < first)
+def _where_to_start(earlier: list[Checkpoint], since: int, first: int) -> Checkpoint | None:
+    """Before the row's first step if possible, since a spike in the log may be any of its steps."""
+    before_the_row = (each for each in earlier if since <= each.step < first)
     return next(before_the_row, earlier[0] if earlier else None)
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.utils.data import default_collate
 
 from onward import seeds
@@ -31,6 +32,7 @@ class Retrainer(Trainer):
         self._findings = findings
         self._original = original
         self._rows: list[Any] = []
+        self._unscored: Step | None = None
         self._usual_collate = self.collate or default_collate
         self.collate = self._collate_and_keep
         self.update.watch_gradients = self._note_gradients
@@ -75,22 +77,31 @@ class Retrainer(Trainer):
     def _learn(self, step: Step) -> None:
         if self.run.step + 1 == self._findings.step:
             self.parts.phases.enter()
-            data, numbers = self.parts.phases.data_now(self.parts.training_data), step._all_examples()
-            are_known = len(self._rows) == len(numbers)  # __getitems__ may give a whole batch
-            with weights_put_back(self.model):
-                self._findings.examples = [
-                    Example(
-                        number,
-                        loss_alone(self.parts.objective, copy.deepcopy(row)) if are_known else None,
-                        describe(None if is_stream(data) else data, number, row),
-                    )
-                    for number, row in zip(numbers, self._rows if are_known else numbers, strict=True)
-                ]
+            # Scoring would build lazy layers with other noise than the step's, so it waits for the step.
+            is_built = not any(map(is_lazy, (*self.model.parameters(), *self.model.buffers())))
+            self._unscored = None if is_built else step
+            self._note_examples(step, scores=is_built)
         super()._learn(step)
+
+    def _note_examples(self, step: Step, scores: bool) -> None:
+        data, numbers = self.parts.phases.data_now(self.parts.training_data), step._all_examples()
+        are_known = len(self._rows) == len(numbers)  # __getitems__ may give a whole batch
+        with weights_put_back(self.model):
+            self._findings.examples = [
+                Example(
+                    number,
+                    loss_alone(self.parts.objective, copy.deepcopy(row)) if are_known and scores else None,
+                    describe(None if is_stream(data) else data, number, row),
+                )
+                for number, row in zip(numbers, self._rows if are_known else numbers, strict=True)
+            ]
 
     def _note_gradients(self) -> None:
         if self.run.step + 1 != self._findings.step:
             return
+        if self._unscored is not None:
+            self._note_examples(self._unscored, scores=True)
+            self._unscored._seed_after()
         norms = self._findings.gradient_norms
         for name, parameter in self.model.named_parameters():
             if parameter.grad is not None:
