@@ -50,7 +50,9 @@ def in_turn(
 @contextmanager
 def timing_steps(first: int, last: int) -> Iterator[list[float]]:
     """Gives the times at which those two optimizer steps end, so that no set-up or clean-up counts."""
-    from torch.optim.optimizer import register_optimizer_step_post_hook
+    from unittest.mock import patch
+
+    from torch.optim import Optimizer
 
     times, done = [], 0
 
@@ -60,7 +62,8 @@ def timing_steps(first: int, last: int) -> Iterator[list[float]]:
         if done == (first, last, None)[len(times)]:
             times.append(now())
 
-    with register_optimizer_step_post_hook(note):
+    # Torch calls this after each step, for profilers. A hook might draw noise, so Onward would seed for it.
+    with patch.object(Optimizer, "_optimizer_step_code", note):
         yield times
 
 

@@ -57,9 +57,8 @@ def main(root: Path) -> None:
     for name, folder in folders.items():
         run = open_folder(folder)
         clear = partial(clear_old, run, pick(run, "last").manifest, 2 * CHECKPOINTS)
-        print(
-            f"At {name}, clearing up after a save takes {1e3 * min(timeit.repeat(clear, number=1)):.1f} ms."
-        )
+        seconds = min(timeit.repeat(clear, number=1))
+        print(f"At {name}, looking for checkpoints to clear takes {1e3 * seconds:.1f} ms.")
     page = root / "report.html"
     for command, *options in (["status"], ["check"], ["report", "--out", page]):
         short, long = (

@@ -28,6 +28,7 @@ import torch.distributed.checkpoint as dcp
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from measuring import device, now, spread
 from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import onward
 from onward.parallel.slices import Step
@@ -99,8 +100,10 @@ def with_torch_save(net: Net, path: Path) -> IsBusy:
     return idle
 
 
-def with_dcp(net: Net, path: Path) -> IsBusy:
-    future: Any = dcp.async_save(net.everything(), checkpoint_id=path, no_dist=True)
+def with_dcp(net: Net, stager: DefaultStager | None, path: Path) -> IsBusy:
+    """A stager that is used again keeps its buffers, as Onward does."""
+    started: Any = dcp.async_save(net.everything(), checkpoint_id=path, no_dist=True, async_stager=stager)
+    future = getattr(started, "upload_completion", started)
     return lambda: not future.done()
 
 
@@ -182,11 +185,19 @@ class TimedTrainer(Trainer):
 
 def main(root: Path, net: Net, run: onward.Run) -> None:
     net.step()
+    on_gpu = device() == "cuda"
+    staging = StagingOptions(
+        use_pinned_memory=on_gpu,
+        use_shared_memory=False,
+        use_async_staging=False,
+        use_non_blocking_copy=on_gpu,
+    )
     contenders: dict[str, Save] = {
         "Lightning": with_lightning(net, None),
         "Lightning, AsyncCheckpointIO": with_lightning(net, AsyncCheckpointIO()),
         "torch.save": partial(with_torch_save, net),
-        "dcp.async_save": partial(with_dcp, net),
+        "dcp.async_save": partial(with_dcp, net, None),
+        "dcp.async_save, one stager": partial(with_dcp, net, DefaultStager(staging)),
         "memory copy": memory_copy(net),
         "Onward, own loop": with_onward(run),
     }

@@ -1,6 +1,6 @@
 """Each recipe's example at its usual data and at ten times that: time to prepare, a step, and peak memory.
 
-Each is run once, in a new process, with an empty cache and without validation.
+Each is run once, in a new process on one thread, with an empty cache and without validation.
 """
 
 import gzip
@@ -93,6 +93,7 @@ def once(make: Callable[[Path, int], Settings], times: int) -> tuple[float, floa
 
 
 if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"
     print("| | seconds to prepare | ms a step | peak MB |\n|---|---|---|---|")
     for make in (classify, gpt, ehr, translate, glow, spectrogram):
         pairs = zip(once(make, 1), once(make, 10), (1, 0, 0), strict=True)
