@@ -90,7 +90,16 @@ def test_the_step_that_ended_a_run_with_nan_can_be_replayed():
 
     assert (found["loss"], found["confirmed"]) == ("NaN", None)
     assert [each["number"] for each in found["examples"] if each["loss"] == "NaN"] == [7]
-    assert f"as far as step {step}" in onward("replay", "run", "--step", int(step) + 1).refused()
+
+
+@pytest.mark.parametrize("order", [("save", "fail"), ("fail", "save")])
+def test_a_failed_run_ends_where_it_failed_whenever_its_last_save_was_done(order):
+    assert onward("train", f"{LINE}:Line", "dir=run", "task.wrong=nan").status == 1
+    rows = [row for kind in ("start", "timing", *order) for row in events("run", kind)]
+    Path("run/events.jsonl").write_bytes(b"".join(map(to_line, rows)))
+
+    assert "as far as step 4" in onward("replay", "run", "--step", 5).refused()
+    assert json.loads(onward("status", "run", "--json").out)["state"] == "failed"
 
 
 def test_changes_between_the_checkpoint_and_the_step_are_made_again():

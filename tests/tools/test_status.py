@@ -167,10 +167,18 @@ def test_a_later_process_with_the_same_number_is_not_taken_for_the_run(runs):
     assert read_status("run")["reason"] == "killed"
 
 
-def test_the_pace_and_the_times_follow_from_the_events(runs):
-    def event(kind, second, step, **details):
-        return {"event": kind, "time": f"2026-01-01T00:00:{second:02}+00:00", "step": step, **details}
+def event(kind, second, step, **details):
+    return {"event": kind, "time": f"1970-01-01T00:00:{second:02}+00:00", "step": step, **details}
 
+
+def test_a_save_that_is_done_late_does_not_change_the_pace():
+    start, late = event("start", 0, 0), event("save", 30, 10)
+
+    assert seconds_a_step([start, event("fail", 20, 100), late]) == 0.2
+    assert seconds_a_step([start, late], {"renewed": 20.0, "step": 100}) == 0.2
+
+
+def test_the_pace_and_the_times_follow_from_the_events(runs):
     events = [
         event("start", 0, 0),
         event("save", 10, 100, stall_seconds=1),

@@ -14,6 +14,12 @@ def events_of(folder: Folder, last_bytes: int | None = None) -> list[Event]:
     return [row for row in read_rows(folder.local / EVENTS, last_bytes) if isinstance(row.get("step"), int)]
 
 
+def last_turn(events: Iterable[Event]) -> Event:
+    """How the run last began or ended, or nothing. A save that was under way may be logged after it."""
+    turns = [event for event in events if event.get("event") in ("start", "stop", "fail", "finish", "fork")]
+    return turns[-1] if turns else {}
+
+
 def changes_in(events: Iterable[Event]) -> list[Event]:
     """The changes that hold, oldest first. A start from an earlier checkpoint undoes those after it."""
     held: list[Event] = []

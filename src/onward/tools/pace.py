@@ -30,11 +30,13 @@ def last_step_of(length: Any, newest: Manifest | None) -> int | None:
 def seconds_a_step(events: list[Event], live: Lease | None = None) -> float | None:
     """In the latest start that got anywhere, with its validations and saves."""
     starts = [list(_sightings(start)) for start in _by_start(events)]
-    if live and starts and starts[-1] and live["renewed"] > starts[-1][-1].time:
+    if live and starts and starts[-1] and live["renewed"] > starts[-1][0].time:
         starts[-1].append(_Sighting(live["renewed"], live["step"]))
-    for seen in reversed(starts):
-        if seen and seen[-1].step > seen[0].step:
-            return (seen[-1].time - seen[0].time) / (seen[-1].step - seen[0].step)
+    for seen in filter(None, reversed(starts)):
+        # Not the last: a save is logged once it is written, when training has gone on.
+        first, furthest = seen[0], max(seen, key=lambda each: (each.step, each.time))
+        if furthest.step > first.step:
+            return (furthest.time - first.time) / (furthest.step - first.step)
     return None
 
 

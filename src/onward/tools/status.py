@@ -10,7 +10,7 @@ from onward.store.checkpoint import readable, saved_steps
 from onward.store.folder import Folder, open_folder
 from onward.store.layout import CONFIG, FORKING, LEASE, read_run_file, runs_in
 from onward.store.manifest import Manifest
-from onward.tools.history import Event, events_of
+from onward.tools.history import Event, events_of, last_turn
 from onward.tools.log_search import rows_at
 from onward.tools.pace import last_step_of, seconds_a_step
 
@@ -79,8 +79,8 @@ def _is_finished(newest: Manifest | None, rows: list[dict[str, Any]]) -> bool:
 
 
 def _state(events: list[Event], finished: bool, is_live: bool, was_held: bool) -> tuple[str, str | None]:
-    turns = [event for event in events if event.get("event") in ("start", "stop", "fail", "finish", "fork")]
-    turn, reason = (turns[-1]["event"], turns[-1].get("reason")) if turns else (None, None)
+    last = last_turn(events)
+    turn, reason = last.get("event"), last.get("reason")
     if is_live and not (finished and turn == "finish"):
         return "live", None
     if turn in ("stop", "fail"):

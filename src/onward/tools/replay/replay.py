@@ -15,7 +15,7 @@ from onward.store.layout import CONFIG, require_run
 from onward.store.manifest import LogMark, checksum
 from onward.store.scratch import make_scratch
 from onward.tools.copying import copy_checkpoint, while_kept
-from onward.tools.history import changes_in, config_at, events_of, origin_of, undone_since
+from onward.tools.history import changes_in, config_at, events_of, last_turn, origin_of, undone_since
 from onward.tools.log_search import training_rows_around
 from onward.tools.opening import damage_explained
 from onward.tools.replay.findings import Findings, Row
@@ -56,7 +56,7 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
     first, last = (before["step"] if before else origin) + 1, holding["step"] if holding else step
     reached = max(first - 1, *saved_steps(folder), *(event["step"] for event in events), 0)
     # A run that is killed is so in a step that it has not told of.
-    has_ended = bool(events) and events[-1].get("event") in ("finish", "stop", "fail", "fork")
+    has_ended = last_turn(events).get("event", "start") != "start"
     if not holding and step > reached + (not has_ended):
         raise OnwardError(f"{folder} has got as far as step {reached}. Give a --step from 1 to that.")
 
