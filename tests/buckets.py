@@ -95,6 +95,8 @@ class Relay:
         self.is_silent = False
         self.answers_to_lose = 0
         """How many of the next writes reach the server and then have their connection cut."""
+        self.bodies_to_lose = 0
+        """How many of the next writes end after their headers, as when the sender is killed just then."""
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
         self.port = self._listener.getsockname()[1]
@@ -123,6 +125,11 @@ class Relay:
             target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(2**16):
                 if self.is_silent:
+                    return
+                if data.startswith(b"PUT /") and self.bodies_to_lose:
+                    self.bodies_to_lose -= 1
+                    target.sendall(b"".join(data.partition(b"\r\n\r\n")[:2]))
+                    target.shutdown(socket.SHUT_WR)
                     return
                 if data.startswith(b"PUT /") and self.answers_to_lose:
                     self.answers_to_lose -= 1

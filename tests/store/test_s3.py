@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import tracemalloc
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -467,6 +468,25 @@ def test_a_write_whose_answer_is_lost_is_tried_again(place, relay, monkeypatch):
 
     assert not relay.answers_to_lose
     assert fetched(place) == b"row\n"
+
+
+def test_a_write_that_ends_after_its_headers_leaves_the_old_contents(place, relay, monkeypatch):
+    monkeypatch.setenv("ONWARD_S3_TIMEOUT_SECONDS", "3")
+    folder = open_folder(place)
+    folder.write("file", [b"old"])
+    relay.bodies_to_lose = 100
+    for write in (lambda: folder.write("file", [b"new"]), lambda: folder.swap("file", b"old", b"new")):
+        with suppress(OSError):
+            write()
+        assert get(f"{place}/file") == b"old"
+
+
+def test_a_write_whose_body_is_lost_is_tried_again(place, relay, monkeypatch):
+    monkeypatch.setenv("ONWARD_S3_TIMEOUT_SECONDS", "3")
+    relay.bodies_to_lose = 1
+    open_folder(place).write("file", [b"whole"])
+
+    assert (relay.bodies_to_lose, get(f"{place}/file")) == (0, b"whole")
 
 
 def test_an_upload_that_the_server_stops_reading_fails_in_the_stated_time(place, relay, monkeypatch):

@@ -1,7 +1,9 @@
 """The objects under one prefix of a bucket. Nothing is cached: every answer comes from the server."""
 
 import asyncio
+import base64
 import errno
+import hashlib
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -130,7 +132,10 @@ class Bucket:
         key, size = self._key(name), sum(view.nbytes for view in views)
         part_size = max(PART_BYTES, -(-size // MAX_PARTS))
         if size <= part_size:
-            await self._request("put_object", name, size, Key=key, Body=b"".join(views), **condition)
+            body = b"".join(views)
+            # Without it, SeaweedFS stores an empty object if a kill falls between the headers and the body.
+            digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
+            await self._request("put_object", name, size, Key=key, Body=body, ContentMD5=digest, **condition)
             return
         begun = await self._request("create_multipart_upload", name, Key=key)
         upload = {"Key": key, "UploadId": begun["UploadId"]}

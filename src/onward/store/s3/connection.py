@@ -36,6 +36,7 @@ _CUT_OFF = (
     exceptions.IncompleteReadError,
 )
 _BUSY = {"RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict"}
+_GARBLED = {"BadDigest", "IncompleteBody"}
 
 
 class S3Error(RunFailure, OSError):
@@ -91,7 +92,7 @@ class Connection:
         response = getattr(error.__cause__, "response", None) or {}
         code = response.get("Error", {}).get("Code")
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        is_transient = status in (408, 429, 500, 502, 503, 504) or code in _BUSY
+        is_transient = status in (408, 429, 500, 502, 503, 504) or code in _BUSY | _GARBLED
         if code in ("NoSuchKey", "404"):
             return FileNotFoundError(errno.ENOENT, "No such object", where)
         if code == "NoSuchBucket":
