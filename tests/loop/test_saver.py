@@ -84,7 +84,7 @@ def test_saves_do_not_pass_through_the_temporary_folder():
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs /proc")
 def test_saving_takes_one_copy_of_the_state_and_resuming_no_more():
-    size = 64 * 2**20
+    size = 128 * 2**20  # beside which the writer's block of 8 MiB is well within the margin
 
     def peak():
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
