@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("runs", "processes", "recipes.drilling")
+pytest.register_assert_rewrite("runs", "processes", "drilling")
 
 import processes  # noqa: E402
 

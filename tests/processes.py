@@ -22,6 +22,8 @@ import cloudpickle
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preloaded"])
 _running = set()
+# With the server's heap in huge pages, a fork and its exit take a quarter of the time.
+_HUGE_PAGES = {"PYTHONMALLOC": "malloc", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 KILLED = -signal.SIGKILL
 PATIENCE = 180
@@ -65,7 +67,7 @@ class Process:
         self._process = _context.Process(target=_child, args=(job, dict(os.environ), self._files))
         # The server is not told this process's sys.path, so it would not find what to preload.
         path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-        with patch.dict(os.environ, PYTHONPATH=path):
+        with patch.dict(os.environ, _HUGE_PAGES, PYTHONPATH=path):
             self._process.start()
         self.pid = self._process.pid
         _running.add(self)

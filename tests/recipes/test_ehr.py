@@ -14,6 +14,7 @@ import transformers
 from sklearn.metrics import roc_auc_score
 
 import onward
+from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import OnwardError, seeds
 from onward.recipes.ehr import Ehr
 from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, PAD, UNKNOWN, Blueprint
@@ -25,7 +26,6 @@ from onward.tools.export import export_run
 from onward.tools.predict import predict
 from onward.training.job import job_from_command
 from processes import call, die
-from recipes.drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from runs import assert_same_run, metrics, starts
 
 TINY = {"layers": 1, "heads": 2, "width": 16, "feed_forward": 16}

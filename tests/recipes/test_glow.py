@@ -9,11 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
+from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward.recipes.glow import Glow
 from onward.recipes.glow.convolutions import ActNorm
 from processes import call, command, onward, together
 from recipes.classifying import refusal
-from recipes.drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from runs import DATA, manifest, metrics, needs_data, starts, tensors
 
 TINY = {"levels": 2, "depth": 1, "width": 4, "temperatures": [0, 0.7]}

@@ -11,6 +11,7 @@ import transformers
 from sklearn.model_selection import train_test_split
 from torch.nn.functional import cross_entropy
 
+from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward.data.plan import Batching, Plan, Position
 from onward.recipes.gpt import Gpt
 from onward.recipes.gpt.backbone import Backbone, Markers
@@ -19,7 +20,6 @@ from onward.recipes.gpt.sequences import Example, Layout, pad_batch
 from onward.training.job import job_from_command
 from processes import onward
 from recipes.classifying import refusal
-from recipes.drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from recipes.tiny_gpt import TABLE_SETTINGS, make_tiny_gpt, write_table
 from runs import DATA, EXAMPLES, manifest, metrics, needs_data
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 import xxhash
 
+from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import train
 from onward.recipes import mapped, text_files
 from onward.recipes.gpt import Gpt, corpus
@@ -18,7 +19,6 @@ from onward.recipes.gpt.generation import continuation
 from onward.training.job import job_from_command
 from processes import call, onward
 from recipes.classifying import refusal
-from recipes.drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from recipes.tiny_gpt import make_tiny_gpt, write_table, write_text
 from runs import metrics
 

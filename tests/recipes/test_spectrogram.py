@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward.recipes.spectrogram import Spectrogram
 from processes import onward
 from recipes.classifying import refusal
-from recipes.drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from runs import DATA, manifest, metrics, needs_data, tensors
 
 SIGNAL = {"window": 1, "segment": 16, "hop": 8, "bins": 8, "trim": 1}

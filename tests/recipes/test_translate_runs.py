@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import sacrebleu
 
+from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from processes import command, onward, together
-from recipes.drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from recipes.translating import MODELS, WORDS, arguments, write_pairs
 from runs import contents, manifest, metrics, tensors
 

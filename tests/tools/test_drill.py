@@ -1,4 +1,4 @@
-"""Each start is a new interpreter here, so the drills are few and short."""
+"""The command starts new interpreters, which is slow, so most of the diagnoses come from forked starts."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from drilling import why_it_fails_the_drill
 from processes import Process, command, onward
 from runs import EXAMPLES, contents
 
@@ -48,26 +49,34 @@ def scratch(tmp_path, monkeypatch):
     return tmp_path / "scratch"
 
 
-def drill(mistakes=None, kills=1):
+def script_with(mistakes):
     script = SCRIPT
-    for right, wrong in (mistakes or {}).items():
+    for right, wrong in mistakes.items():
         assert script.count(right) == 1
         script = script.replace(right, wrong)
     Path("train.py").write_text(script)
-    return onward("drill", "--kills", kills, "--", sys.executable, "train.py")
+    return "train.py"
 
 
-def resumed_at(outcome):
-    return [int(step) for step in re.findall(r"went on from step (\d+)", outcome.out)]
+def drill(mistakes, kills=1):
+    return onward("drill", "--kills", kills, "--", sys.executable, script_with(mistakes))
+
+
+def diagnosis(mistakes):
+    return why_it_fails_the_drill(script_with(mistakes))
+
+
+def resumed_at(said):
+    return [int(step) for step in re.findall(r"went on from step (\d+)", said)]
 
 
 def test_a_sound_script_passes_and_nothing_is_left(scratch):
-    outcome = drill(kills=2).ok()
+    outcome = drill({}, kills=2).ok()
 
     assert "Exact. After 2 kills" in outcome.out
     assert re.search(r"SIGKILL in step \d+\.\n.*\nKill 2: SIGKILL as step \d+ was saved", outcome.out)
     assert outcome.out.count("not tracked") == outcome.out.count("`average` (AveragedModel) is not") == 1
-    assert min(resumed_at(outcome)) > 0  # though the script's own interval never saves
+    assert min(resumed_at(outcome.out)) > 0  # though the script's own interval never saves
     assert not Path("runs").exists()
     assert not list(scratch.glob("onward-drill-*"))
 
@@ -79,27 +88,25 @@ def test_a_config_is_drilled_without_touching_its_run():
     outcome = onward("drill", "mine", "steps=60", "--kills", 1).ok()
 
     assert "each of the 60 steps" in outcome.out
-    assert resumed_at(outcome)[0] >= 10  # by when a second best is kept
+    assert resumed_at(outcome.out)[0] >= 10  # by when a second best is kept
     assert contents("mine") == before
 
 
 def test_an_untracked_scheduler_is_named():
-    outcome = drill({"scheduler=scheduler, ": ""})
+    said = diagnosis({"scheduler=scheduler, ": ""})
 
-    assert outcome.status == 1
-    assert f"first difference is at step {resumed_at(outcome)[0] + 1}:" in outcome.out
-    assert re.search(r"killed\n  optimizer\.lr ", outcome.out)
-    assert "is deterministic, but" in outcome.out
+    assert f"first difference is at step {resumed_at(said)[0] + 1}:" in said
+    assert re.search(r"killed\n  optimizer\.lr ", said)
+    assert "is deterministic, but" in said
     assert (
-        "`scheduler` (LambdaLR) starts afresh at the restart. Track it: Run(..., scheduler=scheduler)"
-        in outcome.out
+        "`scheduler` (LambdaLR) starts afresh at the restart. Track it: Run(..., scheduler=scheduler)" in said
     )
 
 
 def test_an_untracked_counter_is_named(scratch):
     outcome = drill({"    loss.backward()": "    (loss / seen).backward()"})
 
-    (step,) = resumed_at(outcome)
+    (step,) = resumed_at(outcome.out)
     assert outcome.status == 1
     assert f"first difference is at step {step + 1}:" in outcome.out
     assert re.findall(r"^`(?!average).*", outcome.out, re.MULTILINE) == [
@@ -116,27 +123,20 @@ def test_an_untracked_counter_is_named(scratch):
     ],
 )
 def test_a_difference_outside_the_state_is_found(line, row):
-    outcome = drill({"run.log(loss=loss)": line})
-
-    assert outcome.status == 1
-    assert re.search(row, outcome.out)
+    assert re.search(row, diagnosis({"run.log(loss=loss)": line}))
 
 
 def test_an_unseeded_generator_is_told_from_untracked_state():
-    outcome = drill({"default_rng(0)": "default_rng()", ", rng=rng": ""})
+    said = diagnosis({"default_rng(0)": "default_rng()", ", rng=rng": ""})
 
-    assert outcome.status == 1
-    assert "first difference is at step 1:" in outcome.out
-    assert "not deterministic: two undisturbed runs differ" in outcome.out
-    assert "`rng` (Generator) is not seeded" in outcome.out
-    assert "untracked" not in outcome.out
+    assert "first difference is at step 1:" in said
+    assert "not deterministic: two undisturbed runs differ" in said
+    assert "`rng` (Generator) is not seeded" in said
+    assert "untracked" not in said
 
 
 def test_a_folder_that_is_new_at_each_start_is_no_pass():
-    outcome = drill({'"runs/mine"': 'f"runs/{pid}"'})
-
-    assert outcome.status == 1
-    assert "never resumes" in outcome.out
+    assert "never resumes" in diagnosis({'"runs/mine"': 'f"runs/{pid}"'})
 
 
 @pytest.mark.parametrize(

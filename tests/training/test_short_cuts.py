@@ -11,6 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from drilling import assert_passes_the_drill
 from onward import Run, now, train
 from onward.data.loading import Loader, Request
 from onward.seeds import Moment
@@ -18,7 +19,6 @@ from onward.store.snapshot import Snapshot
 from onward.training import assembly
 from onward.training.memory import keeping_freed_memory
 from processes import call, together
-from recipes.drilling import assert_passes_the_drill
 from runs import assert_same_run, tensors
 
 NOISY = """
