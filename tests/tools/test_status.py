@@ -171,11 +171,31 @@ def event(kind, second, step, **details):
     return {"event": kind, "time": f"1970-01-01T00:00:{second:02}+00:00", "step": step, **details}
 
 
-def test_a_save_that_is_done_late_does_not_change_the_pace():
-    start, late = event("start", 0, 0), event("save", 30, 10)
+@pytest.mark.parametrize(
+    ("before", "step", "lease"),
+    [
+        ([], 100, None),
+        ([], 10, {"renewed": 20.0, "step": 100}),
+        ([event("fail", 20, 100)], 10, None),
+        ([event("timing", 20, 100, seconds={"training": 20})], 100, None),
+    ],
+)
+def test_a_slow_writer_does_not_change_the_pace(before, step, lease):
+    late = event("save", 50, step, write_seconds=50 - step * 0.2)
 
-    assert seconds_a_step([start, event("fail", 20, 100), late]) == 0.2
-    assert seconds_a_step([start, late], {"renewed": 20.0, "step": 100}) == 0.2
+    assert seconds_a_step([event("start", 0, 0), *before, late], lease) == 0.2
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        [event("save", 50, 100, write_seconds=30)],
+        [event("save", 50, 100, write_seconds=30), event("finish", 50, 100)],
+        [event("fail", 20, 100), event("save", 50, 50, write_seconds=40)],
+    ],
+)
+def test_the_wait_for_a_slow_writer_is_not_counted_as_training(ending):
+    assert seconds_by_activity([event("start", 0, 0), *ending])["training"] == 20
 
 
 def test_the_pace_and_the_times_follow_from_the_events(runs):

@@ -33,7 +33,6 @@ def seconds_a_step(events: list[Event], live: Lease | None = None) -> float | No
     if live and starts and starts[-1] and live["renewed"] > starts[-1][0].time:
         starts[-1].append(_Sighting(live["renewed"], live["step"]))
     for seen in filter(None, reversed(starts)):
-        # Not the last: a save is logged once it is written, when training has gone on.
         first, furthest = seen[0], max(seen, key=lambda each: (each.step, each.time))
         if furthest.step > first.step:
             return (furthest.time - first.time) / (furthest.step - first.step)
@@ -58,7 +57,8 @@ def _seconds_of(start: list[Event]) -> dict[str, float]:
         return {activity: float(spent) for activity, spent in timings[-1]["seconds"].items()}
     # A loop of the user's own tells only of its saves.
     seen, saving = list(_sightings(start)), sum(event.get("stall_seconds", 0) for event in start)
-    return {"training": max(0.0, seen[-1].time - seen[0].time - saving), "saving": saving}
+    arrival = max(seen, key=lambda each: (each.step, -each.time))  # after it, the loop waits for the writer
+    return {"training": max(0.0, arrival.time - seen[0].time - saving), "saving": saving}
 
 
 def _by_start(events: list[Event]) -> list[list[Event]]:
@@ -74,6 +74,8 @@ def _by_start(events: list[Event]) -> list[list[Event]]:
 
 
 def _sightings(start: list[Event]) -> Iterator[_Sighting]:
+    """Not always in order: a save is logged once it is written, when training has gone on."""
     for event in start:
         with suppress(KeyError, TypeError, ValueError):
-            yield _Sighting(datetime.fromisoformat(event["time"]).timestamp(), event["step"])
+            logged = datetime.fromisoformat(event["time"]).timestamp()
+            yield _Sighting(logged - event.get("write_seconds", 0), event["step"])
