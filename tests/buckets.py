@@ -1,6 +1,7 @@
 """The SeaweedFS server that `.ci/run` starts, as an outsider would use it: with botocore alone."""
 
 import os
+import re
 import socket
 import threading
 import uuid
@@ -97,6 +98,8 @@ class Relay:
         """How many of the next writes reach the server and then have their connection cut."""
         self.bodies_to_lose = 0
         """How many of the next writes end after their headers, as when the sender is killed just then."""
+        self.write_pattern = rb"PUT /"
+        """How the requests begin that count as writes."""
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
         self.port = self._listener.getsockname()[1]
@@ -126,12 +129,13 @@ class Relay:
             while data := source.recv(2**16):
                 if self.is_silent:
                     return
-                if data.startswith(b"PUT /") and self.bodies_to_lose:
+                is_write = re.match(self.write_pattern, data)
+                if is_write and self.bodies_to_lose:
                     self.bodies_to_lose -= 1
                     target.sendall(b"".join(data.partition(b"\r\n\r\n")[:2]))
                     target.shutdown(socket.SHUT_WR)
                     return
-                if data.startswith(b"PUT /") and self.answers_to_lose:
+                if is_write and self.answers_to_lose:
                     self.answers_to_lose -= 1
                     is_doomed.set()
                 if is_doomed.is_set() and b"HTTP/1.1 200" in data:

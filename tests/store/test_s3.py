@@ -489,6 +489,19 @@ def test_a_write_whose_body_is_lost_is_tried_again(place, relay, monkeypatch):
     assert (relay.bodies_to_lose, get(f"{place}/file")) == (0, b"whole")
 
 
+@pytest.mark.parametrize("loss", ["bodies_to_lose", "answers_to_lose"])
+@pytest.mark.parametrize("write", [rb"POST \S+uploads", rb"PUT \S+partNumber", rb"POST \S+uploadId"])
+def test_each_request_of_an_upload_in_parts_is_tried_again(place, relay, monkeypatch, write, loss):
+    monkeypatch.setenv("ONWARD_S3_TIMEOUT_SECONDS", "3")
+    data = random.Random(0).randbytes(9 * MiB)
+    relay.write_pattern = write
+    setattr(relay, loss, 1)
+    open_folder(place).write("large", [data])
+
+    assert getattr(relay, loss) == 0
+    assert get(f"{place}/large") == data
+
+
 def test_an_upload_that_the_server_stops_reading_fails_in_the_stated_time(place, relay, monkeypatch):
     monkeypatch.setenv("ONWARD_S3_TIMEOUT_SECONDS", "0.2")
     monkeypatch.setattr("onward.store.s3.bucket.Bucket.probe", lambda _: None)

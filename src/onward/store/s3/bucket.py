@@ -132,10 +132,7 @@ class Bucket:
         key, size = self._key(name), sum(view.nbytes for view in views)
         part_size = max(PART_BYTES, -(-size // MAX_PARTS))
         if size <= part_size:
-            body = b"".join(views)
-            # Without it, SeaweedFS stores an empty object if a kill falls between the headers and the body.
-            digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
-            await self._request("put_object", name, size, Key=key, Body=body, ContentMD5=digest, **condition)
+            await self._upload("put_object", name, b"".join(views), Key=key, **condition)
             return
         begun = await self._request("create_multipart_upload", name, Key=key)
         upload = {"Key": key, "UploadId": begun["UploadId"]}
@@ -144,9 +141,7 @@ class Bucket:
 
         async def send_parts() -> None:
             for number, part in parts:
-                sent = await self._request(
-                    "upload_part", name, len(part), PartNumber=number, Body=part, **upload
-                )
+                sent = await self._upload("upload_part", name, part, PartNumber=number, **upload)
                 tags[number] = sent["ETag"]
 
         senders = [asyncio.create_task(send_parts()) for _ in range(_PARTS_AT_ONCE)]
@@ -162,6 +157,11 @@ class Bucket:
             with suppress(OSError):
                 await self._request("abort_multipart_upload", name, **upload)
             raise
+
+    async def _upload(self, method: str, name: str, body: bytes, **arguments: Any) -> Any:
+        # Without it, SeaweedFS takes a request that is cut after its headers for one with an empty body.
+        digest = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
+        return await self._request(method, name, len(body), Body=body, ContentMD5=digest, **arguments)
 
     async def _request(self, method: str, name: str, size: int = 0, /, **arguments: Any) -> Any:
         return await self._connection.retried(

@@ -36,7 +36,7 @@ _CUT_OFF = (
     exceptions.IncompleteReadError,
 )
 _BUSY = {"RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict"}
-_GARBLED = {"BadDigest", "IncompleteBody"}
+_GARBLED = {"BadDigest", "IncompleteBody", "MalformedXML"}
 
 
 class S3Error(RunFailure, OSError):
