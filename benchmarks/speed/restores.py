@@ -15,7 +15,7 @@ from torch import nn
 import onward
 import onward.run
 
-ROUNDS, WIDTH, LAYERS = 7, 1024, 48
+ROUNDS, WIDTH, LAYERS = 25, 1024, 48
 STATE_MEGABYTES = 3 * 4 * LAYERS * (WIDTH + 1) * WIDTH / 1e6
 
 

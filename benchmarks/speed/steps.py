@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 # Onward works out the order for 512 of these batches at once, so the timed steps hold exactly one such block.
-ROUNDS, STEPS, WARM_UP, BATCH, LOG_EVERY = 7, 1024, 512, 64, 10
+ROUNDS, STEPS, WARM_UP, BATCH, LOG_EVERY = 25, 1024, 512, 64, 10
 
 
 def mlp() -> nn.Module:
