@@ -57,8 +57,9 @@ def _seconds_of(start: list[Event]) -> dict[str, float]:
         return {activity: float(spent) for activity, spent in timings[-1]["seconds"].items()}
     # A loop of the user's own tells only of its saves.
     seen, saving = list(_sightings(start)), sum(event.get("stall_seconds", 0) for event in start)
-    arrival = max(seen, key=lambda each: (each.step, -each.time))  # after it, the loop waits for the writer
-    return {"training": max(0.0, arrival.time - seen[0].time - saving), "saving": saving}
+    # Once it has arrived at its last step, the loop only waits for the writer.
+    first, arrival = seen[0], max(seen, key=lambda each: (each.step, -each.time))
+    return {"training": max(0.0, arrival.time - first.time - saving), "saving": saving}
 
 
 def _by_start(events: list[Event]) -> list[list[Event]]:
