@@ -1,23 +1,32 @@
-"""A run folder of each format, as it was written then, must open whole in every later version.
+"""Run folders of each format, as they were written then, must open whole and go on to the same bytes.
 
-The folders under formats/ were made by `train(folder, 3)`. Never make them again: add one for a new format.
+Never make the folders under formats/ again: add a set for a new format. `own-loop` was made by
+`train(folder, 3)`, and the others by formats/programs.py.
 """
 
+import json
+import platform
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import onward
+from formats import programs
 from onward.store.manifest import FORMAT
-from onward.tools.check import check_run
-from onward.tools.status import read_status
+from processes import onward as onward_command
 from runs import metrics, starts, tensors
 
 FOLDERS = Path(__file__).with_name("formats")
+each_format = pytest.mark.parametrize("version", range(1, FORMAT + 1))
+
+
+def status(folder):
+    return json.loads(onward_command("status", folder, "--json").ok().out)
 
 
 def build():
@@ -41,13 +50,13 @@ def train(folder, steps):
     return run.state
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_folder_of_each_format_opens_whole_and_goes_on(version):
-    shutil.copytree(FOLDERS / str(version), "run")
+@each_format
+def test_a_finished_run_opens_whole_and_can_be_made_longer(version):
+    shutil.copytree(FOLDERS / str(version) / "own-loop", "run")
     stored, objects = tensors("run"), build()
 
-    assert check_run("run", print)
-    assert (read_status("run")["step"], read_status("run")["finished"]) == (3, True)
+    onward_command("check", "run").ok()
+    assert (status("run")["step"], status("run")["finished"]) == (3, True)
     with onward.Run("run", **objects):
         for name, tensor in objects["model"].state_dict().items():
             assert tensor.numpy().tobytes() == stored["model", name]["data"]
@@ -58,3 +67,38 @@ def test_a_folder_of_each_format_opens_whole_and_goes_on(version):
     assert train("run", 6) == train("whole", 6)
     assert metrics("run") == metrics("whole")
     assert starts("run") == [0, 3]
+
+
+@each_format
+@pytest.mark.parametrize(("names", "processes"), [(programs.ALONE, 1), (programs.IN_PAIRS, 2)])
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not torch.__version__.startswith("2.13."),
+    reason="the endings were computed on x86-64 with torch 2.13",
+)
+def test_killed_runs_go_on_to_the_bytes_that_their_release_gives(version, names, processes):
+    endings = json.loads((FOLDERS / str(version) / "endings.json").read_text())
+    folders = [folder for name in names for folder in programs.folders_of(name)]
+    for folder in folders:
+        shutil.copytree(FOLDERS / str(version) / folder, folder)
+        onward_command("check", folder).ok()
+    stood_at = {folder: status(folder)["step"] for folder in folders}
+
+    statuses, errors = programs.launch(names, processes)
+
+    assert not any(statuses), errors
+    for folder in folders:
+        assert starts(folder) == [0, stood_at[folder]] and stood_at[folder] > 0
+        assert programs.ending(folder) == endings[folder]
+
+
+@each_format
+def test_an_export_holds_the_weights_of_its_run(version):
+    export, run = (FOLDERS / str(version) / name for name in ("export", "trainer"))
+    stored = load_file(export / "model.safetensors")
+
+    for model in (onward.load(export), onward.load(run, "best")):
+        assert {k: v.tolist() for k, v in model.state_dict().items()} == {
+            k: v.tolist() for k, v in stored.items()
+        }
+    scored = json.loads(onward_command("eval", export, "--json").ok().out)
+    assert (scored["step"], scored["closeness"]) == (2, 0)
