@@ -45,6 +45,9 @@ class ByMode(Task):
     def metrics(self, outputs: Mapping[str, Any]) -> Mapping[str, float | str]:
         return self._mode.metrics(outputs)
 
+    def summary(self) -> str:
+        return self._mode.summary()
+
     def initialize(self, model: Any, batch: Any) -> None:
         self._mode.initialize(model, batch)
 

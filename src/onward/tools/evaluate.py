@@ -10,6 +10,7 @@ from onward.tools.opening import opened, ready_to_use
 from onward.training.assembly import data_of
 from onward.training.blocks import compile_model
 from onward.training.evaluation import Evaluation
+from onward.training.task import say_what_was_read
 
 _SPLITS = ("train", "valid", "test")
 
@@ -29,6 +30,7 @@ def evaluate(
                 f"The task of {location} has no {split} data. Choose another --split, or name the data "
                 f"in the task's own setting, such as task.{split}=FILE."
             )
+        say_what_was_read(job.task)
         objective = ready_to_use(trained, job, group)
         if job.settings.compile:
             compile_model(objective.model, by_block=False)

@@ -24,6 +24,7 @@ from onward.tools.predictions import Format, format_of
 from onward.tools.staging import is_local, staged, writing
 from onward.training.devices import autocast, to_device
 from onward.training.evaluation import Evaluation, evaluating
+from onward.training.task import say_what_was_read
 
 
 class _Predicted(NamedTuple):
@@ -45,6 +46,7 @@ def predict(
         seeds.seed_globals(job.settings.seed, "data")
         data = job.task.inputs(path)
         total = None if is_stream(data) else size_of(data, f"The input {source}")
+        say_what_was_read(job.task)
         prediction = _Prediction(group, ready_to_use(trained, job, group), data, job.settings)
 
         with writing(out):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from onward.errors import OnwardError
+from onward.record.progress import printable, say
 
 
 @dataclass
@@ -70,6 +71,20 @@ class Task(ABC):
         """Scores of a whole split, from the joined `Loss.outputs`."""
         return {}
 
+    def summary(self) -> str:
+        """What `data` or `inputs` has read so far: files, columns, counts, an example, what was passed over.
+
+        Printed before training, scoring or predicting begins.
+        """
+        return ""
+
+    def unused_fields(self) -> Mapping[str, str]:
+        """The fields that have no effect as the others are set, each with the reason ("mode is pretrain").
+
+        A new run that gives one of them anything but its default is refused.
+        """
+        return {}
+
     def initialize(self, model: Any, batch: Any) -> None:  # noqa: B027
         """Set first weights from the first batch. Called once, for a new run, and never on resume."""
 
@@ -105,6 +120,11 @@ class Task(ABC):
 def defaults_of(task: Task) -> Mapping[str, Any]:
     defaults: Mapping[str, Any] = task.defaults() if callable(task.defaults) else task.defaults
     return defaults
+
+
+def say_what_was_read(task: Task) -> None:
+    if summary := task.summary():
+        say("\n".join(map(printable, summary.splitlines())))
 
 
 def exported_files(task: Task) -> dict[str, bytes]:

@@ -24,7 +24,7 @@ from onward.training.config import nested
 from onward.training.job import Job, job_from_name, job_from_task
 from onward.training.memory import keeping_freed_memory
 from onward.training.sampling import Sampling
-from onward.training.task import Task
+from onward.training.task import Task, say_what_was_read
 from onward.training.timing import Timing
 from onward.training.update import Update
 from onward.training.validation import Validation
@@ -118,6 +118,7 @@ class Trainer:
         if run._log_every.is_due(*now):
             self.update.require_finite_so_far()
         if self._files is not None:  # the first boundary of this start
+            say_what_was_read(self.job.task)
             self._apply_changes(boundary.resume.changes)
         else:
             self._progress.show(run.step, boundary.logbook.latest.get("train", {}))
