@@ -3,12 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from onward import unseeded  # noqa: F401
 from onward.errors import OnwardError
 
 if TYPE_CHECKING:
     from onward.data.mixtures import mix
     from onward.run import Run
-    from onward.seeds import generator, now, seed
+    from onward.script_seeds import seed
+    from onward.seeds import generator, now
     from onward.tools.opening import load
     from onward.training.task import Loss, Task
     from onward.training.trainer import train
@@ -24,7 +26,7 @@ _HOMES = {
     "load": "onward.tools.opening",
     "mix": "onward.data.mixtures",
     "now": "onward.seeds",
-    "seed": "onward.seeds",
+    "seed": "onward.script_seeds",
     "train": "onward.training.trainer",
 }
 

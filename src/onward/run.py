@@ -23,7 +23,7 @@ from onward.loop.loops import Course, Loops
 from onward.loop.options import Options, TrainerLink
 from onward.loop.stream_feed import StreamFeed
 from onward.parallel.slices import Step
-from onward.parallel.wrappers import prepare_wrappers, require_unwrapped
+from onward.parallel.wrappers import order_sums, prepare_wrappers, require_unwrapped
 from onward.record.trackers.sidecars import checked_trackers
 from onward.store.manifest import MAX_SLICES, MAX_THREADS
 
@@ -40,12 +40,13 @@ class Run:
         dir: str | os.PathLike[str],
         *,
         seed: int | None = None,
-        save_every: int | str = "10min",
+        save_every: int | str | None = None,
         keep: int = 3,
         log_every: int | str = 1,
         threads: int | None = None,
         time_limit: str | None = None,
         requeue: bool = False,
+        deterministic: bool = True,
         accept_changes: bool = False,
         leave_out_frozen: bool = False,
         trackers: str | Iterable[str] = (),
@@ -53,22 +54,24 @@ class Run:
         **tracked: Any,
     ) -> None:
         require_no_import_under_way()
-        self._seed = seeds.default_seed() if seed is None else seeds.checked_seed(seed)
         self._link = _link or TrainerLink()
         self._log_every = parse_interval("log_every", log_every)
         options = Options(
-            seed=self._seed,
-            save_every=parse_interval("save_every", save_every, may_be_time=True),
+            seed=None if seed is None else seeds.checked_seed(seed),
+            save_every=None
+            if save_every is None
+            else parse_interval("save_every", save_every, may_be_time=True),
             keep=at_least(1, "keep", keep) or 1,
             threads=_up_to(MAX_THREADS, "threads", threads),
             time_limit=None if time_limit is None else parse_duration("time_limit", time_limit),
             requeue=requeue,
+            deterministic=deterministic,
             accept_changes=accept_changes,
             leave_out_frozen=leave_out_frozen,
             trackers=checked_trackers(trackers),
         )
         self._boundary = Boundary(dir, tracked, options, self._link)
-        self._loops = Loops(self._boundary, self._seed, self._log_every)
+        self._loops = Loops(self._boundary, self._log_every)
 
     @property
     def dir(self) -> str:
@@ -84,7 +87,7 @@ class Run:
     @property
     def step(self) -> int:
         """How many steps have been finished."""
-        return seeds.now().step if self._boundary.is_forked else self._boundary.position.step
+        return seeds.now().step if self._boundary.is_forked else self._loops.step
 
     @property
     def batch_index(self) -> int:
@@ -98,7 +101,8 @@ class Run:
         return seeds.now().epoch if self._boundary.is_forked else self._boundary.position.epoch
 
     def epochs(self, count: int) -> Iterator[int]:
-        """The numbers of the epochs still to do, from 0. Use `batches` or `steps` once in each."""
+        """The numbers of the epochs still to do, from 0. In each, use `batches`, `steps` or a loader."""
+        order_sums(self._boundary.group, self._boundary.tracked.parameters())
         return self._loops.epochs(at_least(0, "The number of epochs", count) or 0)
 
     def batches(
@@ -176,7 +180,7 @@ class Run:
         self._loops.log(split, values)
 
     def keep(self, name: str) -> None:
-        """Save at the next boundary, and hold that checkpoint under `name` until it is given again."""
+        """Hold the weights as they are now under `name`, in the next checkpoint, until it is given again."""
         self._boundary.require_open()
         self._boundary.keep(name)
 
@@ -203,17 +207,22 @@ class Run:
     def _feed(
         self, dataset: Any, batching: Batching, slicing: Slicing, collate: Collate | None, workers: int
     ) -> Feed:
+        seed = self._loops.seed
         if dataset is None:
+            given = batching._asdict() | {"collate": collate, "workers": workers or None}
+            usual = Batching._field_defaults
+            if idle := [name for name, value in given.items() if value is not usual.get(name)]:
+                raise OnwardError(f"{idle[0]} has no effect without a data set. Give one, or leave it out.")
             return NoFeed(slicing)
         if is_stream(dataset) and batching.epoch_size:
             raise OnwardError(
                 "A stream's epoch ends when it does, so epoch_size does not apply. Count in steps."
             )
         if is_stream(dataset):
-            return StreamFeed(dataset, batching, self._seed, slicing, collate, workers)
+            return StreamFeed(dataset, batching, seed, slicing, collate, workers)
         workers = at_least(0, "workers", workers) or 0
-        loader = Loader(dataset, collate, self._seed, workers, self._boundary.tracked.generator_marks)
-        return IndexedFeed(Plan(dataset, batching, self._seed), loader, slicing)
+        loader = Loader(dataset, collate, seed, workers, self._boundary.tracked.generator_marks)
+        return IndexedFeed(Plan(dataset, batching, seed), loader, slicing)
 
     def _require_main_process(self, name: str) -> None:
         if self._boundary.is_forked:

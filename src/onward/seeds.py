@@ -32,17 +32,9 @@ class Moment(NamedTuple):
     epoch: int
 
 
-_seed = _default_seed = 0
+_seed = 0
 _moment = Moment(0, 0)
 _ACCELERATOR: Any
-
-
-def seed(value: int) -> None:
-    """Seed torch, NumPy and `random`, and make `value` the default seed of a `Run`."""
-    global _default_seed
-    _default_seed = checked_seed(value)
-    seed_globals(_default_seed, "set-up")
-    set_now(Moment(0, 0))
 
 
 def now() -> Moment:
@@ -69,8 +61,9 @@ def checked_seed(value: int) -> int:
         raise OnwardError(f"The seed must be a whole number, not {value!r}.") from None
 
 
-def default_seed() -> int:
-    return _default_seed
+def last_torch_seed() -> int:
+    """What `torch.initial_seed()` gives after the latest `seed_globals`."""
+    return int(_GLOBAL_STATE[0])
 
 
 def current_seed() -> int:
@@ -103,20 +96,16 @@ def seed_globals(run_seed: int, purpose: str, *numbers: int) -> None:
 
 
 @contextmanager
-def leaving_no_trace() -> Iterator[None]:
-    """For work that seeds, when the caller may be in the middle of a run of its own."""
-    global _seed, _default_seed, _moment, _ACCELERATOR
-    own, threads = (_seed, _default_seed, _moment, _ACCELERATOR), torch.get_num_threads()
-    python, numpy = random.getstate(), np.random.get_state()
+def on_the_cpu_alone() -> Iterator[None]:
+    """Leave the accelerator's generators alone, and put the run's seed and moment back afterwards."""
+    global _seed, _moment, _ACCELERATOR
+    own, state = (_seed, _moment, _ACCELERATOR), _GLOBAL_STATE.copy()
     _ACCELERATOR = None  # its generator could not be saved without starting the driver
     try:
-        with torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
-        _seed, _default_seed, _moment, _ACCELERATOR = own
-        torch.set_num_threads(threads)
-        random.setstate(python)
-        np.random.set_state(numpy)
+        _seed, _moment, _ACCELERATOR = own
+        _GLOBAL_STATE[:] = state
 
 
 def _fill(state: Any, random_bytes: bytes) -> None:

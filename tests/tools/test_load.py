@@ -11,6 +11,7 @@ from torch import nn
 
 import onward
 from onward import OnwardError, load, seeds
+from onward.script_seeds import script_seed
 from onward.tools.export import export_run
 from processes import call, script
 from tools.using import assert_same_weights, train_words
@@ -25,7 +26,7 @@ def test_the_model_needs_no_training_data_and_the_callers_state_stays():
 
     def state():
         generators = torch.get_rng_state().tolist(), np.random.get_state(), random.getstate()
-        own = seeds.default_seed(), seeds.current_seed(), onward.now()
+        own = script_seed(), seeds.current_seed(), onward.now()
         return pickle.dumps((generators, own, torch.get_num_threads()))
 
     onward.seed(5)

@@ -9,18 +9,21 @@ import re
 import signal
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
 import torch
 
+from onward import seeds
 from onward.data.plan import Limits, Position
 from onward.errors import OnwardError, RunFailure, headline
 from onward.loop import slurm, team
-from onward.loop.environment import deterministic_cpu_kernels
 from onward.loop.exits import Exit
+from onward.loop.intervals import Interval
 from onward.loop.journal import Journal, SilentJournal, explained
+from onward.loop.kernels import Kernels
 from onward.loop.logbook import Logbook
 from onward.loop.options import Options, TrainerLink
 from onward.loop.orders import Location, drill_directory, run_name, where_to_run
@@ -28,11 +31,13 @@ from onward.loop.probe import Probe
 from onward.loop.resume import Resume
 from onward.loop.run_file import RunFile
 from onward.loop.saver import Saver
+from onward.loop.seeding import RunSeed
 from onward.loop.stops import Stopped, Stops
 from onward.parallel.group import PeerLost
 from onward.parallel.launch import join
 from onward.record.progress import mute, say
 from onward.record.trackers.sidecars import Ending
+from onward.script_seeds import reseeded, script_seed, seed_for_script
 from onward.store.folder import open_folder
 from onward.store.layout import require_run_or_empty
 from onward.store.lock import Lock
@@ -40,6 +45,8 @@ from onward.store.manifest import Manifest, Progress
 from onward.store.snapshot import Camera
 from onward.store.tracked import Tracked
 
+_USUAL_INTERVAL = Interval(seconds=600)
+_FREE_SAVING_SECONDS, _SAVING_SHARE = 1.0, 0.05
 _open_by_folder: dict[str, "Boundary"] = {}
 _all: "WeakSet[Boundary]" = WeakSet()
 
@@ -58,7 +65,10 @@ class Boundary:
     ) -> None:
         self.group = group = join()
         mute(not group.is_leader)
-        team.require_alike(group, {"dir": os.fspath(location), "seed": options.seed})
+        script = link.script_seed or script_seed()
+        named = script.given if options.seed is None and script.is_binding else options.seed
+        team.require_alike(group, {"dir": os.fspath(location), "seed": named})
+        self._script = script = group.share("the start", script)[0]
         self.folder = folder = group.on_each("the start", lambda: open_folder(where_to_run(location)))
         drill = drill_directory()
         self.probe = Probe(drill, run_name(location), group) if drill else None
@@ -76,14 +86,15 @@ class Boundary:
             held.callback(self.tracked.close)
             camera = Camera(self.tracked, options.leave_out_frozen, link.changed_only_by_updates)
             group.on_leader("the start", lambda: self._take_folder(held))
-            identity = {"seed": options.seed, **link.identity}
+            identity = {**({} if options.seed is None else {"seed": options.seed}), **link.identity}
             self.resume = Resume(group, folder, self.tracked, identity, options)
+            self.seed = RunSeed.choose(options.seed, script, self.resume.manifest)
             threads = options.threads or self.resume.earlier("threads", torch.get_num_threads())
             threads = group.share("the start", threads)[0]
-            self.resume.require({"threads": threads})
+            self.resume.require({"seed": self.seed.value, "threads": threads})
             torch.set_num_threads(threads)
-            if threads > 1 and link.is_deterministic and not torch.cuda.is_initialized():
-                held.enter_context(deterministic_cpu_kernels())
+            self._kernels = held.enter_context(closing(Kernels()))
+            self.choose_kernels()
             unlike_machines = team.unlike_machines(group)
             self._held = held.pop_all()
         manifest = self.resume.manifest
@@ -91,7 +102,15 @@ class Boundary:
         self.journal = kind(folder, self.resume, run_file, unlike_machines)
         self.logbook = Logbook(group, manifest.log.window if manifest else {}, self.journal.write_row)
         self.saver = Saver(
-            group, folder, lambda: self._lock.check(), self.journal, camera, options.keep, manifest
+            group,
+            folder,
+            lambda: self._lock.check(),
+            self.journal,
+            self.tracked,
+            camera,
+            options.keep,
+            manifest,
+            link.task is None,
         )
         self.position = _position(manifest.progress) if manifest else Position()
         if group.is_leader:
@@ -105,14 +124,32 @@ class Boundary:
         self.is_closed = False
         self._names_to_keep: set[str] = set()
         self._saved = manifest.progress if manifest else None
-        self._saved_at = time.monotonic()
+        self._saved_at = self._opened_at = time.monotonic()
         self._since_save = 0.0
         self.is_stopping = False
         self._kept = dict(manifest.kept) if manifest else {}
         self._is_first = True
         self._has_ended = self._has_failed = False
+        self.fault: str | None = None
         _open_by_folder[folder.key] = self
         self.exit = Exit(self.close, self.note_failure)
+        self.seed.pass_on(script)
+        # The seed may yet change, and the code before the loop must draw the same after a restart.
+        origin = self.seed.origin
+        seeds.set_now(seeds.Moment(self.position.step, self.position.epoch))
+        seed_for_script(origin.script if origin and options.seed is None else self.seed.value, "start")
+
+    def choose_kernels(self) -> None:
+        if self._options.deterministic:
+            self._kernels.make_deterministic()
+
+    def settle_seed(self) -> None:
+        """A new run also takes a seed that the script has set between `Run(...)` and the loop."""
+        is_open = self._options.seed is None and not self.resume.manifest
+        if is_open and (late := self.group.share("the start", reseeded())[0]):
+            self.seed.value = late.value
+            self.seed.pass_on(self._script)
+            self.resume.require({"seed": late.value})
 
     def keep(self, name: str) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"(?!last$|step-)[^\W\d][\w.-]*", name):
@@ -120,14 +157,16 @@ class Boundary:
                 f"{name!r} cannot name a checkpoint. Use a word other than 'last', such as 'best'."
             )
         if self._has_ended:
-            self.saver.amend_newest([name], self.ended_for_good)
+            self.saver.amend_newest(name, self.ended_for_good)
         elif not self.is_replaying:
             self._names_to_keep.add(name)
+            if self.link.task is None:  # the trainer calls this at the boundary itself
+                self.saver.keeper.note(name)
 
     def finish(self, loop_was_left: bool) -> None:
         self.ended_for_good = True
         if self._has_ended:
-            self.saver.amend_newest([], ended_for_good=True)
+            self.saver.amend_newest(None, ended_for_good=True)
         elif loop_was_left:
             self.end_after_a_break()
 
@@ -148,9 +187,9 @@ class Boundary:
         self.tracked.begin_epoch(self.is_replaying)
         self.epoch_begun = True
 
-    def after_epoch(self) -> None:
+    def after_epoch(self, own_steps: int) -> None:
         self.tracked.end_epoch()
-        self.position = self.position.next_epoch()
+        self.position = replace(self.position.next_epoch(), step=self.position.step + own_steps)
         self.epoch_begun = self.is_replaying = False
 
     def meet(self, occasion: str, has_work_ahead: bool = False) -> None:
@@ -172,23 +211,39 @@ class Boundary:
         self.meet("a validation", has_work_ahead=True)
         return self.is_stopping
 
-    def before_step(self) -> None:
+    def before_step(self, is_epoch: bool = False) -> None:
+        """With `is_epoch`, the user's own loader gives the batches, and a whole epoch comes next."""
         self.saver.check()
         self._arrive(ended=False)
         if self.ended_for_good:  # by the trainer, just now
             return
         position = self.position
-        is_due = self._options.save_every.is_due(
-            position.step, position.epoch, position.batch_index, self._since_save
-        )
-        is_new = self._saved is None or self._saved.step != position.step
+        is_due = self._is_epoch_due() if is_epoch else self._is_step_due()
         if self.is_stopping:
             self._stop()
-        if (is_due and is_new) or self._has_news():
+        if is_due or self._has_news():
             self.save(ended=False)
         self._is_first = False
         if self.probe:
             self.probe.obey(position.step, lambda: self.save(ended=False), self.saver.wait)
+
+    def _is_step_due(self) -> bool:
+        position, every = self.position, self._options.save_every or _USUAL_INTERVAL
+        is_new = self._saved is None or self._saved.step != position.step
+        return is_new and every.is_due(position.step, position.epoch, position.batch_index, self._since_save)
+
+    def _is_epoch_due(self) -> bool:
+        position, every = self.position, self._options.save_every
+        if self._saved is None or self._saved.epoch == position.epoch:
+            return self._saved is None
+        if every is None:  # at each epoch's end, unless they are so short that saving would slow the run
+            spent = self.saver.stalled_seconds - _FREE_SAVING_SECONDS
+            return self.group.share("a save", spent <= _SAVING_SHARE * (time.monotonic() - self._opened_at))[
+                0
+            ]
+        if every.steps:
+            return position.step // every.steps > self._saved.step // every.steps
+        return every.is_due(position.step, position.epoch, 0, self._since_save)
 
     def at_end(self) -> None:
         self.meet("the end")
@@ -204,7 +259,17 @@ class Boundary:
         if self.is_stopping:  # by a signal during that save, and whatever follows the loop must not begin
             self._leave()
         self._has_ended = True
-        self.journal.event("finish", self.position.step, **self.journal.pace(self.position.step))
+        self.fault = self.group.share("the end", self.saver.fault)[0]
+        if self.fault is None:
+            self.journal.event("finish", self.position.step, **self.journal.pace(self.position.step))
+            return
+        failure = RunFailure(
+            f"{self.folder} has failed: {self.fault}.\n`onward check` lists its healthy checkpoints."
+        )
+        if self.link.task is not None:
+            raise failure
+        say(str(failure))  # a search over settings must go on to its next run
+        self.journal.event("fail", self.position.step, reason=self.fault)
 
     def require_open(self) -> None:
         self.exit.raise_put_off()
@@ -242,7 +307,7 @@ class Boundary:
     def _ending(self) -> Ending | None:
         if self.stops.is_urgent:
             return None
-        if self._has_failed:
+        if self._has_failed or self.fault:
             return "failed"
         return "finished" if self._has_ended and not self.is_stopping else "stopped"
 
@@ -270,6 +335,8 @@ class Boundary:
                 team.start_alike(self.group, self.tracked)
             self.journal.begin_training([] if self.probe else self._options.trackers)
         self.link.between_steps(ended)
+        for operation in self._kernels.nondeterministic:
+            self.journal.note_inexact(self.position.step, f"{operation} has no deterministic kernel")
         if self.probe and (ended or not self.ended_for_good):
             self._kept |= dict.fromkeys(self._names_to_keep, self.position.step)
             if self.link.best:
@@ -319,7 +386,9 @@ class Boundary:
                 processes=self.group.size,
                 is_scored_at_end=self.link.scores_at_end,
                 needs_same_processes=self.needs_same_processes,
+                seed_origin=self.seed.origin,
             ),
+            sorted(self._names_to_keep),
             names_all_best=best is not None,
         )
         self._names_to_keep.clear()

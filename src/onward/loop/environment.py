@@ -4,8 +4,7 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,29 +33,9 @@ def reasons_for_inexactness(was: dict[str, Any], now: dict[str, Any]) -> list[st
     reasons = [
         f"{key} changed from {was[key]} to {now[key]}" for key in now if was.get(key, now[key]) != now[key]
     ]
-    strict = (
-        torch.are_deterministic_algorithms_enabled()
-        and not torch.is_deterministic_algorithms_warn_only_enabled()
-    )
-    if now["gpu"] and (not strict or torch.backends.cudnn.benchmark):
+    if now["gpu"] and (not torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.benchmark):
         reasons.append("the GPU's kernels are not set to be deterministic")
     return reasons
-
-
-@contextmanager
-def deterministic_cpu_kernels() -> Iterator[None]:
-    """With several threads, the backward pass of `x[indices]` adds in whatever order they arrive."""
-    settings: Any = torch.utils.deterministic
-    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
-    if not mode:
-        torch.set_deterministic_debug_mode("warn")
-        settings.fill_uninitialized_memory = False
-    try:
-        yield
-    finally:
-        if not mode and torch.get_deterministic_debug_mode() == 1:
-            torch.set_deterministic_debug_mode(mode)
-            settings.fill_uninitialized_memory = fills
 
 
 def _processor() -> str:

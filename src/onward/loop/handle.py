@@ -1,15 +1,18 @@
 """The iterator that the user's `for` gets. Python tells it of a `break` only by letting go of it."""
 
-from collections.abc import Generator, Iterator
+import sys
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from onward.loop.boundary import Boundary
+from onward.loop.unwinding import is_unwinding
 
 Loop = Generator[Any, None, None]
 
 
 class Handle:
-    def __init__(self, loop: Loop, boundary: Boundary) -> None:
+    def __init__(self, loop: Loop, boundary: Boundary, note_exception: Callable[[], None]) -> None:
+        self._note_exception = note_exception
         self._loop = loop
         self._boundary = boundary
         self.was_left = False
@@ -26,8 +29,13 @@ class Handle:
                 yield item
         except GeneratorExit:
             self.was_left = True
+            if is_unwinding(sys._getframe().f_back):
+                self._note_exception()
             if self._boundary.ended_for_good:
                 self.close()
+            raise
+        except Exception:
+            self._note_exception()
             raise
 
     def close(self) -> None:

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from onward.loop.identity import Changes
+from onward.redaction import redacted
 
 Slot = tuple[str, dict[str, Any], str]
 
@@ -28,7 +29,7 @@ _first_seen: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.Weak
 
 class Hyperparameters:
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._objects = objects
+        self._objects = objects = {name: _scheduler_in(value) for name, value in objects.items()}
         self._schedulers = [value for value in objects.values() if isinstance(value, LRScheduler)]
         self._ticks = self._read_ticks()
         self._now, self.built = self._read()
@@ -78,6 +79,8 @@ class Hyperparameters:
         for key, holder, name in self._slots():
             with suppress(TypeError):
                 as_json[key] = _as_json(holder[name])
+                if isinstance(as_json[key], str | dict):
+                    as_json[key] = redacted(as_json[key], name)
                 values[key] = copy.deepcopy(holder[name])
         return values, as_json
 
@@ -97,6 +100,11 @@ class Hyperparameters:
                 yield from _scheduler_slots(owner, value)
             elif any(isinstance(held, Optimizer) for held in getattr(value, "__dict__", {}).values()):
                 yield from _slots_of(owner, vars(value), _PROGRESS)  # a scheduler of the user's own make
+
+
+def _scheduler_in(value: Any) -> Any:
+    """Accelerate wraps schedulers in a class that is not one."""
+    return value.scheduler if type(value).__name__ == "AcceleratedScheduler" else value
 
 
 def _with_children(schedulers: Iterable[LRScheduler]) -> Iterator[LRScheduler]:

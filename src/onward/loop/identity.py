@@ -6,18 +6,23 @@ from typing import Any
 
 from onward.errors import OnwardError
 from onward.record.progress import aligned
+from onward.redaction import may_be_equal, redacted
 
 Changes = dict[str, tuple[Any, Any]]
 
 
 def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
-    stored: dict[str, Any] = json.loads(json.dumps(values))
+    stored: dict[str, Any] = redacted(json.loads(json.dumps(values)))
     return stored
 
 
 def changes_between(was: Mapping[str, Any], now: Mapping[str, Any]) -> Changes:
     """A key that one side lacks is no change, so that a setting added by a later version refuses no run."""
-    pairs = {key: (was[key], value) for key, value in now.items() if key in was}
+    pairs = {
+        key: (was[key], value)
+        for key, value in now.items()
+        if key in was and not may_be_equal(was[key], value)
+    }
     return {key: (a, b) for key, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}  # repr, for NaN
 
 

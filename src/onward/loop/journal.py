@@ -1,9 +1,10 @@
 """Everything that a run writes besides its checkpoints. The folder is untouched until there is cause."""
 
+import json
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
+from itertools import count, takewhile
 from typing import Any
 
 from onward.errors import RunFailure
@@ -16,6 +17,7 @@ from onward.record.jsonl import EVENTS, METRICS, read_rows
 from onward.record.metrics import MetricsLog
 from onward.record.progress import say
 from onward.record.trackers.sidecars import Ending, Sidecars
+from onward.redaction import masked, redacted
 from onward.store.checkpoint import directory_of
 from onward.store.folder import Folder
 from onward.store.layout import DAMAGED
@@ -81,12 +83,13 @@ class Journal:
     def write_files(self, files: Mapping[str, bytes]) -> None:
         self.open()
         with explained(self._folder, "write to"):
-            for name, contents in files.items():
+            for name, contents in zip(files, map(masked, files.values()), strict=True):
                 if self._folder.size(name) != len(contents) or self._folder.read(name) != contents:
                     self._folder.write(name, [contents])
 
     def write_sample(self, file: str, name: str, step: int, sample: bytes | str) -> None:
         """A PNG image or a text."""
+        sample = redacted(sample) if isinstance(sample, str) else sample
         self.write_files({file: sample.encode(errors="replace") if isinstance(sample, str) else sample})
         if self._log:
             with explained(self._folder, "write the log of"):
@@ -96,6 +99,18 @@ class Journal:
         log = self._opened()
         with explained(self._folder, "write the log of"):
             log.write(step, split, values)
+
+    def renumber_rows(self, step: int) -> None:
+        """Give `step` to the rows that have a later one, which no checkpoint covers."""
+        if self._log:
+            with explained(self._folder, "write the log of"):
+                self._log.close()
+                lines = (self._folder.local / METRICS).read_bytes().splitlines(keepends=True)
+                sound = list(takewhile(lambda line: json.loads(line)["step"] <= step, lines))
+                self._log = MetricsLog(self._folder.local, step, sum(map(len, sound)))
+                for row in map(json.loads, lines[len(sound) :]):
+                    del row["step"]
+                    self._log.write(step, row.pop("split"), row)
 
     def mark(self, window: dict[str, list[Any]]) -> LogMark:
         log = self._opened()
@@ -109,6 +124,11 @@ class Journal:
         self.open()
         with explained(self._folder, "write the events of"):
             write_event(self._folder.local, event, step, **details)
+
+    def note_inexact(self, step: int, reason: str) -> None:
+        if not any(known.endswith(reason) for known in self.inexact):
+            say(f"{self._folder} is not bit-exact: {reason}.")
+            self._record_inexact(step, reason)
 
     def pace(self, step: int) -> dict[str, float]:
         seconds = time.monotonic() - self._opened_at
@@ -161,8 +181,11 @@ class Journal:
             reasons.append(f"{METRICS} was changed or cut short (training is not affected)")
         for reason in reasons:
             say(f"{self._folder} goes on from the right state, but is no longer bit-exact: {reason}.")
-            self.event("inexact", step, reason=reason)
-            self.inexact.append(f"at step {step}, {reason}")
+            self._record_inexact(step, reason)
+
+    def _record_inexact(self, step: int, reason: str) -> None:
+        self.event("inexact", step, reason=reason)
+        self.inexact.append(f"at step {step}, {reason}")
 
     def _set_aside(self, step: int, fault: str) -> None:
         taken = self._folder.names(DAMAGED)

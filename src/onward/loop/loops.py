@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -14,8 +15,15 @@ from onward.loop.boundary import Boundary
 from onward.loop.feed import Feed
 from onward.loop.handle import Handle, Loop
 from onward.loop.intervals import Interval
+from onward.loop.own_loaders import OwnLoaders
 from onward.loop.stream_feed import StreamFeed
 from onward.parallel.slices import Sliced, Step
+from onward.record.progress import say
+
+_HALF_DONE = (
+    "run.finish() comes after an exception, so the last step may be half done. Nothing was saved, and the "
+    "same command goes on from the last checkpoint."
+)
 
 
 @dataclass
@@ -29,9 +37,8 @@ class Course:
 
 
 class Loops:
-    def __init__(self, boundary: Boundary, seed: int, log_every: Interval) -> None:
+    def __init__(self, boundary: Boundary, log_every: Interval) -> None:
         self._boundary = boundary
-        self._seed = seed
         self._log_every = log_every
         self._loops: list[weakref.ref[Handle]] = []  # the outermost first
         self._until_epoch: int | None = None
@@ -39,9 +46,25 @@ class Loops:
         self._step: Step | None = None
         self._in_step = False
         self._batch_place = (0, 0), 1.0
-        self._seed_code("start")
+        self._was_interrupted = False
+        """An exception has left a loop, and no step or epoch has begun since."""
+        self._handled_before: BaseException | None = None
+        self._optimizer_steps = Counter[int]()  # as the epoch began
+        self._own_loaders: OwnLoaders | None = None
+
+    @property
+    def step(self) -> int:
+        return self._boundary.position.step + self._own_steps()
+
+    @property
+    def seed(self) -> int:
+        """The run's, which is settled when the first loop asks for it."""
+        if not self._loops:
+            self._boundary.settle_seed()
+        return self._boundary.seed.value
 
     def epochs(self, until_epoch: int) -> Iterator[int]:
+        self._boundary.settle_seed()
         self._claim_loop()
         self._until_epoch = until_epoch
         return self._watched(self._epochs(until_epoch))
@@ -62,6 +85,8 @@ class Loops:
                 )
             # Data may differ from epoch to epoch, so it is compared only within the checkpoint's own.
             boundary.resume.require(identity, compare=boundary.is_replaying)
+            if self._own_steps():  # which were not the loop's after all
+                boundary.journal.renumber_rows(boundary.position.step)
             self._epoch_awaits_batches = False
             return self._watched(self._one_epoch(course))
         self._claim_loop()
@@ -81,7 +106,7 @@ class Loops:
     def hand_out_step(self, count: Callable[[Any], Any] | None, data: Sliced) -> Step:
         boundary = self._boundary
         seeds.set_now(seeds.Moment(boundary.position.step, boundary.position.epoch))
-        self._step = Step(boundary.group, self._seed, boundary.position.step, data, count, boundary.tracked)
+        self._step = Step(boundary.group, self.seed, boundary.position.step, data, count, boundary.tracked)
         if not boundary.link.seeds_around_slices:
             self._step._seed_before()
         return self._step
@@ -92,12 +117,18 @@ class Loops:
             if weight:
                 self._boundary.logbook.add(self._boundary.position.step + 1, place, weight, split, values)
         elif not self._boundary.is_replaying:
-            self._boundary.logbook.write(self._boundary.position.step, split, values)
+            self._boundary.logbook.write(self.step, split, values)
 
     def finish(self) -> None:
         outermost = self._loops[0]() if self._loops else None
         loop_was_left = bool(self._loops) and (outermost is None or outermost.was_left)
-        if loop_was_left and sys.exception() is not None:  # in a `finally`, on the way out of a failure
+        error = sys.exception()
+        is_handling = error is not self._handled_before and not isinstance(error, StopIteration | None)
+        if self._was_interrupted or (is_handling and (self._in_step or self._epoch_awaits_batches)):
+            if error is None or not self._was_interrupted:
+                raise OnwardError(_HALF_DONE)
+            if not self._boundary.is_closed:  # in an `except` or `finally`, where it would hide the cause
+                say(_HALF_DONE)
             return
         if loop_was_left:
             self._leave_loops(self._loops)
@@ -107,6 +138,8 @@ class Loops:
 
     def leave(self) -> None:
         self._leave_loops(self._loops)
+        if not self._loops and not self._boundary.is_closed and self._boundary.seed.origin:
+            self._boundary.seed.leave_to_script()
 
     def _note_length(self, course: Course, epochs: int | None, steps: int | None) -> None:
         """For `onward status`, unless the trainer or an earlier epoch has."""
@@ -119,21 +152,53 @@ class Loops:
         boundary = self._boundary
         with self._whole_loop():
             boundary.before_epochs()
+            manifest = boundary.resume.manifest
+            had_no_batches = bool(manifest and not (manifest.progress.epoch_begun or manifest.progress.ended))
             while boundary.position.epoch < until_epoch:
                 boundary.require_open()
-                boundary.meet("the next epoch")
+                boundary.meet("the next epoch", has_work_ahead=had_no_batches)
                 if boundary.ended_for_good:
                     break
+                if had_no_batches:
+                    self._between_own_epochs()
+                elif manifest and manifest.progress.ended and not boundary.position.examples:
+                    self._reset_own_loaders()  # a finished run that is made longer
                 boundary.before_epoch()
                 self._epoch_awaits_batches = True
+                self._optimizer_steps = boundary.tracked.optimizer_steps()
                 self._seed_code("epoch start", boundary.position.epoch)
+                self._was_interrupted, self._handled_before = False, sys.exception()
                 try:
                     yield boundary.position.epoch
                 finally:
+                    own_steps, had_no_batches = self._own_steps(), self._epoch_awaits_batches
+                    if had_no_batches and not (boundary.position.examples or boundary.tracked.optimizers):
+                        own_steps = 1
+                    boundary.needs_same_processes |= own_steps > 0
                     self._epoch_awaits_batches = False
                     self._leave_loops(self._loops[1:])
                     del self._loops[1:]
-                    boundary.after_epoch()
+                    boundary.after_epoch(own_steps)
+
+    def _own_steps(self) -> int:
+        """The optimizer steps of this epoch, in a run that has had no batch from Onward."""
+        boundary = self._boundary
+        if not self._epoch_awaits_batches or boundary.position.examples or boundary.is_replaying:
+            return 0
+        return max((boundary.tracked.optimizer_steps() - self._optimizer_steps).values(), default=0)
+
+    def _between_own_epochs(self) -> None:
+        boundary = self._boundary
+        if manifest := boundary.resume.manifest:
+            boundary.resume.identity = manifest.identity | boundary.resume.identity
+        boundary.journal.run_file.length = boundary.journal.run_file.length or {"epochs": self._until_epoch}
+        boundary.before_step(is_epoch=True)
+        self._reset_own_loaders()
+
+    def _reset_own_loaders(self) -> None:
+        if not self._boundary.position.examples:
+            self._own_loaders = self._own_loaders or OwnLoaders(self._boundary.tracked.objects.values())
+            self._own_loaders.reset(self.seed, self._boundary.position.epoch)
 
     def _one_epoch(self, course: Course) -> Loop:
         try:
@@ -166,7 +231,7 @@ class Loops:
                 if boundary.probe:
                     boundary.probe.note_batch(data.batches.get(0))
                 handed_out = course.hand_out(data)
-                self._in_step = True
+                self._in_step, self._was_interrupted, self._handled_before = True, False, sys.exception()
                 try:
                     yield handed_out
                 finally:  # a step that ends in `break` counts too
@@ -187,24 +252,29 @@ class Loops:
     @contextmanager
     def _whole_loop(self) -> Iterator[None]:
         boundary = self._boundary
+        boundary.choose_kernels()
         boundary.stops.listen()
         try:
             yield
             boundary.require_open()
             boundary.at_end()
         except GeneratorExit:
-            # A `break` and an exception look alike from here. Only finish() tells that all is well.
+            # A `break` may come before the step's work, or mean a pause. Only finish() tells of an end.
             if boundary.ended_for_good and not boundary.is_closed:
                 boundary.end_after_a_break()
             raise
         finally:
             boundary.stops.stop_listening()
-            self._seed_code("end")
+            seeds.set_now(seeds.Moment(boundary.position.step, boundary.position.epoch))
+            boundary.seed.leave_to_script()
 
     def _watched(self, loop: Loop) -> Iterator[Any]:
-        handle = Handle(loop, self._boundary)
+        handle = Handle(loop, self._boundary, self._note_exception)
         self._loops.append(weakref.ref(handle))  # weakly, or it would never be let go of
         return handle
+
+    def _note_exception(self) -> None:
+        self._was_interrupted = True
 
     def _leave_loops(self, loops: list[weakref.ref[Handle]]) -> None:
         for reference in reversed(loops):
@@ -222,4 +292,4 @@ class Loops:
 
     def _seed_code(self, purpose: str, *numbers: int) -> None:
         seeds.set_now(seeds.Moment(self._boundary.position.step, self._boundary.position.epoch))
-        seeds.seed_globals(self._seed, purpose, *numbers)
+        seeds.seed_globals(self.seed, purpose, *numbers)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onward.loop.intervals import Interval
+from onward.script_seeds import ScriptSeed
 
 
 @dataclass
@@ -12,6 +13,8 @@ class TrainerLink:
     """The little that the trainer needs beyond the public interface."""
 
     identity: Mapping[str, Any] = field(default_factory=dict)
+    script_seed: ScriptSeed | None = None
+    """As it was before the trainer seeded anything."""
     seconds_spent: float = 0.0
     between_steps: Callable[[bool], None] = lambda is_last: None
     """Runs at each boundary, after any restore and before any save."""
@@ -19,7 +22,6 @@ class TrainerLink:
     best: Callable[[], dict[str, int]] | None = None
     """All names that begin with "best", with their steps. They move down as better checkpoints come."""
     task: object = None
-    is_deterministic: bool = True
     is_sharded: bool = False
     scores_at_end: bool = False
     seeds_around_slices: bool = False
@@ -30,12 +32,13 @@ class TrainerLink:
 
 @dataclass
 class Options:
-    seed: int
-    save_every: Interval
+    seed: int | None
+    save_every: Interval | None
     keep: int
     threads: int | None
     time_limit: float | None
     requeue: bool
+    deterministic: bool
     accept_changes: bool
     leave_out_frozen: bool
     trackers: list[str]

@@ -19,7 +19,8 @@ from onward.loop.orders import ORDER, TRACE, DrillOrder
 from onward.loop.variables import summary, users_variables
 from onward.parallel.group import Group
 from onward.record.jsonl import to_line
-from onward.store.tracked import STATE, Tracked
+from onward.store.manifest import STATE
+from onward.store.tracked import Tracked
 
 BATCH = "the batch"
 

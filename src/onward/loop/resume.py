@@ -95,8 +95,8 @@ class Resume:
         checkpoint = Checkpoint(self._folder, step)
         manifest = checkpoint.manifest
         self._accept |= manifest.is_open_fork
-        if self._accept and manifest.last_finite_step is not None:  # no change could mend it
-            raise DamageError(f"{checkpoint} holds weights that are not finite")
+        if self._accept and manifest.is_poisoned():  # no change could mend it
+            raise DamageError(f"in {checkpoint}, {manifest.fault}")
         if self._leaves_out_frozen:  # an older checkpoint would need them as built, so none may be spoilt
             checkpoint.verify()
         if not self._group.is_leader and manifest.processes == self._group.size:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
+from onward.redaction import redacted_command
 from onward.store.folder import Folder
 from onward.store.layout import RUN_FILE, read_run_file
 from onward.store.manifest import FORMAT
@@ -37,4 +38,4 @@ def _command() -> dict[str, Any] | None:
         return None
     module = getattr(main.__spec__, "name", "").removesuffix(".__main__")
     program = ["-m", module] if module else sys.argv[:1]
-    return {"in": os.getcwd(), "words": [sys.executable, *program, *sys.argv[1:]]}
+    return {"in": os.getcwd(), "words": [sys.executable, *program, *redacted_command(sys.argv[1:])]}

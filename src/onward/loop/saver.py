@@ -6,19 +6,23 @@ Each process writes a part, and process 0 writes the manifest once all have.
 
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 from onward.loop.journal import Journal, explained
+from onward.loop.keeping import Keeper
 from onward.loop.team import divide
 from onward.parallel.group import Group
 from onward.record.progress import say
 from onward.store import writing
+from onward.store.carrying import carry_names, note_health, set_kept_weights_apart
 from onward.store.division import Written, complete
 from onward.store.folder import Folder
-from onward.store.manifest import Manifest
+from onward.store.health import Finding, find_nonfinite, judge
+from onward.store.manifest import FORMAT, STATE, Manifest
 from onward.store.snapshot import Camera, Snapshot
+from onward.store.tracked import EPOCH_START, GRADIENTS, STREAM, Tracked
 
 T = TypeVar("T")
 
@@ -30,15 +34,21 @@ class Saver:
         folder: Folder,
         require_lock: Callable[[], None],
         journal: Journal,
+        tracked: Tracked,
         camera: Camera,
         keep: int,
         last: Manifest | None,
+        is_own_loop: bool,
     ) -> None:
         self._group = group
         self._folder = folder
         self._require_lock = require_lock
         self._journal = journal
         self._camera = camera
+        self.keeper = Keeper(group, camera)
+        self._optimizers = list(tracked.optimizers)
+        # A loss scaler expects gradients to overflow, and the trainer's scores may be undefined.
+        self._unjudged = {GRADIENTS, STREAM, EPOCH_START, *([] if is_own_loop else [STATE])}
         self._keep = keep
         self._done, self._copied = threading.Event(), threading.Event()
         self._done.set()
@@ -47,13 +57,16 @@ class Saver:
         self.last = last
         """The manifest of the newest checkpoint. Up to date after `wait`, in process 0."""
         self.longest_seconds = self.stalled_seconds = 0.0
+        self.fault = last.fault if last and last.is_poisoned() else None
+        """Why training cannot go on from the newest save, if so. Also up to date only in process 0."""
         self._names_all_best = False
 
-    def save(self, describe: Callable[[], Manifest], names_all_best: bool) -> None:
+    def save(self, describe: Callable[[], Manifest], names: list[str], names_all_best: bool) -> None:
         """`describe` is called once the state is known to be storable, so a refusal writes nothing."""
         began = time.monotonic()
         self.wait()
         snapshot = self._group.on_each("a save", self._camera.look)
+        self.keeper.add_changed(snapshot, names)
         self._camera.copy(snapshot, divide(self._group, snapshot))
         self._names_all_best = names_all_best
         arguments = (describe(), snapshot, stall := time.monotonic() - began)
@@ -62,16 +75,30 @@ class Saver:
         self._copied.clear()
         threading.Thread(target=self._write, args=arguments, name="onward-writer", daemon=True).start()
 
-    def amend_newest(self, names: Iterable[str], ended_for_good: bool) -> None:
+    def amend_newest(self, name: str | None, ended_for_good: bool) -> None:
         """For what is asked once the loop is over, when the tracked objects may have moved on."""
         self.wait()
-        if self._group.is_leader:
-            assert self.last is not None
-            self.last.kept |= dict.fromkeys(names, self.last.step)
-            self.last.progress.ended_for_good = ended_for_good
-            with explained(self._folder, "write to"):
-                self._require_lock()
-                writing.write_manifest(self._folder, self.last)
+        if not self._group.is_leader:
+            return
+        last = self.last
+        assert last is not None
+        manifest = last.model_copy(deep=True, update={"format": FORMAT, "kept": {}, "kept_weights": []})
+        manifest.progress.ended_for_good = ended_for_good
+        snapshot = self.keeper.changed_since(last.objects, name) if name else Snapshot()
+        with explained(self._folder, "write to"):
+            self._require_lock()
+            part = writing.write_part(
+                self._folder, last.step, 0, snapshot, writing.begin(self._folder, last.step)
+            )
+            complete(manifest, snapshot.objects, [part])
+            set_kept_weights_apart(manifest, snapshot)
+            is_unfit = (
+                judge(find_nonfinite(snapshot, ()), last, ())[0] if snapshot.kept else last.is_poisoned()
+            )
+            manifest.kept = {name: last.step} if name else {}
+            self._give_names(manifest, [name] if name and is_unfit else [], names_all_best=False)
+            writing.commit(self._folder, manifest)
+        self.last = manifest
 
     def await_copy(self) -> None:
         """Before the objects that the writer copies for itself may change."""
@@ -109,7 +136,7 @@ class Saver:
             in_use = writers.on_leader("a save", partial(saving, begin))
             write_part = partial(writing.write_part, self._folder, step, writers.rank, snapshot, in_use)
             part = writers.on_each("a save", partial(saving, write_part))
-            reports = writers.collect((part, snapshot.is_finite()))
+            reports = writers.collect((part, find_nonfinite(snapshot, self._unjudged)))
             commit = partial(self._commit, manifest, snapshot, reports, stall, began)
             writers.on_leader("a save", partial(saving, commit))
             self.longest_seconds = max(self.longest_seconds, time.monotonic() - began)
@@ -126,12 +153,19 @@ class Saver:
         self,
         manifest: Manifest,
         snapshot: Snapshot,
-        reports: list[tuple[dict[str, Written], bool]],
+        reports: list[tuple[dict[str, Written], list[Finding]]],
         stall: float,
         began: float,
     ) -> None:
         complete(manifest, snapshot.objects, [part for part, _ in reports])
-        self._carry_over(manifest, all(is_finite for _, is_finite in reports))
+        set_kept_weights_apart(manifest, snapshot)
+        findings, last = [each for _, found in reports for each in found], self.last
+        refused = note_health(manifest, last, snapshot, findings, self._optimizers)
+        self._give_names(manifest, refused, self._names_all_best)
+        self._report_health(manifest)
+        if last and last.step == manifest.step and manifest.is_poisoned() and not last.is_poisoned():
+            writing.commit(self._folder, last)  # it would take the place of the healthy save of this step
+            return
         if len(reports) > 1:
             writing.require_files(self._folder, manifest)
             self._note_differences(manifest)
@@ -145,23 +179,19 @@ class Saver:
         self._journal.event("save", manifest.step, bytes=size, **timings)
         writing.clear_old(self._folder, manifest, self._keep)
 
-    def _carry_over(self, manifest: Manifest, is_finite: bool) -> None:
-        """Add the names held so far. Poisoned weights take no name from a good checkpoint."""
-        last = self.last
-        held = last.kept if last else {}
-        if is_finite or last is None:
-            held = {
-                name: s for name, s in held.items() if not (self._names_all_best and name.startswith("best"))
-            }
-            manifest.kept = dict(sorted((held | manifest.kept).items()))
-            return
-        manifest.kept |= held
-        manifest.last_finite_step = last.step if last.last_finite_step is None else last.last_finite_step
-        if last.last_finite_step is None:
-            say(
-                f"The weights of step {manifest.step} are not finite. Checkpoints up to {last.step} stay, "
-                "and a resume with --accept-changes (accept_changes=True) goes back to them."
-            )
+    def _give_names(self, manifest: Manifest, refused: list[str], names_all_best: bool) -> None:
+        carry_names(manifest, self.last, refused, names_all_best)
+        if refused:
+            say(f"Step {manifest.step} is not kept as {', '.join(refused)}, since it is not finite.")
+
+    def _report_health(self, manifest: Manifest) -> None:
+        self.fault, last = manifest.fault if manifest.is_poisoned() else None, self.last
+        if manifest.fault and not (last and last.fault and last.is_poisoned() == manifest.is_poisoned()):
+            healthy = manifest.last_finite_step
+            stay = "" if healthy is None else f" Checkpoints up to {healthy} stay."
+            back = " A resume with --accept-changes (accept_changes=True) goes back to them."
+            cure = stay + back if stay and self.fault else stay
+            say(f"Step {manifest.step} is unhealthy: {manifest.fault}.{cure}")
 
     def _note_differences(self, manifest: Manifest) -> None:
         differing = [name for name, stored in manifest.objects.items() if stored.own]

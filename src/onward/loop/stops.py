@@ -5,13 +5,16 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from onward.loop import slurm
 from onward.parallel import launch
+from onward.record.progress import say
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_SAVE_IS_COMING = "Saving as soon as possible, then stopping. Another Ctrl-C leaves at once, without saving."
 
 
 class Stopped(SystemExit):
@@ -74,6 +77,9 @@ class Stops:
         self._interrupts += number == signal.SIGINT
         if number == signal.SIGINT and self.is_urgent:
             raise KeyboardInterrupt
+        if number == signal.SIGINT:
+            with suppress(RuntimeError):  # the signal has come in the middle of another print
+                say(_SAVE_IS_COMING)
         # SIGTERM has the last word, or a job that is cancelled as it saves would requeue itself.
         if self.signal is None or number == signal.SIGTERM:
             self.signal = signal.Signals(number)

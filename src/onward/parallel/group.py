@@ -78,11 +78,16 @@ class Group:
 
     def on_leader(self, occasion: str, work: Callable[[], T]) -> T:
         """Do the work in process 0, and give its result or its refusal to all."""
-        result: list[Any] = [self.on_each(occasion, lambda: work() if self.is_leader else None)]
+        result = self.on_each(occasion, lambda: work() if self.is_leader else None)
+        return self.broadcast(result, 0)  # type: ignore[return-value]
+
+    def broadcast(self, value: T, source: int) -> T:
+        """The value that the process `source` has given."""
+        values = [value]
         if self.size > 1:
             with self.connected():
-                dist.broadcast_object_list(result, 0, self.channel)
-        return result[0]  # type: ignore[no-any-return]
+                dist.broadcast_object_list(values, source, self.channel)
+        return values[0]
 
     def collect(self, value: T) -> list[T]:
         """Like `share`, for large values that only process 0 needs. The others get an empty list."""

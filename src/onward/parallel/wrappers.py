@@ -35,19 +35,21 @@ def require_unwrapped(group: Group, parameters: list[Tensor]) -> None:
 
 
 def prepare_wrappers(group: Group, parameters: list[Tensor]) -> None:
-    """For `run.batches`.
-
-    DDP regroups its buckets after the first step of each start, and the order of an all-reduce's sum depends
-    on the grouping. The ordered sum's does not.
-    """
-    if group.size == 1:
-        return
-    wrappers = _wrappers_of(parameters)
-    if parameters and not wrappers and not _are_sharded(parameters):
+    """For `run.batches`."""
+    if group.size > 1 and parameters and not order_sums(group, parameters) and not _are_sharded(parameters):
         _warn(
             f"run.batches() gives each of the {group.size} processes its share of a batch, and Onward sees "
             "nothing that averages their gradients. Use run.steps(), or DistributedDataParallel."
         )
+
+
+def order_sums(group: Group, parameters: list[Tensor]) -> bool:
+    """Have DistributedDataParallel add in a fixed order, and say whether there is one.
+
+    It regroups its buckets after the first step of each start, and the order of an all-reduce's sum depends
+    on the grouping.
+    """
+    wrappers = _wrappers_of(parameters) if group.size > 1 else []
     for wrapper in wrappers:
         if wrapper not in _prepared:
             _prepared.add(wrapper)
@@ -55,6 +57,7 @@ def prepare_wrappers(group: Group, parameters: list[Tensor]) -> None:
                 wrapper.register_comm_hook(_Mean(wrapper.process_group), _ordered_mean)
             except RuntimeError:
                 _warn("This DistributedDataParallel has a hook of its own, so a resume may not be bit-exact.")
+    return bool(wrappers)
 
 
 class _Mean:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from onward.record.jsonl import EVENTS, to_line
+from onward.redaction import redacted
 
 _one_at_a_time = threading.Lock()  # the writer of checkpoints has events too
 
 
 def event_line(event: str, step: int, **details: Any) -> bytes:
     time = datetime.now(UTC).isoformat(timespec="milliseconds")
-    return to_line({"time": time, "event": event, "step": step, **details})
+    return to_line({"time": time, "event": event, "step": step, **redacted(details)})
 
 
 def write_event(directory: Path, event: str, step: int, **details: Any) -> None:

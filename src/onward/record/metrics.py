@@ -12,6 +12,7 @@ from onward.errors import OnwardError
 from onward.record.board import Board
 from onward.record.jsonl import METRICS, read_rows, to_line
 from onward.record.window import IfFinite, Latest
+from onward.redaction import redacted
 
 _FLUSH_SECONDS = 1.0
 
@@ -74,7 +75,7 @@ def loggable(name: str, value: Any) -> Any:
     """The value as it is now, in a form that the log can hold. One on a GPU stays there, to spare a sync."""
     if name == "step":
         raise OnwardError("run.log() adds the step by itself. Leave `step` out, or call it something else.")
-    if type(value) in (float, int, str, Latest, IfFinite):
+    if type(value) in (float, int, Latest, IfFinite):
         return value
     if hasattr(value, "shape") and hasattr(value, "item"):
         if value.shape and any(size != 1 for size in value.shape):
@@ -87,7 +88,7 @@ def loggable(name: str, value: Any) -> Any:
         if type(value) is float:
             return value
     try:
-        return json.loads(json.dumps(value))
+        return redacted(json.loads(json.dumps(value)), name)
     except (TypeError, ValueError):
         raise OnwardError(
             f"The logged value `{name}` has type {type(value).__name__}. Log numbers, text or lists of them."

@@ -4,18 +4,20 @@ import io
 import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import Self
+from typing import Literal, Self
 
 import xxhash
 
 from onward.errors import DamageError, OnwardError
-from onward.store.folder import PARTIAL, Folder
+from onward.store.folder import Folder
 from onward.store.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, TensorEntry
 
 CHECKPOINTS = "checkpoints"
 # Stands in a checkpoint's directory while it is written or deleted. It tells a kill at such a time,
 # which is routine, from a lost manifest, which is damage.
 UNFINISHED = "unfinished"
+REMOVED = "removed"  # stands among the user's own files, where the checkpoint is gone
+TENSORS = ".safetensors"
 _MAX_OPEN_FILES = 64  # each process of a large job has written some
 _CHUNK = 2**20  # small enough to be hashed while still in the processor's cache
 
@@ -24,18 +26,20 @@ def directory_of(step: int) -> str:
     return f"{CHECKPOINTS}/step-{step:08d}"
 
 
-def survey(folder: Folder) -> dict[int, bool]:
-    """Every step that has a directory, in order, and whether a save there was ever completed."""
-    found = {}
-    for name in folder.names(CHECKPOINTS):
-        if (match := re.fullmatch(r"step-([0-9]{8}|[1-9][0-9]{8,})", name)) is not None:
-            files = [file for file in folder.names(f"{CHECKPOINTS}/{name}") if not file.endswith(PARTIAL)]
-            found[int(match[1])] = MANIFEST in files or (bool(files) and UNFINISHED not in files)
-    return dict(sorted(found.items()))
+def files_by_step(folder: Folder) -> dict[int, list[str]]:
+    """The files of every step that has a directory, in the order of the steps."""
+    matches = (re.fullmatch(r"step-([0-9]{8}|[1-9][0-9]{8,})", name) for name in folder.names(CHECKPOINTS))
+    return {step: folder.names(directory_of(step)) for step in sorted(int(m[1]) for m in matches if m)}
 
 
 def saved_steps(folder: Folder) -> list[int]:
-    return [step for step, completed in survey(folder).items() if completed]
+    """Those where a save was completed, also if its manifest has been lost since."""
+    return [
+        step
+        for step, files in files_by_step(folder).items()
+        if MANIFEST in files
+        or (any(file.endswith(TENSORS) for file in files) and not {UNFINISHED, REMOVED} & set(files))
+    ]
 
 
 class Checkpoint:
@@ -59,6 +63,11 @@ class Checkpoint:
 
     def __str__(self) -> str:
         return self.folder.where(directory_of(self.step))
+
+    def as_kept(self, name: str | None) -> Self:
+        """Show the weights that were kept under this name, where they are not the step's own."""
+        self.manifest = self.manifest.as_kept(name)
+        return self
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +93,7 @@ class Checkpoint:
         """Read every byte."""
         with self:
             self.verify_headers()
-            for stored in self.manifest.objects.values():
+            for stored in self.manifest.all_objects():
                 for name, entry in stored.all_tensors():
                     for piece in entry.stored_as:
                         what = f"the tensor {name}"
@@ -120,22 +129,34 @@ def readable(folder: Folder) -> Iterator[Checkpoint]:
             continue
 
 
-def pick(folder: Folder, which: str | None) -> Checkpoint:
-    """The checkpoint for "last", a kept name or a step. None means the best, or else the last."""
+def pick(
+    folder: Folder, which: str | None, must_be_finite: Literal["weights", "all"] | None = None
+) -> Checkpoint:
+    """The checkpoint for "last", a kept name or a step. None means the best, or else the last.
+
+    One that is chosen by its step is given even if it is not finite.
+    """
     newest = next(readable(folder), None)
     if newest is None:
         raise OnwardError(f"{folder} holds no whole checkpoint. `onward check` says what is wrong with any.")
     kept = newest.manifest.kept
     which = which or ("best" if "best" in kept else "last")
-    if which == "last":
-        return newest
     number = re.fullmatch(r"(?:step-)?([0-9]{1,18})", which)
-    step = kept.get(which, int(number[1]) if number else None)
+    step = newest.step if which == "last" else kept.get(which, int(number[1]) if number else None)
     steps = saved_steps(folder)
-    if step is None or step not in steps:
+    if step is None or (which != "last" and step not in steps):
         choices = ["last", *(name for name in kept if kept[name] in steps), *map(str, steps[-20:])]
         raise OnwardError(f"{folder} has no checkpoint {which!r}. Choose from: {', '.join(choices)}.")
-    return Checkpoint(folder, step)
+    chosen = (newest if step == newest.step else Checkpoint(folder, step)).as_kept(which)
+    manifest = chosen.manifest
+    if not number and must_be_finite and manifest.is_poisoned(must_be_finite == "weights"):
+        healthy = manifest.last_finite_step
+        cure = "" if healthy is None else f"The last healthy checkpoint is {healthy}. "
+        raise OnwardError(
+            f"{chosen} is unhealthy: {manifest.fault}. Nothing was written. {cure}"
+            f"Choose one by its step, as in --checkpoint {step if healthy is None else healthy}."
+        )
+    return chosen
 
 
 def _scratch(size: int) -> Iterator[memoryview]:

@@ -49,7 +49,7 @@ def outline(objects: dict[str, Captured]) -> Outline:
         found[owner, None] = 0, checksum(json.dumps(captured.state).encode())
         for name, tensor in captured.tensors.items():
             if name not in captured.shards:
-                found[owner, name] = tensor.nbytes, f"{tensor.dtype}{tensor.shape}{_contents(tensor)}"
+                found[owner, name] = tensor.nbytes, f"{tensor.dtype}{tensor.shape}{contents(tensor)}"
     return found
 
 
@@ -104,7 +104,8 @@ def _add_piece(tensors: dict[str, TensorEntry], name: str, shard: Shard, part: T
     whole.checksum = checksum(f"{whole.checksum}{part.checksum}".encode())
 
 
-def _contents(tensor: Tensor) -> str:
+def contents(tensor: Tensor) -> str:
+    """A value that is equal only where the bytes are."""
     return describe(tensor).checksum if tensor.is_cpu else sums_of_bytes(tensor)
 
 

@@ -60,6 +60,9 @@ class Folder:
         path = self.root / name
         return path.stat().st_size if path.is_file() else None
 
+    def is_link(self, name: str) -> bool:
+        return "://" not in self.location and (self.root / name).is_symlink()
+
     def bytes_used(self) -> int:
         total = 0
         for directory, _, files in os.walk(self.root):

@@ -6,6 +6,7 @@ steps with the same gradient tensor may be adding to it, so there none is taken 
 those of the first step, when nothing is known of the loop yet.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from onward.store.values import Decoder, Encoder
+from onward.store.wrapped import innermost
 
 
 class _Use(NamedTuple):
@@ -27,13 +29,15 @@ _USE = "_onward_use"
 class GradientState:
     def __init__(self, parameters: Callable[[], dict[Tensor, str]], optimizers: Iterable[Optimizer]) -> None:
         self._parameters = parameters
-        self._hooks = [optimizer.register_step_post_hook(self._note_step) for optimizer in optimizers]
+        self._hooks = [innermost(each).register_step_post_hook(self._note_step) for each in optimizers]
         self.optimizer_steps = 0
+        self.steps_by_optimizer = Counter[int]()
         self._first_steps = len(self._hooks)  # that are still to come
         self._reuses = False
 
     def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
         self.optimizer_steps += 1
+        self.steps_by_optimizer[id(optimizer)] += 1
         gradients = [
             p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None
         ]

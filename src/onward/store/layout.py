@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from onward.errors import OnwardError
-from onward.store.checkpoint import CHECKPOINTS, directory_of, survey
+from onward.store.checkpoint import CHECKPOINTS, files_by_step
 from onward.store.folder import PARTIAL, Folder, open_folder
 from onward.store.manifest import MANIFEST, require_known_format
 
@@ -34,7 +34,7 @@ def is_run(folder: Folder) -> bool:
     if fields := read_run_file(folder):
         require_known_format(fields, folder.where(RUN_FILE))
         return True
-    return any(MANIFEST in folder.names(directory_of(step)) for step in survey(folder))
+    return any(MANIFEST in files for files in files_by_step(folder).values())
 
 
 def require_run(folder: Folder) -> None:

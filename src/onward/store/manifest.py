@@ -11,11 +11,13 @@ import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from onward.errors import DamageError, OnwardError
+from onward.redaction import redacted
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_NESTING = 150
+STATE = "run.state"
 MAX_THREADS = 4096
 MAX_SLICES = 2**20
 
@@ -122,6 +124,13 @@ class ObjectEntry(_Part):
         )
 
 
+class KeptWeights(_Part):
+    """Objects as they were when `run.keep` was called, where they had changed by the time of the save."""
+
+    names: list[str]
+    objects: dict[ObjectName, ObjectEntry]
+
+
 class Progress(_Part):
     """Where the loop stood."""
 
@@ -159,6 +168,13 @@ class ForkMark(_Part):
     accepts_changes: bool  # it was given settings of its own
 
 
+class SeedOrigin(_Part):
+    """How the script stood at the run's first start."""
+
+    script: int  # the seed that it had for its next run
+    given: int | None  # the number that it had seeded with
+
+
 class Manifest(_Part):
     format: int = FORMAT
     progress: Progress
@@ -171,10 +187,14 @@ class Manifest(_Part):
     processes: Annotated[Count, Field(gt=0)] = 1
     needs_same_processes: bool = False  # to be exact
     is_scored_at_end: bool = False  # so it is not finished until the log has a test row
-    last_finite_step: Count | None = None  # set once the weights hold NaN or infinity
+    unhealthy: dict[str, list[str]] = {}  # what has turned NaN or infinite, by object
+    last_finite_step: Count | None = None  # the newest checkpoint before that
+    nonfinite_by_design: list[str] = []
     fork: ForkMark | None = Field(default=None, exclude_if=not_)
+    seed_origin: SeedOrigin | None = None
     files: dict[FileName, FileEntry] = {}
     objects: dict[ObjectName, ObjectEntry] = {}
+    kept_weights: list[KeptWeights] = []
 
     @property
     def step(self) -> int:
@@ -192,11 +212,66 @@ class Manifest(_Part):
             digests |= {f"{name} {rank}": own.digest for rank, own in entry.own.items()}
         return checksum(json.dumps(digests, sort_keys=True).encode())
 
+    @property
+    def fault(self) -> str | None:
+        """What is not finite, in a few words."""
+        by_harm = sorted(self.unhealthy.items(), key=lambda item: item[0] == STATE)
+        places = [f"{owner}.{name}" for owner, names in by_harm for name in names]
+        if len(places) > 1:
+            return f"{places[0]} and {len(places) - 1} more are not finite"
+        return f"{places[0]} is not finite" if places else None
+
+    def is_poisoned(self, in_weights: bool = False) -> bool:
+        """Whether training cannot go on from here. A NaN in `run.state` may be a mere score."""
+        if in_weights:
+            kinds = {stored.kind for name, stored in self.objects.items() if name in self.unhealthy}
+            return bool(kinds & {"module", "MovingAverage"})
+        return bool(self.unhealthy.keys() - {STATE})
+
+    def all_objects(self) -> list[ObjectEntry]:
+        return [
+            *self.objects.values(),
+            *(each for kept in self.kept_weights for each in kept.objects.values()),
+        ]
+
+    def as_kept(self, name: str | None) -> Self:
+        """This checkpoint with the weights that were kept under `name` in the place of its own."""
+        if (kept := next((each for each in self.kept_weights if name in each.names), None)) is None:
+            return self
+        changes = {
+            "objects": self.objects | kept.objects,
+            "kept_weights": [],
+            "kept": {
+                name: step for name, step in self.kept.items() if step != self.step or name in kept.names
+            },
+            "unhealthy": {
+                owner: names for owner, names in self.unhealthy.items() if owner not in kept.objects
+            },
+        }
+        view = self.model_copy(update=changes)
+        view.drop_unused_files()
+        return view
+
+    def drop_unused_files(self) -> None:
+        tensors = (tensor for stored in self.all_objects() for _, tensor in stored.all_tensors())
+        used = {piece.file for tensor in tensors for piece in tensor.stored_as}
+        self.files = {file: entry for file, entry in self.files.items() if file in used}
+
+    @model_validator(mode="after")
+    def _migrate_format_1(self) -> Self:
+        if self.format == 1:
+            self.identity, self.hyperparameters = redacted(self.identity), redacted(self.hyperparameters)
+        if self.format == 1 and self.last_finite_step is not None:
+            self.unhealthy = {name: ["weights"] for name, o in self.objects.items() if o.kind == "module"}
+        return self
+
     @model_validator(mode="after")
     def _inherited_settings_are_in_range(self) -> Self:
         for key, most in (("threads", MAX_THREADS), ("slices", MAX_SLICES)):
             if not _is_whole(self.identity.get(key, 1), 1, most):
                 raise ValueError(f"{key} should be from 1 to {most}")
+        if type(self.identity.get("seed")) is not int:
+            raise ValueError("seed should be a whole number")
         return self
 
     @model_validator(mode="after")
@@ -204,7 +279,7 @@ class Manifest(_Part):
         """No reader can then be led past a file's end, and no byte escapes a checksum."""
         ends = {name: entry.header_size for name, entry in self.files.items()}
         pieces = []
-        for entry in self.objects.values():
+        for entry in self.all_objects():
             for _, tensor in entry.all_tensors():
                 if tensor.dtype not in DTYPES:
                     raise ValueError("a tensor has an unknown type")
@@ -225,7 +300,8 @@ class Manifest(_Part):
 
     @model_validator(mode="after")
     def _states_match_their_digests(self) -> Self:
-        for name, entry in self.objects.items():
+        kept = (item for each in self.kept_weights for item in each.objects.items())
+        for name, entry in (*self.objects.items(), *kept):
             try:
                 is_sound = state_digest(entry.state, entry.tensors) == entry.digest
                 is_sound &= all(
@@ -303,11 +379,12 @@ def _is_flipped(data: bytes, fields: Any) -> bool:
     if _is_signed(data):
         return False
     # Another format may be signed in another way, so it gets the benefit of the doubt. One that is
-    # signed once it says "format 1" again has only had that digit damaged.
+    # signed once it names a known format again has only had that digit damaged.
     is_newer = (
         isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] > FORMAT
     )
-    return not is_newer or _is_signed(re.sub(rb'^{"format":[0-9]+', b'{"format":%d' % FORMAT, data))
+    mended = (re.sub(rb'^{"format":[0-9]+', b'{"format":%d' % known, data) for known in range(1, FORMAT + 1))
+    return not is_newer or any(map(_is_signed, mended))
 
 
 def _is_signed(data: bytes) -> bool:

@@ -1,12 +1,11 @@
 """A private copy of the tracked state, which the writer can take its time over."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _NormBase
 
 from onward.store.division import Key
 from onward.store.manifest import TensorEntry
@@ -15,15 +14,6 @@ from onward.store.tensor_files import describe, raw_bytes
 from onward.store.tracked import Captured, Tracked
 from onward.store.values import memory_key
 
-# For each floating type: the integer type of its size, and its exponent's bits. All ones is NaN or infinity.
-_EXPONENTS = {
-    torch.float16: (np.uint16, 0x7C00),
-    torch.bfloat16: (np.uint16, 0x7F80),
-    torch.float32: (np.uint32, 0x7F80_0000),
-    torch.float64: (np.uint64, 0x7FF0_0000_0000_0000),
-}
-_CHUNK = 2**18
-
 
 @dataclass
 class Snapshot:
@@ -31,7 +21,9 @@ class Snapshot:
     left_out: dict[str, dict[str, TensorEntry]] = field(default_factory=dict)
     own: Collection[Key] = ()
     """What differs from process 0's."""
-    trained: list[Tensor] = field(default_factory=list)
+    trained: set[Key] = field(default_factory=set)
+    kept: list[tuple[list[str], dict[str, str]]] = field(default_factory=list)
+    """The names of each set of kept weights, and the tracked object that each of its `objects` stands for."""
     put_off: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Buffers that are still to be filled, each with its live tensor."""
     await_copies: Callable[[], None] = lambda: None
@@ -43,8 +35,11 @@ class Snapshot:
             buffer, tensor = self.put_off.pop()
             np.copyto(np.frombuffer(raw_bytes(buffer), np.uint8), np.frombuffer(raw_bytes(tensor), np.uint8))
 
-    def is_finite(self) -> bool:
-        return all(map(is_finite, self.trained))
+    def add_kept(self, names: list[str], weights: "Snapshot") -> None:
+        owners = {f"{owner}.kept{len(self.kept)}": owner for owner in weights.objects}
+        for key, owner in owners.items():
+            self.objects[key], self.left_out[key] = weights.objects[owner], weights.left_out[owner]
+        self.kept.append((names, owners))
 
 
 class Camera:
@@ -64,8 +59,14 @@ class Camera:
 
     def look(self) -> Snapshot:
         """All that there is to write. Its tensors are still the live ones."""
+        return self._look_at(self._tracked.parts)
+
+    def look_at_weights(self) -> Snapshot:
+        return self._look_at(self._tracked.holders_of_weights())
+
+    def _look_at(self, owners: Iterable[str]) -> Snapshot:
         snapshot = Snapshot()
-        for owner in self._tracked.parts:
+        for owner in owners:
             captured = snapshot.objects[owner] = self._tracked.capture(owner)
             snapshot.left_out[owner] = {}
             for name, tensor in list(captured.tensors.items() if owner in self._tracked.modules else ()):
@@ -87,15 +88,11 @@ class Camera:
         # Stale buffers go first, so that there is never more than one copy of the state.
         self._buffers = {key: b for key, b in self._buffers.items() if key in live and _fits(b, live[key])}
         trainable = {address(p) for p in self._tracked.parameters() if not torch.nn.parameter.is_lazy(p)}
-        # An overflow that a GradScaler keeps from the weights still reaches batch norm's statistics.
-        norms = (
-            sub for m in self._tracked.modules.values() for sub in m.modules() if isinstance(sub, _NormBase)
-        )
-        trainable |= {
-            address(b) for norm in norms for b in norm.buffers() if not torch.nn.parameter.is_lazy(b)
-        }
         from_gpu = []
         for (owner, name), tensor in live.items():
+            if owner not in self._tracked.parts:  # kept weights are a copy already
+                snapshot.objects[owner].tensors[name] = tensor
+                continue
             if (owner, name) not in self._buffers:
                 self._buffers[owner, name] = torch.empty(
                     tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
@@ -108,21 +105,12 @@ class Camera:
             else:
                 buffer.copy_(tensor)
             if tensor.data_ptr() in trainable:
-                snapshot.trained.append(buffer)
+                snapshot.trained.add((owner, name))
         if from_gpu:
             snapshot.await_copies = _start_copies(from_gpu)
 
     def close(self) -> None:
         self._buffers = {}
-
-
-def is_finite(tensor: Tensor) -> bool:
-    """With NumPy, because torch would start a second team of threads to compete with training."""
-    if tensor.dtype not in _EXPONENTS:
-        return True
-    kind, exponent = _EXPONENTS[tensor.dtype]
-    words = np.frombuffer(raw_bytes(tensor), kind)
-    return all((words[at : at + _CHUNK] & exponent).max() != exponent for at in range(0, len(words), _CHUNK))
 
 
 def _start_copies(pairs: list[tuple[Tensor, Tensor]]) -> Callable[[], None]:

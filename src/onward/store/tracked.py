@@ -1,28 +1,29 @@
 """All that a run tracks, as one thing to capture, compare and restore."""
 
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Mapping
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from onward.errors import OnwardError
 from onward.store.checkpoint import Checkpoint
 from onward.store.gradients import GradientState
-from onward.store.manifest import checksum, state_digest
+from onward.store.manifest import STATE, checksum, state_digest
 from onward.store.modules import ModuleState, PlainNames
 from onward.store.objects import HeldState, ValueState, generator_state, object_state
 from onward.store.optimizers import OptimizerState
 from onward.store.shards import Shard, address
 from onward.store.tensor_files import describe, read_into
 from onward.store.values import Decoder, Encoder
+from onward.store.wrapped import with_wrappers_opened
 
-STATE = "run.state"
 GRADIENTS = "run.gradients"
 STREAM = "run.stream"
 EPOCH_START = "run.epoch_start"
@@ -43,7 +44,7 @@ class Captured(NamedTuple):
 
 class Tracked:
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        self.objects = {name: value for name, value in objects.items() if value is not None}
+        self.objects = with_wrappers_opened(objects)
         if bad := [name for name in self.objects if not re.fullmatch(r"\w{1,100}", name, re.ASCII)]:
             raise OnwardError(f"{bad[0]!r} will name a file, so use only letters, digits and underscores.")
         self.state: dict[Any, Any] = {}
@@ -81,10 +82,11 @@ class Tracked:
         return state_digest(captured.state, {key: describe(t) for key, t in captured.tensors.items()})
 
     def restore(self, checkpoint: Checkpoint, names: Collection[str]) -> None:
+        device = self._device(checkpoint)
         with checkpoint:
             for name, part in self.parts.items():
                 if name in names:
-                    restore_part(checkpoint, name, part.restore, self._off_limits(name))
+                    restore_part(checkpoint, name, part.restore, self._off_limits(name), device)
 
     def adopt(self, name: str, other: Captured) -> None:
         """Take a state that another process has sent, or that was copied earlier."""
@@ -93,7 +95,9 @@ class Tracked:
             target.copy_(other.tensors[key])
 
         entries = {key: describe(tensor) for key, tensor in other.tensors.items()}
-        self.parts[name].restore(other.state, Decoder(entries, fill, self._off_limits(name)))
+        self.parts[name].restore(
+            other.state, Decoder(entries, fill, self._off_limits(name), self._device(None))
+        )
 
     def begin_epoch(self, is_replayed: bool) -> None:
         """The code at the top of an epoch runs again after a restart. To draw the same subset or halve the
@@ -112,6 +116,14 @@ class Tracked:
     def end_epoch(self) -> None:
         self._epoch_start.value = None
 
+    def holders_of_weights(self) -> list[str]:
+        """The user's objects that a score may depend on."""
+        return [name for name in self.objects if name not in self.optimizers and name not in self._generators]
+
+    def optimizer_steps(self) -> Counter[int]:
+        """How many each optimizer has taken in this start."""
+        return self._gradients.steps_by_optimizer.copy()
+
     def parameters(self) -> list[Tensor]:
         return [parameter for parameter in self.named_parameters() if parameter.requires_grad]
 
@@ -127,6 +139,18 @@ class Tracked:
 
     def close(self) -> None:
         self._gradients.close()
+
+    def _device(self, checkpoint: Checkpoint | None) -> torch.device | None:
+        """Where the model is now. None if it says nothing of where an accelerator's tensors belong."""
+        devices = [parameter.device for parameter in self.named_parameters()]
+        if accelerator := next((device for device in devices if device.type != "cpu"), None):
+            return accelerator
+        modules = (
+            [o for o in checkpoint.manifest.objects.values() if o.kind == "module"] if checkpoint else []
+        )
+        nodes = (node for module in modules for node in module.state["weights"].values())
+        has_moved = any(isinstance(node, dict) and "device" in node.get("$tensor", ()) for node in nodes)
+        return torch.device("cpu") if has_moved else None
 
     def _off_limits(self, name: str) -> list[int]:
         """An entry of run.state may be a view of a weight now, and have been a copy when it was saved."""
@@ -155,9 +179,15 @@ class Tracked:
         return names
 
 
-def restore_part(checkpoint: Checkpoint, name: str, restore: Any, off_limits: Collection[int] = ()) -> None:
+def restore_part(
+    checkpoint: Checkpoint,
+    name: str,
+    restore: Any,
+    off_limits: Collection[int] = (),
+    device: torch.device | None = None,
+) -> None:
     stored = checkpoint.manifest.objects[name]
-    decoder = Decoder(stored.tensors, partial(read_into, checkpoint, name), off_limits)
+    decoder = Decoder(stored.tensors, partial(read_into, checkpoint, name), off_limits, device)
     try:
         restore(stored.state, decoder)
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:

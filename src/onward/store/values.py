@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from onward.errors import OnwardError
+from onward.redaction import refilled, secrets_by_source, with_sources
 from onward.store.manifest import DTYPES, TensorEntry
 from onward.store.shards import Shard, address, is_sharded, local_part, shard_of
 
@@ -44,11 +45,14 @@ class Encoder:
         self.shards: dict[str, Shard] = {}
         """For each of `tensors` that is only this process's part."""
         self._names: dict[tuple[Any, ...], str] = {}
+        self._secrets: dict[str, str] | None = None
 
     def encode(self, value: Any, path: tuple[Any, ...] = ()) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, int, str):
+        if value is None or kind in (bool, int):
             return value
+        if kind is str:
+            return self._text(value)
         if kind is float:
             return value if math.isfinite(value) else {"$float": repr(value)}
         if isinstance(value, Tensor):
@@ -82,6 +86,13 @@ class Encoder:
         if kind in (torch.dtype, torch.device):
             return {f"${kind.__name__}": str(value).removeprefix("torch.")}
         raise self._refusal(path, f"is of type {kind.__qualname__}")
+
+    def _text(self, text: str) -> Any:
+        """A secret is stored as where it came from, so that a restart gets the one that it was given."""
+        if self._secrets is None:
+            self._secrets = secrets_by_source()
+        stored = with_sources(text, self._secrets)
+        return text if stored == text else {"$secret": stored}
 
     def _items(self, items: Iterable[Any], path: tuple[Any, ...]) -> list[Any]:
         return [self.encode(item, (*path, index)) for index, item in enumerate(items)]
@@ -154,7 +165,10 @@ class Decoder:
         entries: Mapping[str, TensorEntry],
         read_into: Callable[[str, Tensor], None],
         off_limits: Iterable[int] = (),
+        device: torch.device | None = None,
     ) -> None:
+        """`device` takes the new tensors that were not on the CPU. By default it is the current one."""
+        self._device = device
         self.entries = entries
         self._read_into = read_into
         self._loaded: dict[str, Tensor] = {}
@@ -162,12 +176,13 @@ class Decoder:
         self._filled = set(off_limits)  # addresses of what must not be filled (again)
 
     def decode_for(self, parameter: Tensor, node: Any, live: Any = None) -> Any:
-        """New tensors of the parameter's shape are sharded as it is: its moments, its gradient."""
+        """New tensors of the parameter's shape are sharded and placed as it is: its moments, its gradient."""
         self._model = parameter if is_sharded(parameter) else None
+        usual, self._device = self._device, parameter.device
         try:
             return self.decode(node, live)
         finally:
-            self._model = None
+            self._model, self._device = None, usual
 
     def decode(self, node: Any, live: Any = None) -> Any:
         if isinstance(node, list):
@@ -246,16 +261,25 @@ class Decoder:
             entry = self.entries[name]
             dtype = getattr(torch, entry.dtype)
             if not self._may_fill(live, dtype, entry.shape):
-                live = self._new_tensor(node, dtype, entry.shape)
+                live = self._new_tensor(node, dtype, entry.shape, live)
             self._read_into(name, live.requires_grad_(False))
             self._loaded[name] = live
         return self._loaded[name]
 
-    def _new_tensor(self, node: dict[str, Any], dtype: torch.dtype, shape: list[int]) -> Tensor:
+    def _new_tensor(self, node: dict[str, Any], dtype: torch.dtype, shape: list[int], live: Any) -> Tensor:
         if self._model is not None and list(self._model.shape) == shape:
             return torch.empty_like(self._model, dtype=dtype)
         order = list(node.get("order", range(len(shape))))
-        return torch.empty_permuted(shape, order, dtype=dtype, device=_device_for(node))
+        return torch.empty_permuted(shape, order, dtype=dtype, device=self._device_for(node, live))
+
+    def _device_for(self, node: dict[str, Any], live: Any) -> torch.device:
+        if "device" not in node:
+            return torch.device("cpu")
+        if isinstance(live, Tensor) and not live.is_cpu:
+            return live.device
+        return (
+            self._device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        )
 
     def _may_fill(self, live: Any, dtype: torch.dtype, shape: list[int]) -> bool:
         return _can_hold(live, dtype, shape) and self._claim(address(live))
@@ -272,6 +296,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "$complex": complex,
     "$bytes": bytes.fromhex,
     "$path": Path,
+    "$secret": refilled,
     "$device": torch.device,
 }
 
@@ -291,8 +316,3 @@ def _can_hold(live: Any, dtype: torch.dtype, shape: list[int]) -> bool:
     if not isinstance(live, Tensor) or live.layout is not torch.strided or nn.parameter.is_lazy(live):
         return False
     return _alike(live, dtype, shape) and live.grad_fn is None and 0 not in live.stride()
-
-
-def _device_for(node: dict[str, Any]) -> torch.device:
-    accelerator = "device" in node and torch.accelerator.current_accelerator(check_available=True)
-    return accelerator or torch.device("cpu")

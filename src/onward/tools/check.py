@@ -9,15 +9,17 @@ from onward.store.layout import DAMAGED, require_run
 
 
 def check_run(location: str, report: Callable[[str], None]) -> bool:
-    """Whether there is a checkpoint, and all are whole."""
+    """Whether there is a checkpoint, and all are whole and finite."""
     folder = open_folder(location)
     require_run(folder)
     faults = 0
     steps = saved_steps(folder)
     for step in steps:
         try:
-            Checkpoint(folder, step).verify()
-            report(f"step {step}: whole")
+            (checkpoint := Checkpoint(folder, step)).verify()
+            fault = checkpoint.manifest.fault
+            report(f"step {step}: UNHEALTHY: {fault}" if fault else f"step {step}: whole")
+            faults += bool(fault)
         except RunFailure:  # the network's fault, not the checkpoint's
             raise
         except (DamageError, OSError) as error:

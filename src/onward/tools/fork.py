@@ -12,14 +12,13 @@ from onward.loop.identity import as_event, as_stored, changes_between, table
 from onward.record.events import event_line
 from onward.record.jsonl import EVENTS, METRICS, to_line
 from onward.record.progress import say
-from onward.store.checkpoint import Checkpoint, pick, readable, saved_steps
-from onward.store.folder import Folder, open_folder
+from onward.store.checkpoint import CHECKPOINTS, Checkpoint, pick, readable, saved_steps
+from onward.store.folder import PARTIAL, Folder, open_folder
 from onward.store.layout import (
     ASSETS,
     CONFIG,
     FORKING,
     LEASE,
-    LOCK,
     RUN_FILE,
     SAMPLES,
     contents,
@@ -75,7 +74,7 @@ def _fork(location: str, new: str, which: str | None, overrides: Mapping[str, An
 
     with damage_explained(source):
         checkpoint, job, was, now = (
-            _Plan(pick(source, which or "last"))
+            _Plan(pick(source, which or "last", "all"))
             if is_own_loop
             else _plan(source, new, which, overrides, events)
         )
@@ -132,7 +131,9 @@ def _plan(
     if which is None and first_skip:
         checkpoint = next((each for each in readable(source) if each.step < first_skip), None)
     else:  # step 0 need not be kept, since it follows from the settings
-        checkpoint = None if which == "0" and 0 not in saved_steps(source) else pick(source, which or "last")
+        checkpoint = (
+            None if which == "0" and 0 not in saved_steps(source) else pick(source, which or "last", "all")
+        )
     step = checkpoint.step if checkpoint else 0
     if first_skip and first_skip <= step:
         raise OnwardError(
@@ -163,8 +164,11 @@ def _begin(source: Folder, target: Folder) -> None:
     """Until the marker goes, nothing trains here, and the same command starts the copy anew."""
     _require_room(source, target)
     target.write(FORKING, [])
-    for name in set(target.names()) - {FORKING, LOCK, LEASE, "lost+found"}:
+    for name in (RUN_FILE, CONFIG, EVENTS, METRICS, ASSETS, SAMPLES, CHECKPOINTS):
         target.remove(name)
+    for name in target.names():
+        if name.endswith(PARTIAL) and not name.startswith(LEASE):
+            target.remove(name)
     facts = {key: value for key, value in read_run_file(source).items() if key not in _NOT_INHERITED}
     target.write(RUN_FILE, [json.dumps(facts, indent=2).encode(), b"\n"])
     for name in files_under(source, ASSETS):

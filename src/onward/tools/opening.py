@@ -10,6 +10,7 @@ from torch import nn
 from onward import seeds
 from onward.errors import DamageError, OnwardError
 from onward.parallel.group import Group
+from onward.script_seeds import leaving_no_trace
 from onward.store.checkpoint import Checkpoint, pick
 from onward.store.folder import Folder, open_folder
 from onward.store.layout import EXPORT_NOTE, is_run
@@ -28,7 +29,7 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None, **se
     `checkpoint` is "last", "best", a step or a kept name: by default the best, or else the last.
     `settings` are as in a config; `task="file.py:Class"` names a task whose file has moved.
     """
-    with seeds.leaving_no_trace(), opened(path, None if checkpoint is None else str(checkpoint)) as trained:
+    with leaving_no_trace(), opened(path, None if checkpoint is None else str(checkpoint)) as trained:
         return trained.model(trained.job(nested(settings))).cpu()
 
 
@@ -40,8 +41,8 @@ def opened(
     with ExitStack() as held, damage_explained(folder):
         if is_run(folder):
             # One process chooses, because a live run may save another checkpoint in between.
-            step = (group or Group()).on_leader("the checkpoint", lambda: pick(folder, which).step)
-            yield FromRun(Checkpoint(folder, step), held)
+            step = (group or Group()).on_leader("the checkpoint", lambda: pick(folder, which, "weights").step)
+            yield FromRun(Checkpoint(folder, step).as_kept(which or "best"), held)
         elif (note := read_note(folder)) is None:
             fault = (
                 f"it has no checkpoints, and no readable {EXPORT_NOTE}"

@@ -20,6 +20,7 @@ from onward.record.progress import say
 from onward.store.checkpoint import readable, saved_steps
 from onward.store.folder import open_folder
 from onward.store.layout import ASSETS, CONFIG
+from onward.store.manifest import Manifest
 from onward.training.averaging import MovingAverage
 from onward.training.blocks import compile_model, recompute_activations, shard
 from onward.training.config import to_yaml
@@ -194,3 +195,8 @@ def data_of(task: Task, split: str, seed: int) -> Any:
     if (data is not None or split == "train") and not is_stream(data):
         size_of(data, f"The {split} data")
     return data
+
+
+def newest_manifest(location: str) -> Manifest | None:
+    newest = next(readable(open_folder(where_to_run(location))), None)
+    return newest.manifest if newest else None

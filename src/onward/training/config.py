@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from onward.errors import OnwardError
+from onward.redaction import PLACEHOLDER, redacted, refilled
 from onward.training.references import require_bounded
 
 MAX_BYTES = 2**18
@@ -110,7 +111,27 @@ def interpolated(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_yaml(tree: Mapping[str, Any]) -> str:
-    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(redacted(tree, names_sources=True), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def with_secrets(tree: Any) -> Any:
+    """Refill the settings that were wholly an environment variable's secret.
+
+    Never a part of one: a stranger's run folder could then have a secret sent to any address.
+    """
+    if isinstance(tree, dict):
+        return {key: with_secrets(value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return list(map(with_secrets, tree))
+    return refilled(tree) if isinstance(tree, str) and PLACEHOLDER.fullmatch(tree) else tree
+
+
+def hidden_in(tree: Any, key: str = "") -> list[str]:
+    """The settings that hold the placeholder of a secret."""
+    if isinstance(tree, Mapping | list):
+        items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        return [found for name, value in items for found in hidden_in(value, f"{key}.{name}".lstrip("."))]
+    return [key] if isinstance(tree, str) and PLACEHOLDER.search(tree) else []
 
 
 class _Dumper(yaml.SafeDumper):

@@ -8,15 +8,31 @@ from typing import Any
 
 from onward import seeds
 from onward.errors import OnwardError
+from onward.redaction import declare_named
 from onward.store.folder import open_folder, resolved
 from onward.store.layout import CONFIG, require_run
-from onward.training.config import interpolated, merged, nested, parse_config, parse_overrides, read_config
+from onward.training.config import (
+    hidden_in,
+    interpolated,
+    merged,
+    nested,
+    parse_config,
+    parse_overrides,
+    read_config,
+    with_secrets,
+)
 from onward.training.lookup import find_task, name_of
 from onward.training.phases import length_of
 from onward.training.setting_types import keys_of, validated
 from onward.training.settings import Settings
 from onward.training.task import Task, defaults_of
-from onward.training.task_fields import build_task, settings_model, task_identity, task_values
+from onward.training.task_fields import (
+    build_task,
+    declare_secrets,
+    settings_model,
+    task_identity,
+    task_values,
+)
 
 _LISTS = {"phases", "init", "models"}
 _DEFAULTS = {"batch_size": 32}
@@ -33,6 +49,17 @@ _OF_ANY_KIND = {
 class Job:
     task: Task
     settings: Settings
+
+    def __post_init__(self) -> None:
+        declare_secrets(self.task)
+        declare_named([task_values(self.task), self.settings.dump()])
+
+    def require_secrets(self) -> None:
+        if hidden := hidden_in({"task": task_values(self.task), **self.settings.dump()}):
+            raise OnwardError(
+                f"{hidden[0]} holds a secret, which the run folder does not store. Give the run's first "
+                f"command again, or add {hidden[0]}=VALUE."
+            )
 
     def config(self) -> dict[str, Any]:
         task = {"name": name_of(type(self.task)), **task_values(self.task)}
@@ -66,7 +93,7 @@ def job_from_name(what: str, overrides: Mapping[str, Any], interpolate: bool = F
 
 def job_from_task(task: Task, values: Mapping[str, Any]) -> Job:
     settings = _settings(type(task), defaults_of(task), nested(values), [])
-    seeds.seed(settings.seed)
+    _seed_set_up(settings.seed)
     return Job(task, settings)
 
 
@@ -78,7 +105,7 @@ def stored_config(location: str) -> dict[str, Any]:
     if folder.size(CONFIG) is None:
         raise OnwardError(f"{folder} has no {CONFIG}: a loop of your own made it. Run that script again.")
     text = folder.read(CONFIG).decode(errors="replace")
-    return parse_config(text, folder.where(CONFIG)) | {"dir": location}
+    return dict(with_secrets(parse_config(text, folder.where(CONFIG)))) | {"dir": location}
 
 
 def job_from_tree(tree: dict[str, Any]) -> Job:
@@ -93,9 +120,14 @@ def job_from_tree(tree: dict[str, Any]) -> Job:
     seed = _settings(task_class, {"steps": 0} if callable(own) else own, tree, task_keys).seed
     given = {key: value for key, value in values.items() if key != "name"}
     fields = validated(model, given, "task.", task_keys + keys_of(Settings))
-    seeds.seed(seed)
+    _seed_set_up(seed)
     task = build_task(task_class, fields)
     return Job(task, _settings(task_class, defaults_of(task), tree, task_keys))
+
+
+def _seed_set_up(seed: int) -> None:
+    seeds.set_now(seeds.Moment(0, 0))
+    seeds.seed_globals(seed, "set-up")
 
 
 def _settings(

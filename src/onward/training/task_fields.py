@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, create_model
 from pydantic_core import to_jsonable_python
 
+from onward.redaction import declare
 from onward.training.setting_types import keys_of, validated
 from onward.training.task import Task
 
@@ -51,6 +52,13 @@ def task_values(task: Task) -> dict[str, Any]:
         _key(field): _plain(_as_path(getattr(task, field.name), hints[field.name]))
         for field in _fields(type(task))
     }
+
+
+def declare_secrets(task: Task) -> None:
+    for field in _fields(type(task)):
+        value = getattr(task, field.name)
+        if isinstance(value, SecretStr) or (field.metadata.get("secret") and isinstance(value, str)):
+            declare(_plain(value))
 
 
 def task_identity_keys(task: type[Task]) -> dict[str, str]:
@@ -117,6 +125,8 @@ def _resolved(value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     """As JSON holds it. An object is known by its name, since its repr may hold an address."""
+    if isinstance(value, SecretStr):  # declared, and so hidden like any other secret
+        return value.get_secret_value()
     if isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
     return to_jsonable_python(

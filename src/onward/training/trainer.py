@@ -12,13 +12,15 @@ from onward.errors import OnwardError
 from onward.loop.importing import require_no_import_under_way
 from onward.loop.intervals import Moments
 from onward.loop.options import TrainerLink
+from onward.loop.seeding import RunSeed
 from onward.parallel.launch import join
 from onward.parallel.slices import Step
 from onward.record.progress import Progress, mute, say
 from onward.record.window import Latest
 from onward.run import Run
+from onward.script_seeds import ScriptSeed, note_generators, script_seed
 from onward.store.weights import EMA
-from onward.training.assembly import Assembly
+from onward.training.assembly import Assembly, newest_manifest
 from onward.training.conclusion import Result, conclude, whole_best
 from onward.training.config import nested
 from onward.training.job import Job, job_from_name, job_from_task
@@ -33,18 +35,33 @@ from onward.training.validation import Validation
 def train(what: Task | str | os.PathLike[str], /, *, accept_changes: bool = False, **settings: Any) -> Result:
     """Start or resume a task, or anything that `onward train` takes. Settings are as in a config."""
     require_no_import_under_way()
-    began = time.monotonic()
-    if isinstance(what, Task):
-        job = job_from_task(what, settings)
-    elif isinstance(what, str | os.PathLike):
-        job = job_from_name(os.fspath(what), nested(settings))
-    else:
+    began, group = time.monotonic(), join()
+    if not isinstance(what, Task | str | os.PathLike):
         raise OnwardError(f"train() takes an instance of onward.Task, or a name, not {what!r}.")
-    return Trainer(job).train(accept_changes, began)
+    script = group.share("the start", script_seed())[0]
+    seed = RunSeed.choose(None, script, None)
+    try:
+        job = _job(what, settings)
+        asked = job.settings.seed if "seed" in job.settings.model_fields_set else None
+        stored = group.on_leader("the start", lambda: newest_manifest(job.settings.dir))
+        seed = RunSeed.choose(asked, script, stored)
+        if seed.value != job.settings.seed:
+            job = _job(what, settings | {"seed": seed.value})
+        return Trainer(job, script).train(accept_changes, began)
+    finally:
+        seed.leave_to_script() if seed.origin else note_generators()
+
+
+def _job(what: Task | str | os.PathLike[str], settings: dict[str, Any]) -> Job:
+    if isinstance(what, Task):
+        return job_from_task(what, settings)
+    return job_from_name(os.fspath(what), nested(settings))
 
 
 class Trainer:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, script: ScriptSeed | None = None) -> None:
+        job.require_secrets()
+        self._script = script or ScriptSeed(job.settings.seed)
         self.job = job
         self.settings = settings = job.settings
         group = join()
@@ -198,12 +215,12 @@ class Trainer:
         link = TrainerLink(
             identity=self.job.identity()
             | {"data": fingerprint(parts.training_data), "validation data": valid},
+            script_seed=self._script,
             seconds_spent=time.monotonic() - began,
             between_steps=self._between_steps,
             before_save=self._before_save,
             best=lambda: self.validation.records.kept(self.run.state),
             task=self.job.task,
-            is_deterministic=settings.deterministic,
             is_sharded=parts.objective.is_sharded,
             scores_at_end="test" in parts.data,
             seeds_around_slices=True,
@@ -222,6 +239,7 @@ class Trainer:
             threads=settings.threads,
             time_limit=settings.time_limit,
             requeue=settings.requeue,
+            deterministic=settings.deterministic,
             accept_changes=accept_changes,
             _link=link,
             **tracked | {"model": parts.model, "scaler": self.update.scaler, EMA: parts.average},

@@ -18,6 +18,7 @@ from onward.tools.drill.diagnosis import (
     why_not_resumable,
 )
 from onward.tools.drill.differences import Difference, first_difference
+from onward.tools.drill.real_folders import RealFolders
 from onward.tools.drill.starts import Start, start
 
 Report = Callable[[str], None]
@@ -70,12 +71,19 @@ class _Drill:
             raise OnwardError("The command took no step with onward.Run, so there is nothing to drill.")
         self._report(f"Undisturbed: {len(steps)} steps{self._on(0)} in {undisturbed.seconds:.1f} s.")
 
-        starts = self._killed_starts(_choose_kills(steps, kills, chance))
         runs = dict.fromkeys(run for run, _ in steps)
+        with RealFolders(runs) as real:
+            starts = self._killed_starts(_choose_kills(steps, kills, chance), real)
         if strays := [row["run"] for s in starts for row in s.boundaries() if row["run"] not in runs]:
             self._report(
                 f"\nNOT EXACT. The command trains in another folder at each start, so it never resumes:\n\n"
-                f"  {steps[0][0]}\n  {strays[0]}\n\nLeave times and random names out of the folder's name."
+                f"  {steps[0][0]}\n  {strays[0]}\n\nLet the settings alone decide the folder's name."
+            )
+            return False
+        if real.removed:
+            self._report(
+                f"\nNOT EXACT. The command removes or renames {real.removed[0]} when it starts, so it never "
+                "resumes. Leave the run folder as it is."
             )
             return False
         failed = starts[-1].status != 0
@@ -95,12 +103,13 @@ class _Drill:
                 self._report(line)
         return not (difference or failed)
 
-    def _killed_starts(self, orders: list[DrillOrder]) -> list[Start]:
+    def _killed_starts(self, orders: list[DrillOrder], real: RealFolders) -> list[Start]:
         starts: list[Start] = []
         for number, order in enumerate([*orders, DrillOrder()]):
             starts.append(latest := self._start("killed", number, order))
             if number and (first := next(latest.rows_of(orders[number - 1].run), None)):
                 self._report(f"  The same command went on from step {first['step']}{self._on(number)}.")
+            real.stand_for({row["run"] for row in latest.boundaries()})
             if not latest.was_killed:
                 break
             assert order.kill_at is not None

@@ -1,0 +1,186 @@
+"""Keeps tokens and passwords out of all that a run writes.
+
+A secret is known by the name of its setting, option or environment variable, by its shape, or by its place
+in a URL. What is written has a placeholder instead, which may name where the secret came from.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+HIDDEN = "<hidden>"
+PLACEHOLDER = re.compile(r"<hidden(?:: ([^<>]{1,200}))?>")
+
+_SERVICES = "api|auth|access|hf|hub|huggingface|github|gh|gitlab|wandb|comet|neptune|openai|aws|slack|bot"
+_SURELY = re.compile(
+    rf"(.*_)?(pass(word|wd|phrase)|secret|credentials?|authorization|(secret|private|license|{_SERVICES})_?key"
+    rf"|(secret|bearer|refresh|session|security|sas|{_SERVICES})_?token)"
+)
+_OF_A_TOKENIZER = re.compile(
+    r"(.*_)?(pad|eos|bos|unk|mask|sep|cls|start|end|stop|special|image|placeholder|initializer|class)_token"
+)
+_SHAPES = re.compile(
+    r"(?<![A-Za-z0-9])(hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}"
+    r"|sk-(?=[\w-]*[A-Z])[\w-]{20,}|xox[abprs]-[\w-]{10,}|(AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{35}|wandb_v1_\w{20,}"
+    r"|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+|(?<=Bearer )[\w.~+/=-]{8,})"
+)
+_USER_INFO = re.compile(r"(?<=[a-zA-Z0-9]:/)(/?)(?!git@)[^\s/@:]*(:[^\s/]*|[^\s/@:]{12})@(?=[\w\[])")
+_QUERY = re.compile(r"(?<![A-Za-z0-9+.-])([A-Za-z][A-Za-z0-9+.-]{1,20}:/[^\s?]{1,2000}\?)([^\s#'\"]+)")
+_SIGNATURE = re.compile(r"(^|&)(x-amz-|x-goog-)?sig(nature)?=", re.IGNORECASE)
+_RANDOM_WORD = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[A-Za-z0-9+=]{24,}")
+
+_declared: set[str] = set()
+
+
+def declare(value: str) -> None:
+    """Hide this value wherever it turns up."""
+    if value and not PLACEHOLDER.search(value):
+        _declared.add(value)
+
+
+def declare_named(tree: Any, name: str = "") -> None:
+    """Declare the values in a tree of settings whose names mark them as secrets."""
+    if isinstance(tree, Mapping | list | tuple):
+        for key, value in tree.items() if isinstance(tree, Mapping) else ((name, item) for item in tree):
+            declare_named(value, str(key))
+    elif isinstance(tree, str) and is_secret(name, tree) and _is_unmistakable(tree):
+        declare(tree)
+
+
+def is_secret(name: str, value: str) -> bool:
+    match _kind_of(name):
+        case "secret":
+            return bool(value) and not value.startswith(("/", "~/", "./"))  # the path of a key file is none
+        case "token":
+            is_plain_name = name.isupper() or name.lstrip("-").rpartition(".")[2].lower() == "token"
+            is_random = len(value) >= 12 and any(map(str.isdigit, value))
+            return (is_plain_name or is_random) and _is_unmistakable(value) and value[0] not in "<["
+        case "key":
+            return _RANDOM_WORD.fullmatch(re.sub("[-_]", "", value)) is not None
+    return False
+
+
+def redacted(tree: Any, name: str = "", names_sources: bool = False) -> Any:
+    """A copy of a text or of a tree of plain values, with placeholders for the secrets."""
+    known = known_secrets()
+
+    def walk(node: Any, key: str) -> Any:
+        if isinstance(node, Mapping):  # a change is {"was": ..., "now": ...} under its setting's name
+            return {k: walk(value, key if k in ("was", "now") else str(k)) for k, value in node.items()}
+        if isinstance(node, list | tuple):
+            return [walk(item, key) for item in node]
+        if not isinstance(node, str) or PLACEHOLDER.fullmatch(node):
+            return node
+        if node in known or is_secret(key, node):
+            return _placeholder(known.get(node) if names_sources else None)
+        return _redacted_text(node, known)
+
+    return walk(tree, name)
+
+
+def redacted_command(words: Sequence[str]) -> list[str]:
+    """Here a long random word is hidden even if nothing names it."""
+    known = known_secrets()
+    secrets = {
+        value for name, value in _options(words) if is_secret(name, value) or _kind_of(name) == "token"
+    }
+    kept = []
+    for word in words:
+        name, equals, value = word.partition("=") if re.match(r"[\w.+-]+=[^=]", word) else ("", "", word)
+        is_hidden = value in secrets or value in known or _RANDOM_WORD.fullmatch(value)
+        kept.append(f"{name}{equals}{HIDDEN if is_hidden else _redacted_text(value, known)}")
+    return kept
+
+
+def masked(content: bytes) -> bytes:
+    """For a file of any format: the known secrets become as many asterisks."""
+    for secret in filter(_is_unmistakable, known_secrets()):
+        content = content.replace(raw := secret.encode(errors="replace"), b"*" * len(raw))
+    return content
+
+
+def known_secrets() -> dict[str, str | None]:
+    """Those of this process, the longest first, each with its environment variable or option."""
+    found: dict[str, str | None] = dict.fromkeys(_declared)
+    found |= {v: name for name, v in _options(sys.argv) if is_secret(name, v) and _is_unmistakable(v)}
+    for name in filter(_kind_of, os.environ):
+        if is_secret(name, value := os.environ[name]) and _is_unmistakable(value):
+            found[value] = f"${name}"
+    return dict(sorted(found.items(), key=lambda item: -len(item[0])))
+
+
+def secrets_by_source() -> dict[str, str]:
+    """Those that a restart is given again: by environment variable, or by an option that holds one."""
+    found = {name: value for name, value in _options(sys.argv) if _redacted_text(value, {}) != value}
+    return found | {source: secret for secret, source in known_secrets().items() if source}
+
+
+def with_sources(text: str, secrets: Mapping[str, str]) -> str:
+    for source, secret in secrets.items():
+        text = text.replace(secret, _placeholder(source))
+    return text
+
+
+def refilled(text: str) -> str:
+    """Put in the secrets that this process has from the sources that the placeholders name."""
+    values = dict(_options(sys.argv)) | secrets_by_source()
+    return PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
+
+
+def may_be_equal(a: Any, b: Any) -> bool:
+    """Whether two values differ only in secrets, which may be rotated, added or dropped."""
+    return HIDDEN in (a, b) if isinstance(a, str | None) and isinstance(b, str | None) else False
+
+
+def _placeholder(source: str | None) -> str:
+    return f"<hidden: {source}>" if source else HIDDEN
+
+
+def _redacted_text(text: str, known: Mapping[str, str | None]) -> str:
+    for secret in filter(_is_unmistakable, known):
+        text = text.replace(secret, HIDDEN)
+    if ":/" in text:
+        text = _USER_INFO.sub(rf"\1{HIDDEN}@", text)
+        text = _QUERY.sub(lambda match: match[1] + _redacted_query(match[2]), text)
+    return _SHAPES.sub(HIDDEN, text)
+
+
+def _redacted_query(query: str) -> str:
+    if _SIGNATURE.search(query):  # its dates change with the signature
+        return HIDDEN
+    pairs = [part.partition("=") for part in query.split("&")]
+    return "&".join(
+        f"{name}={HIDDEN}"
+        if _kind_of(name) in ("secret", "token") or name in ("key", "auth")
+        else name + equals + value
+        for name, equals, value in pairs
+    )
+
+
+def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield each name and value, from `--token X`, `--token=X` or `token=X`."""
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        name, equals, value = word.partition("=")
+        if not equals and word.startswith("-") and not following.startswith("-"):
+            value = following
+        if value and re.fullmatch(r"[\w.+-]{1,100}", name):
+            yield name, value
+
+
+@lru_cache(4096)
+def _kind_of(name: str) -> str | None:
+    """ "secret" where the name alone tells. "token" and "key" have other meanings too."""
+    words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[-100:]).lower()).strip("_")
+    if _SURELY.fullmatch(words):
+        return "secret"
+    last = words.rpartition("_")[2]
+    return last if last in ("token", "key") and not _OF_A_TOKENIZER.fullmatch(words) else None
+
+
+def _is_unmistakable(value: str) -> bool:
+    """Whether a text that holds it must hold it as the secret, and not as an ordinary word or number."""
+    is_word = len(value) < 16 and (value.isdigit() or (value.isalpha() and value[1:].islower()))
+    return len(value) >= 8 and not is_word and not re.search(r"\s", value)

@@ -1,0 +1,143 @@
+"""The seed that a script gives a run without naming one.
+
+It is whatever the script last seeded the global generators with, by any means, or else 0. Each further run
+of the script gets a seed derived from the one before, so that an ensemble's members differ.
+"""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from onward import seeds, unseeded
+
+# torch starts from 64 random bits, which are this small once in 65,536 starts.
+_SMALL_SEED = 2**48
+_DRAWS_SEARCHED, _DRAWS_AT_ONCE = 2**23, 2**15
+
+
+class ScriptSeed(NamedTuple):
+    value: int
+    given: int | None = None
+    """The number that the script seeded with, which `value` is or descends from."""
+    is_binding: bool = False
+    """It was given to `onward.seed`, so a run that began with another is refused."""
+
+
+_next = ScriptSeed(0)
+_torch_seed: int | None = None  # as Onward left it
+
+
+def seed(value: int) -> None:
+    """Seed torch, NumPy and `random`, and make `value` the seed of the next run."""
+    global _next
+    value = seeds.checked_seed(value)
+    _next = ScriptSeed(value, value, is_binding=True)
+    seeds.set_now(seeds.Moment(0, 0))
+    seed_for_script(value, "set-up")
+
+
+def script_seed() -> ScriptSeed:
+    """The seed for a run that starts now."""
+    return reseeded() or _next
+
+
+def reseeded() -> ScriptSeed | None:
+    """The seed that follows from the script's own seeding, if it has done any since Onward's last."""
+    number = torch.initial_seed() if _is_torch_seeded() else None
+    base = _next if number is None else ScriptSeed(number, number)
+    # set_seed(42) seeds all three alike, and then the run's seed is plainly 42.
+    states = []
+    if (bits := np.random.get_bit_generator()).seed_seq is None and isinstance(bits, np.random.MT19937):
+        twister = bits.state["state"]
+        state = [*map(int, twister["key"]), twister["pos"]]
+        is_alike = number is not None and _descends(state, _numpy_start(number))
+        states += [] if is_alike else [state]
+    state = list(random.getstate()[1])
+    starts = [*([] if number is None else [random.Random(number).getstate()]), unseeded.random_state]
+    states += [] if any(_descends(state, start[1]) for start in starts) else [state]
+    if states:
+        return base._replace(value=_derived(base.value, ascii(states)))
+    return None if number is None else base
+
+
+def pass_on(run_seed: int, script: ScriptSeed) -> None:
+    """Note that a run has taken `script`, so that the next gets another seed."""
+    global _next
+    _next = script._replace(value=_derived(run_seed, script.value))
+
+
+def seed_for_script(run_seed: int, purpose: str, *numbers: int) -> None:
+    """Seed the global generators for the script's own code, which may seed them again."""
+    seeds.seed_globals(run_seed, purpose, *numbers)
+    note_generators()
+
+
+def note_generators() -> None:
+    """Take the generators as they are now for Onward's doing."""
+    global _torch_seed
+    _torch_seed, unseeded.random_state = torch.initial_seed(), random.getstate()
+    _renew_numpy_generator()
+
+
+@contextmanager
+def leaving_no_trace() -> Iterator[None]:
+    """For work that seeds, when the caller may be in the middle of a run of its own."""
+    global _next, _torch_seed
+    own, threads = (_next, _torch_seed, unseeded.random_state), torch.get_num_threads()
+    python, numpy, bits = random.getstate(), np.random.get_state(legacy=False), _renew_numpy_generator()
+    try:
+        with seeds.on_the_cpu_alone(), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        _next, _torch_seed, unseeded.random_state = own
+        torch.set_num_threads(threads)
+        random.setstate(python)
+        np.random.set_bit_generator(bits)
+        np.random.set_state(numpy)
+
+
+def _renew_numpy_generator() -> Any:
+    """Swap in an equal one and return the old. A new one has a `seed_seq` until `np.random.seed` runs."""
+    old, state = np.random.get_bit_generator(), np.random.get_state(legacy=False)
+    np.random.set_bit_generator(type(old)(0))
+    np.random.set_state(state)
+    return old
+
+
+def _is_torch_seeded() -> bool:
+    number = torch.initial_seed()
+    if _torch_seed is not None:
+        return number not in (_torch_seed, seeds.last_torch_seed())
+    if torch.cuda.is_initialized():  # torch.manual_seed seeds the GPUs too, or queues that
+        return number < _SMALL_SEED or torch.cuda.initial_seed() == number
+    return number < _SMALL_SEED or any(torch.cuda._lazy_seed_tracker.get_calls())
+
+
+def _numpy_start(number: int) -> list[int]:
+    _, key, position, *_ = np.random.RandomState(number % 2**32).get_state()
+    return [*map(int, key), int(position)]
+
+
+def _descends(state: Any, start: Any) -> bool:
+    """Whether a Mersenne Twister gets from `start` to `state` by drawing. Each is 624 words and a place."""
+    first, second = _twister(state).random_raw(2)
+    earlier, draws = _twister(start), np.zeros(0, np.uint64)
+    for _ in range(_DRAWS_SEARCHED // _DRAWS_AT_ONCE):
+        draws = np.concatenate([draws[-1:], earlier.random_raw(_DRAWS_AT_ONCE)])
+        if ((draws[:-1] == first) & (draws[1:] == second)).any():
+            return True
+    return False
+
+
+def _twister(state: Any) -> Any:
+    twister: Any = np.random.MT19937(0)
+    twister.state = {"bit_generator": "MT19937", "state": {"key": state[:-1], "pos": state[-1]}}
+    return twister
+
+
+def _derived(*key: int | str) -> int:
+    return int.from_bytes(seeds.entropy(("next run", *key), 6), "little")
