@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 ENDPOINT = os.environ.get("ONWARD_TEST_S3_ENDPOINT")
-BUCKET = "onward-tests"
+BUCKET, VERSIONED = "onward-tests", "onward-versioned"
 _CLOSED_PORT = "http://127.0.0.1:1"
 _KEY, _SECRET = "onward", "not-a-secret"
 
@@ -40,6 +40,15 @@ def new_place(monkeypatch):
     return f"s3://{BUCKET}/{uuid.uuid4().hex}"
 
 
+def new_versioned_place(monkeypatch):
+    place = new_place(monkeypatch)
+    s3 = client()
+    with suppress(s3.exceptions.BucketAlreadyExists, s3.exceptions.BucketAlreadyOwnedByYou):
+        s3.create_bucket(Bucket=VERSIONED)
+    s3.put_bucket_versioning(Bucket=VERSIONED, VersioningConfiguration={"Status": "Enabled"})
+    return place.replace(BUCKET, VERSIONED)
+
+
 @cache
 def client():
     from botocore.config import Config
@@ -54,13 +63,27 @@ def client():
 
 
 def at(address):
-    return {"Bucket": BUCKET, "Key": address.removeprefix(f"s3://{BUCKET}/")}
+    bucket, _, key = address.removeprefix("s3://").partition("/")
+    return {"Bucket": bucket, "Key": key}
 
 
 def listing(place):
     prefix = f"{at(place)['Key']}/"
-    pages = client().get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix)
+    pages = client().get_paginator("list_objects_v2").paginate(Bucket=at(place)["Bucket"], Prefix=prefix)
     return [entry["Key"].removeprefix(prefix) for page in pages for entry in page.get("Contents", ())]
+
+
+def hidden(place):
+    """What a listing does not show: by name, the contents of old versions, and None for a delete marker."""
+    bucket, prefix, found = at(place)["Bucket"], f"{at(place)['Key']}/", {}
+    for page in client().get_paginator("list_object_versions").paginate(Bucket=bucket, Prefix=prefix):
+        for entry in page.get("DeleteMarkers", ()):
+            found.setdefault(entry["Key"].removeprefix(prefix), []).append(None)
+        for entry in page.get("Versions", ()):
+            if not entry["IsLatest"]:
+                old = client().get_object(Bucket=bucket, Key=entry["Key"], VersionId=entry["VersionId"])
+                found.setdefault(entry["Key"].removeprefix(prefix), []).append(old["Body"].read())
+    return found
 
 
 def get(address):
@@ -89,6 +112,12 @@ def upload(directory, place):
             put(f"{place}/{path.relative_to(directory)}", path.read_bytes())
 
 
+def refusal(status, code):
+    body = f"<Error><Code>{code}</Code><Message>Refused.</Message></Error>"
+    head = f"HTTP/1.1 {status} Refused\r\nConnection: close\r\nContent-Length: {len(body)}"
+    return f"{head}\r\n\r\n{body}".encode()
+
+
 class Relay:
     """Stands before the server. Once `is_silent`, it accepts connections and neither reads nor answers."""
 
@@ -100,6 +129,8 @@ class Relay:
         """How many of the next writes end after their headers, as when the sender is killed just then."""
         self.write_pattern = rb"PUT /"
         """How the requests begin that count as writes."""
+        self.intercept = None
+        """Gets each write and its sender's socket, and returns what the server is to get."""
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
         self.port = self._listener.getsockname()[1]
@@ -130,6 +161,8 @@ class Relay:
                 if self.is_silent:
                     return
                 is_write = re.match(self.write_pattern, data)
+                if is_write and self.intercept:
+                    data = self.intercept(data, source)
                 if is_write and self.bodies_to_lose:
                     self.bodies_to_lose -= 1
                     target.sendall(b"".join(data.partition(b"\r\n\r\n")[:2]))

@@ -1,8 +1,10 @@
 """Run folders in a bucket, against a real server."""
 
+import asyncio
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,8 +22,12 @@ from torch import nn
 import buckets
 import onward
 import processes
-from buckets import Relay, at, client, download, get, listing, objects, put, upload
+from buckets import Relay, at, client, download, get, hidden, listing, objects, put, refusal, upload
+from onward.record.jsonl import to_line
 from onward.store.folder import open_folder
+from onward.store.lock import Lock
+from onward.tools.log_search import last_rows, open_log
+from onward.tools.status import read_status
 from processes import call, die
 from runs import assert_same_run, contents, events, metrics, saved, starts, tensors
 
@@ -40,6 +46,11 @@ def surroundings(monkeypatch, tmp_path):
 @pytest.fixture
 def place(monkeypatch):
     return buckets.new_place(monkeypatch)
+
+
+@pytest.fixture
+def versioned(monkeypatch):
+    return buckets.new_versioned_place(monkeypatch)
 
 
 @pytest.fixture
@@ -500,6 +511,141 @@ def test_each_request_of_an_upload_in_parts_is_tried_again(place, relay, monkeyp
 
     assert getattr(relay, loss) == 0
     assert get(f"{place}/large") == data
+
+
+@pytest.mark.parametrize("fault", ["slow", "cut and slow", "silent", "denied"])
+def test_the_parts_are_waited_for_while_a_live_server_joins_them(place, relay, monkeypatch, fault):
+    def join_parts(request, sender):
+        while not request.endswith(b"</CompleteMultipartUpload>"):
+            request += sender.recv(2**16)
+        tries.append(time.monotonic())
+        if fault == "silent":
+            relay.is_silent = True
+            return b""
+        if fault == "denied" or len(tries) > 1:
+            sender.sendall(
+                refusal(403, "AccessDenied") if fault == "denied" else refusal(404, "NoSuchUpload")
+            )
+            return b""
+        if fault == "cut and slow":  # as a proxy does to an idle connection
+            sender.shutdown(socket.SHUT_WR)
+        time.sleep(1)
+        return request
+
+    monkeypatch.setenv("ONWARD_S3_TIMEOUT_SECONDS", "0.2")
+    monkeypatch.setattr("onward.store.s3.bucket.Bucket.probe", lambda _: None)
+    # Only the joining, and a silent server, get so little time.
+    monkeypatch.setattr(
+        "onward.store.s3.connection.Connection.deadline",
+        lambda *_: asyncio.timeout(0.05 if relay.is_silent else 20),
+    )
+    folder, tries, data = open_folder(place), [], random.Random(0).randbytes(9 * MiB)
+    folder.write("large", [bytes(len(data))])  # must not be taken for the new one
+    relay.write_pattern, relay.intercept = rb"POST \S+uploadId", join_parts
+
+    if "slow" in fault:
+        folder.write("large", [data])
+        assert get(f"{place}/large") == data
+    else:
+        with pytest.raises(OSError, match="is denied" if fault == "denied" else "did not answer in time"):
+            folder.write("large", [data])
+        assert time.monotonic() - tries[0] < 4  # it would wait 6 s for a live one
+    assert (len(tries) > 1) == (fault == "cut and slow")
+
+
+def test_a_killed_run_leaves_no_old_versions_in_a_versioned_bucket(versioned, whole):
+    call(train, versioned, "step-00000012/manifest.json").killed()
+    assert call(train, versioned).ok().err == f"{versioned}: resuming from step 8.\n"
+
+    assert hidden(versioned) == {}
+    assert open_folder(versioned).names("checkpoints") == open_folder(whole).names("checkpoints")
+    assert_same_run(download(versioned, "copy"), whole)
+
+
+def test_only_versions_that_a_runs_writer_made_and_replaced_are_freed(versioned):
+    folder, export = open_folder(f"{versioned}/run"), open_folder(f"{versioned}/run-export")
+    for name in ("edited", "deleted", "file.copy", "file.copy"):
+        folder.write(name, [b"1"])
+    for name in ("edited", "theirs"):
+        put(f"{versioned}/run/{name}", b"user's")
+    client().delete_object(**at(f"{versioned}/run/deleted"))
+
+    lock = Lock(folder, pytest.fail)
+    for text in (b"2", bytes(9 * MiB), b"3"):
+        for name in ("edited", "deleted", "file"):
+            folder.write(name, [text[: None if name == "file" else 1]])
+        export.write("file", [text[:1]])
+    assert "file" not in hidden(f"{versioned}/run")
+    for name in ("edited", "theirs", "file", "missing"):
+        folder.remove(name)
+    lock.release()
+
+    left = hidden(versioned)
+    assert {None, b"1"} <= set(left.pop("run/deleted"))
+    assert left == {
+        "run/edited": [None, b"user's", b"1"],
+        "run/theirs": [None, b"user's"],
+        "run/file.copy": [b"1"],
+        "run-export/file": [b"\0", b"2"],
+    }
+    assert objects(f"{versioned}/run") == {"deleted": b"3", "file.copy": b"1"}
+
+
+@pytest.mark.parametrize("denied", [rb"GET \S+versions", rb"HEAD \S+versionId", rb"DELETE \S+versionId"])
+@pytest.mark.parametrize("first", ["remove", "write"])
+def test_a_writer_that_may_not_free_versions_says_so_once_and_goes_on(versioned, relay, denied, first):
+    def deny(request, sender):
+        answer = refusal(403, "AccessDenied")
+        sender.sendall(answer.partition(b"<")[0] if request.startswith(b"HEAD") else answer)
+        return b""
+
+    folder, said = open_folder(versioned), []
+    for name in ("remove", "write"):
+        folder.write(name, [b"old"])
+    relay.write_pattern, relay.intercept = denied, deny
+    folder.hold(SimpleNamespace(guard=lambda: None), said.append)
+    for action in sorted(("remove", "write"), key=lambda action: action != first):
+        folder.remove("remove") if action == "remove" else folder.write("write", [b"new"])
+
+    assert objects(versioned) == {"write": b"new"}
+    assert len(said) == 1 and "s3:DeleteObjectVersion" in said[0]
+
+
+@pytest.mark.parametrize("is_closed", [False, True], ids=["in pieces", "whole"])
+def test_status_reads_little_of_a_long_log(place, monkeypatch, is_closed):
+    from onward.store.s3.bucket import Bucket
+
+    async def counted(*arguments):
+        block = await read(*arguments)
+        sizes.append(len(block.data))
+        return block
+
+    if not is_closed:
+        monkeypatch.setattr("onward.store.s3.folder.S3Folder.close_logs", lambda _: None)
+    with onward.Run(place, save_every=300, keep=2, model=nn.Linear(2, 1)) as run:
+        for step in run.batches(steps=900):
+            run.log(note="x" * 4000)
+            if step == 99:
+                run.log("valid", loss=0.5)
+                run.keep("best")
+    read, sizes = Bucket._read, []
+    monkeypatch.setattr(Bucket, "_read", counted)
+    status = read_status(place)
+
+    assert (get(f"{place}/pieces/index.json") == b"{}\n") == is_closed
+    assert status["best"] == {"step": 100, "valid": {"loss": 0.5}}
+    assert status["metrics"]["train"]["step"] == 900
+    assert sum(sizes) < MiB / 2 < status["bytes"] / 6
+
+
+def test_a_log_is_read_while_its_pieces_are_merged_away(place):
+    writer, rows = open_folder(place), [{"step": step} for step in range(3)]
+    for row in rows:
+        append(writer, to_line(row))
+        writer.sync_logs(LOGS[:1])
+    with open_log(open_folder(place), LOGS[0]) as log:
+        writer.close_logs()
+        assert last_rows(log, 2 * len(to_line(rows[0])) + 3) == rows[1:]
 
 
 def test_an_upload_that_the_server_stops_reading_fails_in_the_stated_time(place, relay, monkeypatch):

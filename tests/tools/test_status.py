@@ -111,9 +111,12 @@ def test_a_steps_rows_are_found_without_reading_the_log():
     log = Counted(b"".join(map(to_line, rows[:9])) + b"torn\n" + b"".join(map(to_line, rows[9:])) + b'{"st')
 
     for step in (0, 8, 9, 12_346, 19_998, 20_000):
-        assert rows_at(log, step) == [row for row in rows if row["step"] == step]
-    assert 0 < log.lines < 200
-    assert rows_at(io.BytesIO(), 0) == []
+        near = sum(len(to_line(row)) for row in rows if row["step"] <= step)
+        assert rows_at(log, step, near) == [row for row in rows if row["step"] == step]
+    assert 0 < log.lines < 1000
+    for near in (0, 10**9):  # the log was edited
+        assert rows_at(log, 12_346, near) == rows[12_346:12_348]
+    assert rows_at(io.BytesIO(), 0, 50) == []
 
 
 def test_the_command_that_it_gives_resumes_the_run(runs):

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -75,6 +75,11 @@ class Folder:
         with self.open(name) as file:
             return file.read()
 
+    def read_range(self, name: str, start: int, length: int) -> bytes:
+        with self.open(name) as file:
+            file.seek(start)
+            return file.read(length)
+
     def read_if_there(self, name: str) -> bytes | None:
         try:
             return self.read(name)
@@ -110,6 +115,10 @@ class Folder:
         _make_directory((self.root / to).parent)
         os.rename(self.root / directory, self.root / to)
         _sync_directory((self.root / directory).parent)
+
+    def hold(self, holder: Holder, say: Callable[[str], None]) -> None:
+        """This process has become the folder's one writer."""
+        self.holder = holder
 
     def fetch_logs(self) -> None:
         """Bring the logs to `local`. Here there is work only in a copy of a killed run from a bucket."""

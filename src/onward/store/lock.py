@@ -58,7 +58,7 @@ class Lock:
         except BaseException:
             _close(self._descriptor)
             raise
-        folder.holder = self
+        folder.hold(self, say)
         self._renewer = threading.Thread(target=self._keep_renewing, name="onward-lease", daemon=True)
         self._renewer.start()
         if may_wake:

@@ -6,10 +6,11 @@ log holds, and no leftover of a killed run can win. A log that the index does no
 
 import io
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import xxhash
 
@@ -32,6 +33,16 @@ class LogPiece(NamedTuple):
 
 
 Index = dict[str, list[LogPiece]]
+
+
+class Files(Protocol):
+    """A run folder, as its logs see it."""
+
+    def size(self, name: str) -> int | None: ...
+
+    def open(self, name: str) -> io.BufferedIOBase: ...
+
+    def read_range(self, name: str, start: int, length: int) -> bytes: ...
 
 
 def is_log(name: str) -> bool:
@@ -64,6 +75,51 @@ def join(open_file: Opener, pieces: list[LogPiece]) -> Iterator[bytes]:
                     yield chunk
             if left:
                 return
+
+
+class LogReader(io.RawIOBase):
+    """A log as a seekable file, whether in pieces or whole. Only what is asked for is fetched."""
+
+    def __init__(self, files: Files, log: str) -> None:
+        self._files = files
+        self._log = log
+        self._pieces = self._find_pieces()
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, sum(piece.length for piece in self._pieces))[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        # A live run may merge a piece away at any time. Its bytes keep their place in the log.
+        while (data := self._read(len(buffer))) is None and (latest := self._find_pieces()) != self._pieces:
+            self._pieces = latest
+        data = data or b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _read(self, length: int) -> bytes | None:
+        """None if the piece is missing."""
+        start = self._position
+        for piece in self._pieces:
+            if start < piece.length:
+                try:
+                    return self._files.read_range(piece.file, start, min(length, piece.length - start))
+                except FileNotFoundError:
+                    return None
+            start -= piece.length
+        return b""
+
+    def _find_pieces(self) -> list[LogPiece]:
+        pieces = read_index(self._files.open).get(self._log)
+        return [LogPiece(self._log, self._files.size(self._log) or 0, 0, "")] if pieces is None else pieces
 
 
 def checksum_of(file: io.BufferedIOBase, length: int) -> str:

@@ -10,8 +10,8 @@ from onward.store.folder import Folder
 Event = dict[str, Any]
 
 
-def events_of(folder: Folder, last_bytes: int | None = None) -> list[Event]:
-    return [row for row in read_rows(folder.local / EVENTS, last_bytes) if isinstance(row.get("step"), int)]
+def events_of(folder: Folder) -> list[Event]:
+    return [row for row in read_rows(folder.local / EVENTS) if isinstance(row.get("step"), int)]
 
 
 def last_turn(events: Iterable[Event]) -> Event:

@@ -1,18 +1,39 @@
-"""Finds a step's rows in metrics.jsonl by bisection, since the log is in step order and may be huge."""
+"""Reads parts of a log, which may be huge and in a bucket. metrics.jsonl is in step order."""
 
+import io
 import json
 import os
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import islice, takewhile
+from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 from typing import IO, Any
 
+from onward.store.folder import Folder
+from onward.store.log_pieces import LogReader
+
 Row = dict[str, Any]
+_BUFFER_BYTES = 2**14
 
 
-def rows_at(log: IO[bytes], step: int) -> list[Row]:
-    return list(takewhile(lambda row: row["step"] == step, _rows_from(log, _offset_of(log, step))))
+def open_log(folder: Folder, name: str) -> IO[bytes]:
+    """Empty if there is no such log."""
+    return io.BufferedReader(LogReader(folder, name), _BUFFER_BYTES)
+
+
+def last_rows(log: IO[bytes], length: int) -> list[Row]:
+    """Those in the last `length` bytes."""
+    log.seek(max(0, log.seek(0, os.SEEK_END) - length))
+    return list(_rows_from(io.BytesIO(log.read(length)), 0))
+
+
+def rows_at(log: IO[bytes], step: int, near: int) -> list[Row]:
+    """`near` is where to start looking: the log's length when that step was saved."""
+    near, reach = min(near, log.seek(0, os.SEEK_END)), 2**12
+    while (start := max(0, near - reach)) and _is_reached(log, start, step):
+        reach *= 2
+    rows = dropwhile(lambda row: row["step"] < step, _rows_from(log, start))
+    return list(takewhile(lambda row: row["step"] == step, rows))
 
 
 def training_rows_around(path: Path, step: int) -> tuple[Row | None, Row | None]:
@@ -33,10 +54,11 @@ def _is_training(row: Row) -> bool:
 
 
 def _offset_of(log: IO[bytes], step: int) -> int:
-    def is_reached(offset: int) -> bool:
-        return all(row["step"] >= step for row in islice(_rows_from(log, offset), 1))
+    return bisect_left(range(log.seek(0, os.SEEK_END)), True, key=lambda at: _is_reached(log, at, step))
 
-    return bisect_left(range(log.seek(0, os.SEEK_END)), True, key=is_reached)
+
+def _is_reached(log: IO[bytes], offset: int, step: int) -> bool:
+    return all(row["step"] >= step for row in islice(_rows_from(log, offset), 1))
 
 
 def _rows_from(log: IO[bytes], offset: int) -> Iterator[Row]:

@@ -2,16 +2,16 @@
 
 import shlex
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
-from onward.record.jsonl import METRICS, read_rows
+from onward.record.jsonl import EVENTS, METRICS
 from onward.store import lease
 from onward.store.checkpoint import readable, saved_steps
 from onward.store.folder import Folder, open_folder
 from onward.store.layout import CONFIG, FORKING, LEASE, read_run_file, runs_in
 from onward.store.manifest import Manifest
-from onward.tools.history import Event, events_of, last_turn
-from onward.tools.log_search import rows_at
+from onward.tools.history import Event, last_turn
+from onward.tools.log_search import last_rows, open_log, rows_at
 from onward.tools.pace import last_step_of, seconds_a_step
 
 Status = dict[str, Any]
@@ -29,13 +29,15 @@ def status_of(folder: Folder) -> Status:
     # The lease first: a run that ends meanwhile must not be taken for a killed one.
     holder = lease.parse(folder.read_if_there(LEASE))
     is_live = lease.is_live(holder)
-    folder.fetch_logs()
     saved = saved_steps(folder)
     manifests = [checkpoint.manifest for checkpoint in readable(folder)]
     whole = sorted(manifest.step for manifest in manifests)
     newest = manifests[0] if manifests else None
-    rows = [row for row in read_rows(folder.local / METRICS, _TAIL_BYTES) if isinstance(row.get("step"), int)]
-    events, facts = events_of(folder, _TAIL_BYTES), read_run_file(folder)
+    with open_log(folder, METRICS) as log:
+        rows, scores = last_rows(log, _TAIL_BYTES), _scores_of(log, manifests[::-1])
+    with open_log(folder, EVENTS) as log:
+        events = last_rows(log, _TAIL_BYTES)
+    facts = read_run_file(folder)
 
     finished = _is_finished(newest, rows)
     state, reason = _state(events, finished, is_live, was_held=bool(holder))
@@ -46,7 +48,7 @@ def status_of(folder: Folder) -> Status:
         reached = max(reached, holder["step"], *(row["step"] for row in rows[-1:]))
     last_step = reached if state == "finished" else last_step_of(facts.get("length"), newest)
     pace = seconds_a_step(events, holder if is_live else None)
-    scores, kept = _scores_of(folder, whole), newest.kept if newest else {}
+    kept = newest.kept if newest else {}
     return {
         "dir": str(folder),
         "state": state,
@@ -92,17 +94,15 @@ def _state(events: list[Event], finished: bool, is_live: bool, was_held: bool) -
     return "stopped", "killed" if was_held else "left before its end"
 
 
-def _scores_of(folder: Folder, steps: list[int]) -> dict[str, dict[str, dict[str, Any]]]:
+def _scores_of(log: IO[bytes], manifests: list[Manifest]) -> dict[str, dict[str, dict[str, Any]]]:
     """By step and split."""
-    scores: dict[str, dict[str, dict[str, Any]]] = {str(step): {} for step in steps}
-    if (folder.local / METRICS).is_file():
-        with open(folder.local / METRICS, "rb") as log:
-            rows = [row for step in steps for row in rows_at(log, step) if row.get("split") != "train"]
-        for row in rows:
+    scores: dict[str, dict[str, dict[str, Any]]] = {str(manifest.step): {} for manifest in manifests}
+    for manifest in manifests:
+        for row in rows_at(log, manifest.step, near=manifest.log.length):
             step, split = row.pop("step"), str(row.pop("split", ""))
             if split == "test":  # logged at the end, but scored with the best weights
                 step = row.pop("checkpoint", step)
-            if row and str(step) in scores and split != "skipped":
+            if row and str(step) in scores and split not in ("train", "skipped"):
                 scores[str(step)].setdefault(split, {}).update(row)
     return scores
 

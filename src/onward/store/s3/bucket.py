@@ -4,6 +4,7 @@ import asyncio
 import base64
 import errno
 import hashlib
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from onward.store.folder import Pieces
 from onward.store.s3.connection import Connection, S3Error
+from onward.store.s3.versions import MARK, Versions, mark_of
 
 PART_BYTES = 8 * 2**20
 MAX_PARTS = 10_000
@@ -32,6 +34,7 @@ class Bucket:
         self._name = name
         self._prefix = prefix
         self._connection = Connection()
+        self.versions = Versions(self._call, self._key)
 
     def probe(self) -> None:
         """Unlike a request for one object, a listing says why it fails."""
@@ -60,7 +63,8 @@ class Bucket:
         if self._key(name):
             with suppress(FileNotFoundError):
                 head = self._call("head_object", name, Key=self._key(name))
-                return Entry(head["ContentLength"], head.get("ETag", ""))
+                if head.get("ETag") != '""':  # as SeaweedFS answers for a folder in a versioned bucket
+                    return Entry(head["ContentLength"], head.get("ETag", ""))
         return None
 
     def start_reading(self, name: str, start: int, length: int, version: str | None = None) -> Future[Block]:
@@ -68,7 +72,9 @@ class Bucket:
         return self._connection.start(self._read(name, start, length, version))
 
     def put(self, name: str, pieces: Pieces, **condition: str) -> None:
-        self._connection.start(self._put(name, [memoryview(piece) for piece in pieces], condition)).result()
+        views = [memoryview(piece) for piece in pieces]
+        answer = self._connection.start(self._put(name, views, condition)).result()
+        self.versions.free_earlier(name, answer.get("VersionId"))
 
     def put_over(self, name: str, pieces: list[bytes], version: str | None) -> bool:
         """Write only if the object is still at `version`, or for None, still absent."""
@@ -94,8 +100,9 @@ class Bucket:
         self._connection.start(self._connection.retried(self._where(name), attempt)).result()
 
     def delete(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            self._call("delete_object", name, Key=self._key(name))
+        if not self.versions.delete(name):
+            with suppress(FileNotFoundError):
+                self._call("delete_object", name, Key=self._key(name))
 
     def abort_uploads(self, directory: str) -> None:
         """The parts of an upload that a kill cut short are billed, though no listing shows them."""
@@ -128,13 +135,16 @@ class Bucket:
             raise FileNotFoundError(errno.ENOENT, "Replaced while it was being read", self._where(name))
         return block
 
-    async def _put(self, name: str, views: list[memoryview], condition: dict[str, str]) -> None:
+    async def _put(self, name: str, views: list[memoryview], condition: dict[str, str]) -> Any:
+        """The server's answer."""
         key, size = self._key(name), sum(view.nbytes for view in views)
+        mark = {MARK: uuid.uuid4().hex}
         part_size = max(PART_BYTES, -(-size // MAX_PARTS))
         if size <= part_size:
-            await self._upload("put_object", name, b"".join(views), Key=key, **condition)
-            return
-        begun = await self._request("create_multipart_upload", name, Key=key)
+            return await self._upload(
+                "put_object", name, b"".join(views), Key=key, Metadata=mark, **condition
+            )
+        begun = await self._request("create_multipart_upload", name, Key=key, Metadata=mark)
         upload = {"Key": key, "UploadId": begun["UploadId"]}
         parts = enumerate(_cut(views, part_size), start=1)
         tags: dict[int, str] = {}
@@ -144,12 +154,25 @@ class Bucket:
                 sent = await self._upload("upload_part", name, part, PartNumber=number, **upload)
                 tags[number] = sent["ETag"]
 
+        async def arrived() -> Any:
+            with suppress(FileNotFoundError):
+                head = await self._request("head_object", name, Key=key)
+                if mark_of(head) == mark[MARK]:
+                    return head
+            return None
+
         senders = [asyncio.create_task(send_parts()) for _ in range(_PARTS_AT_ONCE)]
         try:
             await asyncio.gather(*senders)
             listed = {"Parts": [{"PartNumber": number, "ETag": tags[number]} for number in sorted(tags)]}
-            await self._request(
-                "complete_multipart_upload", name, part_size, MultipartUpload=listed, **upload, **condition
+            return await self._connection.complete_upload(
+                self._where(name),
+                size,
+                arrived,
+                Bucket=self._name,
+                MultipartUpload=listed,
+                **upload,
+                **condition,
             )
         except OSError:
             for sender in senders:

@@ -9,10 +9,12 @@ import errno
 import os
 import selectors
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
+from itertools import count
 from typing import Any, TypeVar
 
 import aiohttp
@@ -27,6 +29,8 @@ T = TypeVar("T")
 
 _DEFAULT_SECONDS = 20.0
 _BYTES_PER_TIMEOUT = 4 * 2**20
+# Amazon says that joining the parts of an upload "could take several minutes". Other stores copy them.
+_TIMEOUTS_TO_JOIN, _JOINED_BYTES_PER_TIMEOUT = 30, 64 * 2**20
 _PAUSES = (0.05, 0.1, 0.2, 0.4)  # before each further try, as shares of the time-out
 _CUT_OFF = (
     ConnectionError,
@@ -64,8 +68,9 @@ class Connection:
         """For one try that moves `size` bytes."""
         return asyncio.timeout(self._seconds * (1 + size / _BYTES_PER_TIMEOUT))
 
-    async def send(self, method: str, size: int = 0, **arguments: Any) -> Any:
-        async with self.deadline(size):
+    async def send(self, method: str, size: int | None = 0, **arguments: Any) -> Any:
+        """Without a `size`, the deadline is the caller's to set."""
+        async with nullcontext() if size is None else self.deadline(size):
             return await self.fs._call_s3(method, **arguments)
 
     async def retried(self, where: str, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -87,13 +92,43 @@ class Connection:
                 self._is_down = False
                 return result
 
-    def _explain(self, where: str, error: Exception) -> OSError:
+    async def complete_upload(
+        self, where: str, size: int, arrived: Callable[[], Awaitable[Any]], **arguments: Any
+    ) -> Any:
+        """Waits long, but only while the server answers. `arrived` gives the object's head once it is there.
+
+        A server goes on joining the parts when the connection is cut, and refuses a further try meanwhile
+        and afterwards, each store in its own words. So the object decides, and not the answer.
+        """
+        patience = self._seconds * (_TIMEOUTS_TO_JOIN + size / _JOINED_BYTES_PER_TIMEOUT)
+        give_up_at = time.monotonic() + patience
+        for tries in count():
+            sending = self.send("complete_multipart_upload", None, **arguments)
+            attempt = asyncio.create_task(asyncio.wait_for(sending, patience))
+            try:
+                while not (await asyncio.wait([attempt], timeout=self._seconds))[0]:
+                    if head := await arrived():
+                        return head
+                if (error := attempt.exception()) is None:
+                    return attempt.result()
+            finally:
+                attempt.cancel()
+            if head := await arrived():
+                return head
+            failure = self._explain(where, error)
+            status, is_transient = getattr(failure, "status", 0), getattr(failure, "is_transient", False)
+            is_refused = status in (401, 403, 412, 501) or not (tries or is_transient)
+            if is_refused or (tries and time.monotonic() > give_up_at):
+                raise failure
+            await asyncio.sleep(self._seconds * (_PAUSES[tries] if tries < len(_PAUSES) else 1))
+
+    def _explain(self, where: str, error: BaseException) -> OSError:
         # s3fs turns the server's refusals into built-in errors, which do not tell a key from a bucket.
         response = getattr(error.__cause__, "response", None) or {}
         code = response.get("Error", {}).get("Code")
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         is_transient = status in (408, 429, 500, 502, 503, 504) or code in _BUSY | _GARBLED
-        if code in ("NoSuchKey", "404"):
+        if code in ("NoSuchKey", "NoSuchVersion", "404"):
             return FileNotFoundError(errno.ENOENT, "No such object", where)
         if code == "NoSuchBucket":
             fault = "the bucket does not exist. Create it, or check its name and AWS_ENDPOINT_URL."
@@ -124,7 +159,7 @@ def _file_system(_pid: int, seconds: float, _settings: object) -> Any:
     """Shared, since making a client is slow. The other arguments only say when a new one is needed."""
     config = {
         "connect_timeout": seconds,
-        "read_timeout": 3 * seconds,
+        "read_timeout": None,  # each request has its own deadline, and some take minutes to answer
         "retries": {"total_max_attempts": 1},
         # Many stores reject the newer checksum headers, and the manifest has checksums of its own.
         "request_checksum_calculation": "when_required",

@@ -1,12 +1,12 @@
 """A run folder in a bucket. Files go straight there; logs are appended to in a scratch directory."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from onward.errors import OnwardError
 from onward.store.checkpoint import CHECKPOINTS
-from onward.store.folder import Folder, Pieces
+from onward.store.folder import Folder, Holder, Pieces
 from onward.store.s3.bucket import Bucket
 from onward.store.s3.connection import S3Error
 from onward.store.s3.logs import BucketLogs
@@ -47,6 +47,9 @@ class S3Folder(Folder):
     def open(self, name: str) -> io.BufferedIOBase:
         return io.BufferedReader(ObjectReader(self._bucket, name))
 
+    def read_range(self, name: str, start: int, length: int) -> bytes:
+        return self._bucket.start_reading(name, start, length).result().data
+
     def write(self, name: str, pieces: Pieces) -> None:
         self._guard()
         self._bucket.put(name, pieces)
@@ -75,6 +78,10 @@ class S3Folder(Folder):
             if not file.endswith("/"):
                 self._bucket.copy(f"{directory}/{file}", f"{to}/{file}")
         self.remove(directory)
+
+    def hold(self, holder: Holder, say: Callable[[str], None]) -> None:
+        super().hold(holder, say)
+        self._bucket.versions.start_freeing(say)
 
     def fetch_logs(self) -> None:
         self._logs.fetch(to_append=self.holder is not None)

@@ -43,7 +43,8 @@ class Facts:
 
 
 def facts_of(folder: Folder) -> Facts:
-    status = status_of(folder)  # which also fetches the logs
+    status = status_of(folder)
+    folder.fetch_logs()
     newest, events = next(readable(folder), None), events_of(folder)
     settings = newest.manifest.identity if newest else {}
     if newest and "task" not in settings:  # an own loop has its rates in its optimizer alone
