@@ -1,4 +1,4 @@
-"""Against a real MLflow server on loopback, and the real wandb client offline."""
+"""Against a real MLflow server on loopback, and the real wandb client, offline and with a stand-in server."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 from urllib.parse import urlencode
@@ -18,6 +19,7 @@ import pytest
 import toy
 from onward import Run
 from processes import PATIENCE, call, die, onward
+from record.wandb_server import WandbServer
 from runs import assert_same_run, events, metrics
 from training.toy import train, trained
 
@@ -145,9 +147,10 @@ def test_a_killed_run_stays_one_mlflow_run_with_each_step_once(server):
     assert_same_run("run", "untracked")
 
 
-def test_a_loop_that_is_left_early_is_not_finished(server):
+def test_a_loop_that_is_left_early_is_not_finished_and_waits_for_its_rows(server):
     def leave_early():
-        with Run("run", trackers="mlflow") as run:
+        no_wait_after_a_signal = patch("onward.record.trackers.sidecars._SECONDS_WHEN_STOPPED", 0)
+        with no_wait_after_a_signal, Run("run", trackers="mlflow") as run:
             for step in run.batches(steps=9):
                 run.log(loss=1.0)
                 if step == 2:
@@ -157,6 +160,7 @@ def test_a_loop_that_is_left_early_is_not_finished(server):
 
     assert [run["info"]["status"] for run in server.runs()] == ["KILLED"]
     assert [event["step"] for event in events("run", "leave")] == [3]
+    assert server.history("train/loss") == logged("run") != []
 
 
 def test_a_start_that_ends_at_its_first_boundary_has_one_sender():
@@ -219,11 +223,60 @@ def history_in(file):
     return list(filter(None, rows))
 
 
-def test_a_killed_run_stays_one_offline_wandb_run_with_each_step_once(monkeypatch, tmp_path):
-    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / "home"))
-    monkeypatch.setenv("WANDB_MODE", "offline")
+@pytest.fixture
+def wandb_server(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith("WANDB_") or name.upper().endswith("_PROXY"):
+            monkeypatch.delenv(name)
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "NETRC"):
+        monkeypatch.setenv(name, str(tmp_path / "home" / name))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    with WandbServer() as server:
+        monkeypatch.setenv("WANDB_BASE_URL", server.address)
+        yield server
+
+
+ROWS = [
+    (1, {"train/loss": 4.0}),
+    (2, {"train/loss": 3.0}),
+    (2, {"train/loss": 2.5}),  # an epoch's mean, say
+    (2, {"valid/loss": 3.5}),
+    (3, {"train/loss": 2.0}),
+    (3, {"valid/loss": 3.5}),
+    (3, {"test/loss": 1.0}),
+]
+
+
+def send_in_starts(tracker, *lengths):
+    """Each start finds more of the log than the one before, which ended between two rows of a step."""
+    for length in lengths:
+        sender = import_module(f"onward.record.trackers.to_{tracker}").Tracker("abc", "run", {})
+        sender.send(ROWS[:length])
+        sender.end("stopped")
+
+
+def points(key):
+    return sorted((step, values[key]) for step, values in ROWS if key in values)
+
+
+def test_mlflow_gets_each_row_of_a_stop_step_once(server):
+    call(send_in_starts, "mlflow", 2, 3, 7).ok()
+
+    for key in ("train/loss", "valid/loss", "test/loss"):
+        assert server.history(key) == points(key)
+
+
+def test_online_wandb_gets_each_row_of_a_stop_step_once(wandb_server):
+    outcome = call(send_in_starts, "wandb", 2, 2, 6, 6, 7).ok()
+
+    for key in ("train/loss", "valid/loss", "test/loss"):
+        assert sorted((row["step"], row[key]) for row in wandb_server.history if key in row) == points(key)
+    assert "WARNING" not in outcome.err
+
+
+def test_a_killed_run_stays_one_offline_wandb_run_with_each_step_once(wandb_server, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
 
     def files():
         return list(Path("wandb").glob("offline-run-*/*.wandb"))

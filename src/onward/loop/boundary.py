@@ -244,7 +244,7 @@ class Boundary:
             return None
         if self._has_failed:
             return "failed"
-        return "finished" if self._has_ended and not self.is_stopping else "stopped"
+        return "stopped" if self.is_stopping else "finished" if self._has_ended else "left"
 
     def _mention_unsaved_steps(self) -> None:
         if self._saved and self._saved.step < self.position.step:

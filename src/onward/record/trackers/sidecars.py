@@ -13,7 +13,8 @@ from onward.errors import OnwardError, missing_extra, suggestion
 from onward.record.progress import say
 
 TRACKERS = ("mlflow", "wandb")
-Ending = Literal["finished", "stopped", "failed"]
+Ending = Literal["finished", "stopped", "left", "failed"]
+"""A signal stops a run, and a `break` leaves it."""
 _SECONDS_WHEN_STOPPED = 5  # a scheduler's SIGKILL is on its way, and the next start sends the rest
 
 
@@ -49,7 +50,7 @@ class Sidecars:
         """Each gives up by itself once it gets nowhere."""
         try:
             for process in self._processes:
-                _tell(process, ending)
+                _tell(process, "stopped" if ending == "left" else ending)
             for process in self._processes:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(_SECONDS_WHEN_STOPPED if ending == "stopped" else None)

@@ -25,7 +25,10 @@ class Tracker:
         self._id = run.info.run_id
         client.update_run(self._id, status="RUNNING")
         # The public `metrics` gives the latest values without their steps.
-        self._latest = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+        self._latest = {
+            metric.key: (metric.step, repr(metric.value)) for metric in run.data.to_proto().metrics
+        }
+        self._sent: dict[str, tuple[int, int]] = {}
 
         values = {_as_key(key): _as_text(value) for key, value in settings.items()}
         known = run.data.params
@@ -38,9 +41,14 @@ class Tracker:
         metrics, now = [], int(time.time() * 1000)
         for step, values in rows:
             for name, value in values.items():
-                if step > self._latest.get(key := _as_key(name), -1):
-                    self._latest[key] = step
-                    metrics.append(Metric(key, value, now, step))
+                latest = self._latest.get(key := _as_key(name))
+                if latest is None or step > latest[0]:
+                    # Of several values at one step, the server takes the one with the later time as latest.
+                    earlier_step, earlier_time = self._sent.get(key, (-1, 0))
+                    self._sent[key] = step, max(now, earlier_time + 1) if step == earlier_step else now
+                    metrics.append(Metric(key, value, self._sent[key][1], step))
+                elif latest == (step, repr(value)):  # whatever follows is new, also at this step
+                    del self._latest[key]
         self._client.log_batch(self._id, metrics=metrics)
 
     def end(self, ending: str) -> None:
