@@ -443,9 +443,11 @@ def test_a_kill_during_a_multipart_upload_leaves_no_parts_and_a_restore_reads_in
     call(train_wide, "whole").ok()
     call(train_wide, place, is_killed=True).killed()
     assert open_uploads()
+    for name in ("metrics.jsonl", "checkpoints/users.tar"):
+        client().create_multipart_upload(**at(f"{place}/{name}"))
 
     assert call(train_wide, place).ok().value == 2
-    assert not open_uploads()
+    assert [upload["Key"].rpartition("/")[2] for upload in open_uploads()] == ["users.tar"]
     assert tensors(download(place, "copy")) == tensors("whole")
 
 

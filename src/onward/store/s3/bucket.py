@@ -5,7 +5,7 @@ import base64
 import errno
 import hashlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -104,11 +104,12 @@ class Bucket:
             with suppress(FileNotFoundError):
                 self._call("delete_object", name, Key=self._key(name))
 
-    def abort_uploads(self, directory: str) -> None:
+    def abort_uploads(self, is_own: Callable[[str], bool]) -> None:
         """The parts of an upload that a kill cut short are billed, though no listing shows them."""
-        page = self._call("list_multipart_uploads", directory, Prefix=self._directory(directory))
+        page = self._call("list_multipart_uploads", "", Prefix=self._directory(""))
         for upload in page.get("Uploads", ()):
-            self._call("abort_multipart_upload", directory, Key=upload["Key"], UploadId=upload["UploadId"])
+            if is_own(name := upload["Key"].removeprefix(self._directory(""))):
+                self._call("abort_multipart_upload", name, Key=upload["Key"], UploadId=upload["UploadId"])
 
     async def _read(self, name: str, start: int, length: int, version: str | None) -> Block:
         connection = self._connection

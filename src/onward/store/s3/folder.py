@@ -7,6 +7,7 @@ from contextlib import suppress
 from onward.errors import OnwardError
 from onward.store.checkpoint import CHECKPOINTS
 from onward.store.folder import Folder, Holder, Pieces
+from onward.store.log_pieces import PIECES, is_log
 from onward.store.s3.bucket import Bucket
 from onward.store.s3.connection import S3Error
 from onward.store.s3.logs import BucketLogs
@@ -87,7 +88,7 @@ class S3Folder(Folder):
         self._logs.fetch(to_append=self.holder is not None)
         if self.holder is not None and self._may_write():
             with suppress(OSError):  # the credentials may not allow it
-                self._bucket.abort_uploads(CHECKPOINTS)
+                self._bucket.abort_uploads(_is_large_and_own)
 
     def sync_logs(self, names: Iterable[str]) -> None:
         self._logs.sync(names)
@@ -106,3 +107,9 @@ class S3Folder(Folder):
 
     def _may_write(self) -> bool:
         return self.holder is None or self.holder.holds()
+
+
+def _is_large_and_own(name: str) -> bool:
+    """Whether a run's writer may upload it in parts. Any other upload in the folder is someone else's."""
+    directory = name.partition("/")[0]
+    return is_log(name) or directory == PIECES or (directory == CHECKPOINTS and name.endswith(".safetensors"))
