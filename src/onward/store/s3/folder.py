@@ -1,12 +1,13 @@
 """A run folder in a bucket. Files go straight there; logs are appended to in a scratch directory."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from onward.errors import OnwardError
 from onward.store.checkpoint import CHECKPOINTS
-from onward.store.folder import Folder, Pieces
+from onward.store.folder import Folder, Holder, Pieces
+from onward.store.log_pieces import PIECES, is_log
 from onward.store.s3.bucket import Bucket
 from onward.store.s3.connection import S3Error
 from onward.store.s3.logs import BucketLogs
@@ -47,6 +48,9 @@ class S3Folder(Folder):
     def open(self, name: str) -> io.BufferedIOBase:
         return io.BufferedReader(ObjectReader(self._bucket, name))
 
+    def read_range(self, name: str, start: int, length: int) -> bytes:
+        return self._bucket.start_reading(name, start, length).result().data
+
     def write(self, name: str, pieces: Pieces) -> None:
         self._guard()
         self._bucket.put(name, pieces)
@@ -76,11 +80,15 @@ class S3Folder(Folder):
                 self._bucket.copy(f"{directory}/{file}", f"{to}/{file}")
         self.remove(directory)
 
+    def hold(self, holder: Holder, say: Callable[[str], None]) -> None:
+        super().hold(holder, say)
+        self._bucket.versions.start_freeing(say)
+
     def fetch_logs(self) -> None:
         self._logs.fetch(to_append=self.holder is not None)
         if self.holder is not None and self._may_write():
             with suppress(OSError):  # the credentials may not allow it
-                self._bucket.abort_uploads(CHECKPOINTS)
+                self._bucket.abort_uploads(_is_large_and_own)
 
     def sync_logs(self, names: Iterable[str]) -> None:
         self._logs.sync(names)
@@ -99,3 +107,9 @@ class S3Folder(Folder):
 
     def _may_write(self) -> bool:
         return self.holder is None or self.holder.holds()
+
+
+def _is_large_and_own(name: str) -> bool:
+    """Whether a run's writer may upload it in parts. Any other upload in the folder is someone else's."""
+    directory = name.partition("/")[0]
+    return is_log(name) or directory == PIECES or (directory == CHECKPOINTS and name.endswith(".safetensors"))
