@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("runs", "processes", "drilling")
 
 import processes  # noqa: E402
+from onward import script_seeds  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -24,5 +25,7 @@ def alone(tmp_path, monkeypatch):
     """Each test works in an empty directory, and leaves no process behind."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(script_seeds, "_next", script_seeds.ScriptSeed(0))  # as in a script of its own
+    script_seeds.note_generators()
     yield
     processes.end_all()

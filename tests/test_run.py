@@ -26,7 +26,7 @@ def test_a_run_counts_steps_batches_and_epochs():
     assert (run.epoch, run.step) == (2, 6)
     assert saved("run") == [0, 6]
     assert (
-        json.loads(Path("run/run.json").read_text()).items() >= {"format": 1, "seed": 0, "slices": 1}.items()
+        json.loads(Path("run/run.json").read_text()).items() >= {"format": 2, "seed": 0, "slices": 1}.items()
     )
 
 
@@ -287,7 +287,7 @@ def test_one_runs_seed_is_not_the_next_ones_default():
         with onward.Run(folder, seed=seed) as run:
             list(run.batches(steps=1))
 
-    assert manifest("b")["identity"]["seed"] == 0
+    assert manifest("b")["identity"]["seed"] != 5
 
 
 @pytest.mark.parametrize("name", ["file/run", "x" * 5000, "a\0b"], ids=["below a file", "too long", "null"])

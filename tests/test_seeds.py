@@ -140,9 +140,9 @@ def test_the_streams_never_change_between_versions():
 
 
 def test_batches_and_one_slice_draw_the_same():
-    with onward.Run("a") as run:
+    with onward.Run("a", seed=0) as run:
         plain = [draws() for _ in run.batches(steps=2)]
-    with onward.Run("b") as run:
+    with onward.Run("b", seed=0) as run:
         assert [draws() for step in run.steps(steps=2, slices=1) for _ in step] == plain
 
 

@@ -110,7 +110,7 @@ def test_a_checkpoint_of_a_newer_format_is_refused_by_name(killed):
 
 def test_a_flipped_bit_in_the_format_number_is_damage_and_no_call_to_upgrade(killed):
     path = checkpoint("run", 9) / "manifest.json"
-    path.write_bytes(path.read_bytes().replace(b'{"format":1', b'{"format":3'))
+    path.write_bytes(path.read_bytes().replace(b'{"format":2', b'{"format":3'))
 
     toy.train("run")
 

@@ -53,7 +53,7 @@ def test_a_change_is_refused_with_a_table_and_nothing_is_written(killed, change,
 
 def test_an_accepted_batch_size_goes_on_from_the_same_place_and_is_recorded():
     def train(folder, batch_size, steps, **options):
-        with onward.Run(folder, **options) as run:
+        with onward.Run(folder, seed=0, **options) as run:
             for batch in run.batches(range(20), batch_size, epochs=1, steps=steps):
                 run.log(ids=batch.tolist())
 

@@ -121,6 +121,8 @@ class Boundary:
         self.needs_same_processes = False
         self.is_replaying = manifest is not None
         """The code now running ran before the checkpoint was taken, so its effects are dropped."""
+        self.was_interrupted = False
+        """An exception has left a loop, and no step or epoch has begun since."""
         self.is_closed = False
         self._names_to_keep: set[str] = set()
         self._saved = manifest.progress if manifest else None
@@ -312,7 +314,7 @@ class Boundary:
         return "stopped" if self.is_stopping else "finished" if self._has_ended else "left"
 
     def _mention_unsaved_steps(self) -> None:
-        if self._saved and self._saved.step < self.position.step:
+        if self._saved and self._saved.step < self.position.step and not self.was_interrupted:
             say(
                 f"{self.folder}: the loop was left at step {self.position.step}, and last saved at "
                 f"step {self._saved.step}. To end a run early and save it, call run.finish()."

@@ -1,7 +1,7 @@
 """The iterator that the user's `for` gets. Python tells it of a `break` only by letting go of it."""
 
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from onward.loop.boundary import Boundary
@@ -11,8 +11,7 @@ Loop = Generator[Any, None, None]
 
 
 class Handle:
-    def __init__(self, loop: Loop, boundary: Boundary, note_exception: Callable[[], None]) -> None:
-        self._note_exception = note_exception
+    def __init__(self, loop: Loop, boundary: Boundary) -> None:
         self._loop = loop
         self._boundary = boundary
         self.was_left = False
@@ -29,13 +28,12 @@ class Handle:
                 yield item
         except GeneratorExit:
             self.was_left = True
-            if is_unwinding(sys._getframe().f_back):
-                self._note_exception()
+            self._boundary.was_interrupted |= is_unwinding(sys._getframe().f_back)
             if self._boundary.ended_for_good:
                 self.close()
             raise
         except Exception:
-            self._note_exception()
+            self._boundary.was_interrupted = True
             raise
 
     def close(self) -> None:

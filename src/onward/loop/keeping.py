@@ -58,7 +58,7 @@ class Keeper:
             part = _only(copies[name].snapshot, owners) if name in copies else Snapshot()
             if len(callers) < self._group.size:
                 self._group.on_each("a save", partial(_require_whole, part, name))
-                part = self._group.broadcast(part, callers[0])
+                part = Snapshot(*self._group.broadcast((part.objects, part.left_out), callers[0]))
             by_first_name[key] = [name]
             snapshot.add_kept(by_first_name[key], part)
 

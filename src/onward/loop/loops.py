@@ -46,8 +46,6 @@ class Loops:
         self._step: Step | None = None
         self._in_step = False
         self._batch_place = (0, 0), 1.0
-        self._was_interrupted = False
-        """An exception has left a loop, and no step or epoch has begun since."""
         self._handled_before: BaseException | None = None
         self._optimizer_steps = Counter[int]()  # as the epoch began
         self._own_loaders: OwnLoaders | None = None
@@ -124,8 +122,8 @@ class Loops:
         loop_was_left = bool(self._loops) and (outermost is None or outermost.was_left)
         error = sys.exception()
         is_handling = error is not self._handled_before and not isinstance(error, StopIteration | None)
-        if self._was_interrupted or (is_handling and (self._in_step or self._epoch_awaits_batches)):
-            if error is None or not self._was_interrupted:
+        if self._boundary.was_interrupted or (is_handling and (self._in_step or self._epoch_awaits_batches)):
+            if error is None or not self._boundary.was_interrupted:
                 raise OnwardError(_HALF_DONE)
             if not self._boundary.is_closed:  # in an `except` or `finally`, where it would hide the cause
                 say(_HALF_DONE)
@@ -167,7 +165,7 @@ class Loops:
                 self._epoch_awaits_batches = True
                 self._optimizer_steps = boundary.tracked.optimizer_steps()
                 self._seed_code("epoch start", boundary.position.epoch)
-                self._was_interrupted, self._handled_before = False, sys.exception()
+                self._boundary.was_interrupted, self._handled_before = False, sys.exception()
                 try:
                     yield boundary.position.epoch
                 finally:
@@ -231,7 +229,11 @@ class Loops:
                 if boundary.probe:
                     boundary.probe.note_batch(data.batches.get(0))
                 handed_out = course.hand_out(data)
-                self._in_step, self._was_interrupted, self._handled_before = True, False, sys.exception()
+                self._in_step, self._boundary.was_interrupted, self._handled_before = (
+                    True,
+                    False,
+                    sys.exception(),
+                )
                 try:
                     yield handed_out
                 finally:  # a step that ends in `break` counts too
@@ -269,12 +271,9 @@ class Loops:
             boundary.seed.leave_to_script()
 
     def _watched(self, loop: Loop) -> Iterator[Any]:
-        handle = Handle(loop, self._boundary, self._note_exception)
+        handle = Handle(loop, self._boundary)
         self._loops.append(weakref.ref(handle))  # weakly, or it would never be let go of
         return handle
-
-    def _note_exception(self) -> None:
-        self._was_interrupted = True
 
     def _leave_loops(self, loops: list[weakref.ref[Handle]]) -> None:
         for reference in reversed(loops):

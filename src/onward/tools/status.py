@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import IO, Any
 
 from onward.record.jsonl import EVENTS, METRICS
+from onward.redaction import redacted, redacted_command
 from onward.store import lease
 from onward.store.checkpoint import readable, saved_steps
 from onward.store.folder import Folder, open_folder
@@ -41,6 +42,8 @@ def status_of(folder: Folder) -> Status:
 
     finished = _is_finished(newest, rows)
     state, reason = _state(events, finished, is_live, was_held=bool(holder))
+    if finished and newest and newest.is_poisoned():
+        finished, state, reason = False, "failed", newest.fault
     if FORKING in folder.names() and not is_live:
         state, reason = "failed", "the fork was cut short"
     reached = newest.step if newest else 0
@@ -63,9 +66,11 @@ def status_of(folder: Folder) -> Status:
         "damaged": sorted(set(saved) & set(saved_steps(folder)) - set(whole)),
         "kept": kept,
         "best": {"step": kept["best"], **scores.get(str(kept["best"]), {})} if "best" in kept else None,
+        "unhealthy": newest and newest.fault,
+        "last_healthy": newest and newest.last_finite_step,
         "digest": newest and newest.digest,
         "inexact": newest.inexact if newest else [],
-        "metrics": {str(row.pop("split", "")): row for row in rows},
+        "metrics": redacted({str(row.pop("split", "")): row for row in rows}),
         "checkpoint_metrics": scores,
         "bytes": folder.bytes_used(),
         "resume": _resume_command(folder, facts, newest),
@@ -114,7 +119,7 @@ def _resume_command(folder: Folder, facts: dict[str, Any], newest: Manifest | No
     if folder.size(CONFIG) is not None:
         return shlex.join([*([*torchrun, "-m"] if processes > 1 else []), "onward", "train", folder.location])
     with suppress(LookupError, TypeError, ValueError):
-        python, *arguments = facts["command"]["words"]
+        python, *arguments = redacted_command(facts["command"]["words"])  # format 1 stored secrets
         words = [*(torchrun if processes > 1 else [python]), *arguments]
         return f"cd {shlex.quote(facts['command']['in'])} && {shlex.join(words)}"
     return None

@@ -32,6 +32,8 @@ def format_status(status: Status | list[Status]) -> str:
         **{f"  {split}": format_values(values) for split, values in best.items()},
         **_checkpoints(status),
         "damaged": ", ".join(map(str, status["damaged"])) or None,
+        "unhealthy": status["unhealthy"] if status["unhealthy"] != status["reason"] else None,
+        "last healthy": status["last_healthy"],
         "not exact": "; ".join(status["inexact"]) or None,
         "digest": status["digest"],
         "disk": _size(status),
@@ -77,7 +79,7 @@ def progress_of(status: Status) -> str:
 
 
 def _time_left(status: Status) -> str | None:
-    is_known = status["seconds_left"] is not None and status["state"] != "finished"
+    is_known = status["seconds_left"] is not None and status["reached"] != status["last_step"]
     return str(timedelta(seconds=round(min(status["seconds_left"], 1e12)))) if is_known else None
 
 
