@@ -15,7 +15,7 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 NAMES = "Loss OnwardError Run Task generator load mix now seed train"
 TASK = (
     "collate counts data defaults export initialize inputs lengths loss metrics model predict reopen sample "
-    "summary unused_fields"
+    "summary unused_fields vocabularies"
 )
 RUN = "batch_index batches close dir epoch epochs finish keep log state step steps"
 COMMANDS = "average check diff drill eval export fork init predict replay report status train"

@@ -1,13 +1,15 @@
-"""Layers that the recipes' own Transformers share."""
+"""Layers that the recipes' own models share."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
 
 _STEPS = 2**16
+_CUDNN_DEVICE = "cuda"
 _SHORT = 256  # positions. Up to here, torch's fused attention is slower on a CPU than its parts.
 
 
@@ -31,6 +33,21 @@ def use_fast_dropout(model: nn.Module) -> None:
         for name, child in module.named_children():
             if type(child) is nn.Dropout:
                 module.add_module(name, Dropout(child.p))
+
+
+class Lstm(nn.LSTM):
+    """Under bf16 on a GPU it computes in float32.
+
+    Autocast gives cuDNN's LSTM fp16 whichever type was asked for, and a bf16 run has no loss scale to keep
+    fp16's small gradients from vanishing.
+    """
+
+    def forward(self, input: PackedSequence) -> Any:  # type: ignore[override]
+        device = input.data.device.type
+        if device == _CUDNN_DEVICE and torch.get_autocast_dtype(device) is torch.bfloat16:
+            with torch.autocast(device, enabled=False):
+                return super().forward(input._replace(data=input.data.to(self.all_weights[0][0].dtype)))
+        return super().forward(input)
 
 
 def sinusoids(start: int, count: int, like: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from onward.training.task import Loss, Task, defaults_of
+from onward.training.vocabulary import Vocabulary
 
 
 class ByMode(Task):
@@ -47,6 +48,9 @@ class ByMode(Task):
 
     def summary(self) -> str:
         return self._mode.summary()
+
+    def vocabularies(self, model: Any) -> Sequence[Vocabulary]:
+        return self._mode.vocabularies(model)
 
     def initialize(self, model: Any, batch: Any) -> None:
         self._mode.initialize(model, batch)

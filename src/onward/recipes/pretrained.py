@@ -1,5 +1,6 @@
 """Loads a model, a config or a tokenizer with `transformers`, without its chatter or its tracebacks."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 
 from onward.errors import OnwardError
 from onward.recipes.cache import hash_json
+from onward.training.vocabulary import ReadFile
 
 
 def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
@@ -45,6 +47,25 @@ def config_fingerprint(name: str) -> str:
     with quiet():
         written, _ = PretrainedConfig.get_config_dict(os.path.expanduser(name))
     return hash_json({k: v for k, v in written.items() if k[:1] != "_" and k != "transformers_version"})
+
+
+def token_names(read: ReadFile, folders: tuple[str, ...] = ("",)) -> list[str] | None:
+    """The tokens in the order of their ids, from the files of a saved tokenizer. An unused id is empty."""
+    for folder in folders:
+        if content := read(f"{folder}tokenizer.json"):
+            saved = json.loads(content)
+            ids = saved["model"]["vocab"]  # a unigram model lists each piece with its score
+            ids = ids if isinstance(ids, dict) else {piece: i for i, (piece, _) in enumerate(ids)}
+            ids |= {token["content"]: token["id"] for token in saved.get("added_tokens", ())}
+        elif content := read(f"{folder}vocab.json"):
+            ids = json.loads(content)
+        elif content := read(f"{folder}vocab.txt"):
+            return content.decode().replace("\r\n", "\n").removesuffix("\n").split("\n")
+        else:
+            continue
+        names = {number: token for token, number in ids.items()}
+        return [names.get(number, "") for number in range(len(names))]
+    return None
 
 
 @contextmanager

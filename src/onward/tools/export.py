@@ -7,7 +7,7 @@ from typing import Any
 
 from onward.errors import OnwardError
 from onward.store.folder import PARTIAL, Folder, open_folder
-from onward.store.layout import EXPORT_NOTE, is_run
+from onward.store.layout import ASSETS, EXPORT_NOTE, is_run
 from onward.tools.from_export import read_note
 from onward.tools.opening import opened
 from onward.tools.staging import staged, writing
@@ -35,8 +35,9 @@ def write_export(
     """Returns where the main weights now are."""
     target = open_folder(out)
     earlier = _earlier_files(target, trained)
-    # The task's files describe the whole model. With them, from_pretrained would make up what a part lacks.
-    assets = {} if note.get("only") else trained.assets()
+    assets = trained.assets()
+    if note.get("only"):  # a warm start reads them, but from_pretrained would make up what the part lacks
+        assets = {f"{ASSETS}/{name.removeprefix(f'{ASSETS}/')}": path for name, path in assets.items()}
     assets = {name: path for name, path in assets.items() if name not in (EXPORT_NOTE, SETTINGS, *files)}
     config = trained.config()
     note = note | {"weights": list(files), "assets": list(assets)}

@@ -167,7 +167,7 @@ class Assembly:
         if not settings.init:
             return None
         if self.is_new:
-            return warm_start(self.model, settings.init)
+            return warm_start(self.model, settings.init, self._task)
         if settings.checkpoint.leave_out_frozen:  # what the checkpoint leaves out came from there
             warm_start(self.model, settings.init)
         return None

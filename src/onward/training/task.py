@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 
 from onward.errors import OnwardError
 from onward.record.progress import printable, say
+from onward.training.vocabulary import Vocabulary
 
 
 @dataclass
@@ -84,6 +85,13 @@ class Task(ABC):
         A new run that gives one of them anything but its default is refused.
         """
         return {}
+
+    def vocabularies(self, model: Any) -> Sequence[Vocabulary]:
+        """The parts of the model that have a row for each token or class, and how to find the rows' names.
+
+        A warm start refuses to fill them from a source whose ids stand for something else.
+        """
+        return ()
 
     def initialize(self, model: Any, batch: Any) -> None:  # noqa: B027
         """Set first weights from the first batch. Called once, for a new run, and never on resume."""

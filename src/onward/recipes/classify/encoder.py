@@ -66,7 +66,7 @@ class Encoder:
         """The encoder under a head for the classes. A new output layer starts with the given bias."""
         auto_class = _import_transformers().AutoModelForSequenceClassification
         model, new = self._model(auto_class, self._classifier_config(classes))
-        name, output = _output_layer(model)
+        name, output = output_layer(model)
         is_trained = f"{name}.weight" not in new and self._config.id2label == dict(enumerate(classes.names))
         if not is_trained:
             _restart(output, bias, std=getattr(self._config, "initializer_range", 0.02))
@@ -160,14 +160,14 @@ class Encoder:
 def logits_and_embedding(classifier: nn.Module, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The embedding is what the output layer reads."""
     read: list[Tensor] = []
-    with _output_layer(classifier)[1].register_forward_pre_hook(lambda _, given: read.append(given[0])):
+    with output_layer(classifier)[1].register_forward_pre_hook(lambda _, given: read.append(given[0])):
         logits = classifier(**inputs).logits
     if read[0].ndim != 2:
         raise OnwardError("This model's head has no one vector for a text. Leave out task.embeddings.")
     return logits, read[0]
 
 
-def _output_layer(classifier: Any) -> tuple[str, nn.Linear]:
+def output_layer(classifier: Any) -> tuple[str, nn.Linear]:
     return [
         (name, layer)
         for name, layer in classifier.named_modules()

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from onward.recipes.layers import Lstm
 from onward.recipes.settings import Rate
 
 Context = Literal["joined", "pooled", "embedding"]
@@ -99,7 +100,7 @@ class _Body(nn.Module):
         return torch.cat(finals, dim=1) if self._summary == "concat" else torch.stack(finals).sum(dim=0)
 
 
-class _Layer(nn.LSTM):
+class _Layer(Lstm):
     """One layer, with no dropout inside: cuDNN's would keep a random state apart from torch's generators."""
 
     def train(self, mode: bool = True) -> Self:

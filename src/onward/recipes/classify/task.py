@@ -13,16 +13,18 @@ from torch import Tensor, nn
 
 from onward.errors import OnwardError
 from onward.recipes.classify import losses
-from onward.recipes.classify.encoder import Encoder, logits_and_embedding
+from onward.recipes.classify.encoder import Encoder, logits_and_embedding, output_layer
 from onward.recipes.classify.examples import Example, Examples, Tokens, TrainingExamples, pad_batch
 from onward.recipes.classify.lstm import Context, LstmClassifier, LstmSettings
 from onward.recipes.classify.rows import Rows, read_rows, read_texts
-from onward.recipes.classify.words import WordVectors
-from onward.recipes.labels import Classes
+from onward.recipes.classify.words import WordVectors, word_names
+from onward.recipes.labels import Classes, class_names
+from onward.recipes.pretrained import token_names
 from onward.recipes.scores import multi_label_scores, single_label_scores
 from onward.recipes.settings import FREE, Count, listed, switch
 from onward.recipes.tables.settings import Column, TableSettings
 from onward.training.task import Loss, Task
+from onward.training.vocabulary import Vocabulary
 
 # Not at the top of the export, where from_pretrained would take the LSTM's weights for a broken encoder's.
 _LSTM_ENCODER = "encoder"
@@ -115,6 +117,15 @@ class Classify(Task, TableSettings):
             return LstmClassifier(source.network(), source.width, self.lstm, self.context, bias)
         assert isinstance(source, Encoder)
         return source.classifier(classes, bias)
+
+    def vocabularies(self, model: Any) -> list[Vocabulary]:
+        encoder, head = (model.body.encoder, model.classifier) if self.lstm else (model, output_layer(model)[1])
+        classes = Vocabulary("classes", [head], class_names, "task.labels sets their order.")
+        if self.vectors:
+            return [Vocabulary("words", [encoder], word_names), classes]
+        names = partial(token_names, folders=("", f"{_LSTM_ENCODER}/"))
+        cure = "Give the task.model that it was trained from."
+        return [Vocabulary("tokens", [encoder.get_input_embeddings()], names, cure), classes]
 
     def loss(self, model: nn.Module, batch: Mapping[str, Any]) -> Loss:
         inputs = dict(batch)

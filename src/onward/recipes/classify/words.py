@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays, fingerprint
 from onward.recipes.classify.vec_file import read_vectors
+from onward.training.vocabulary import json_list
 
 # The files list words by frequency. These are kept for the texts to come, beside the training data's own.
 COMMON_WORDS = 50_000
 _UNKNOWN = 0
 _FILE = "words.json"
+word_names = json_list(_FILE, "words")
 
 
 class WordVectors:

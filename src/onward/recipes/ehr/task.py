@@ -27,6 +27,7 @@ from onward.recipes.ehr.settings import SPLITS, EhrSettings
 from onward.recipes.stored import read_facts
 from onward.record.progress import say
 from onward.training.task import Loss, Task
+from onward.training.vocabulary import Vocabulary, json_list
 from onward.training.warm_start.loading import warm_start
 from onward.training.warm_start.settings import InitSettings
 
@@ -90,6 +91,11 @@ class Ehr(Task, EhrSettings):
                     )
         parameters = sum(parameter.numel() for parameter in model.parameters())
         say(f"{len(self._blueprint.vocabulary):,} ids in the vocabulary, {parameters:,} parameters")
+
+    def vocabularies(self, model: Any) -> list[Vocabulary]:
+        layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+        cure = "To keep its codes, give it as task.pretrained in place of init.from."
+        return [Vocabulary("codes", layers, json_list("ehr.json", "vocabulary"), cure)]
 
     def counts(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         return {"masked_loss": (batch["targets"] != PAD).sum()} if "targets" in batch else {}

@@ -17,6 +17,7 @@ from onward.recipes.stored import read_facts, write_facts
 from onward.record.progress import say
 from onward.training.devices import to_device
 from onward.training.task import Task
+from onward.training.vocabulary import Vocabulary, json_list
 
 Batch = Mapping[str, Any]
 _PAIRS_SHOWN = 16
@@ -61,6 +62,10 @@ class Mode(Task):
     def initialize(self, model: nn.Module, batch: Batch) -> None:
         with measuring(model):
             self.loss(model, batch)
+
+    def vocabularies(self, model: nn.Module) -> list[Vocabulary]:
+        layers = [getattr(model, name, None) for name in ("of_class", "classifier", "of_label", "guess")]
+        return [Vocabulary("classes", layers, json_list("glow.json", "classes"))]
 
     def export(self, folder: Path) -> None:
         write_facts(folder, "glow", self._facts)

@@ -11,8 +11,9 @@ from torch import nn
 from onward.errors import OnwardError
 from onward.recipes.extras import needed
 from onward.recipes.gpt.settings import GptSettings
-from onward.recipes.pretrained import config_fingerprint, load_pretrained, load_tokenizer, quiet
+from onward.recipes.pretrained import config_fingerprint, load_pretrained, load_tokenizer, quiet, token_names
 from onward.store.layout import CONFIG
+from onward.training.vocabulary import Vocabulary
 
 END_OF_TEXT = "<|endoftext|>"
 _NEW_CONTEXT = 256
@@ -145,6 +146,11 @@ class Backbone:
                 "start at random. Check that its weights and its config.json belong together."
             )
         return model
+
+
+def tokens_of(embeddings: nn.Module, output: nn.Module) -> Vocabulary:
+    cure = "To keep its tokenizer, give an export of it as task.model in place of init.from."
+    return Vocabulary("tokens", [embeddings, output], token_names, cure)
 
 
 def learn_tokenizer(texts: Iterable[str], size: int) -> str:

@@ -13,14 +13,15 @@ from torch.nn.functional import cross_entropy
 
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays
-from onward.recipes.gpt.backbone import Backbone
+from onward.recipes.gpt.backbone import Backbone, tokens_of
 from onward.recipes.gpt.head import WithHead
 from onward.recipes.gpt.rows import Rows, read_rows, split_rows
 from onward.recipes.gpt.sequences import Example, Examples, Layout, TrainingFileExamples, pad_batch, tokenised
 from onward.recipes.gpt.settings import GptSettings
-from onward.recipes.labels import Classes, LabelColumn, Targets
+from onward.recipes.labels import Classes, LabelColumn, Targets, class_names
 from onward.recipes.scores import single_label_scores
 from onward.training.task import Loss, Task
+from onward.training.vocabulary import Vocabulary
 
 _HEAD_DROPOUT = 0.1
 
@@ -71,6 +72,11 @@ class FineTuning(Task):
         classes = None if settings.choices else len(self._classes.names)
         dropout = _HEAD_DROPOUT if settings.dropout is None else settings.dropout
         return WithHead(self._backbone.build(settings.transfer), self._backbone.markers, classes, dropout)
+
+    def vocabularies(self, model: WithHead) -> list[Vocabulary]:
+        head = None if self._settings.choices else model.head  # one score, whatever the choices are called
+        classes = Vocabulary("classes", [head], class_names, "task.labels sets their order.")
+        return [tokens_of(*model.token_layers()), classes]
 
     def loss(self, model: WithHead, batch: Mapping[str, Tensor]) -> Loss:
         weight = self._settings.lm_weight if model.training else 0  # scores are of the task alone

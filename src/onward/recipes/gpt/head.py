@@ -46,6 +46,11 @@ class WithHead(nn.Module):
             logits = self.head(self.dropout(read.sum(1)))
         return logits.float(), hidden
 
+    def token_layers(self) -> tuple[nn.Module, nn.Module]:
+        """The embeddings and the output layer."""
+        body: Any = self.get_submodule(self._body)
+        return body.get_input_embeddings(), self.get_submodule(self._output)
+
     def lm_loss(self, hidden: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
         """The sum of each sequence's mean next-token loss. Not in `forward`: its shapes seldom repeat."""
         tokens, places = batch["tokens"], batch["has_next"]

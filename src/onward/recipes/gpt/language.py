@@ -11,13 +11,14 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from onward.errors import OnwardError
-from onward.recipes.gpt.backbone import Backbone
+from onward.recipes.gpt.backbone import Backbone, tokens_of
 from onward.recipes.gpt.corpus import Corpus, Files, Windows
 from onward.recipes.gpt.generation import continuation
 from onward.recipes.gpt.settings import GptSettings
 from onward.recipes.settings import listed
 from onward.recipes.text_files import read_text_lines
 from onward.training.task import Loss, Task
+from onward.training.vocabulary import Vocabulary
 
 _NO_TARGET = -100
 _LONGEST_PROMPT = 1_000_000
@@ -64,6 +65,9 @@ class LanguageModelling(Task):
     def model(self) -> nn.Module:
         model: nn.Module = self._backbone.build(self._settings.transfer)
         return model
+
+    def vocabularies(self, model: Any) -> list[Vocabulary]:
+        return [tokens_of(model.get_input_embeddings(), model.get_output_embeddings())]
 
     def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Loss:
         logits, targets = model(input_ids=batch["inputs"], use_cache=False).logits, batch["targets"]

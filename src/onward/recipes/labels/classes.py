@@ -26,6 +26,7 @@ from onward.recipes.labels.cells import (
 from onward.recipes.labels.groups import read_groups
 from onward.recipes.tables.columns import fold
 from onward.recipes.tables.texts import lines_of
+from onward.training.vocabulary import ReadFile
 
 Targets = NDArray[np.int64] | NDArray[np.bool_]
 
@@ -138,6 +139,16 @@ class Classes:
         if WHOLE_NUMBER.fullmatch(label) and "0" in self._ids and "0" not in self.labels:
             hint = f"Its lines are numbered from 0 to {len(self.labels) - 1}."
         raise OnwardError(f"{where()}: the label {label!r} is not in {self.file}. {hint}")
+
+
+def class_names(read: ReadFile) -> list[str] | None:
+    """The classes of a saved model, ours or one of transformers, without their letter case."""
+    if content := read(_FILE):
+        saved = json.loads(content)
+        return [fold(name) for name in saved["groups"] or saved["labels"]]
+    by_id = json.loads(read("config.json") or "{}").get("id2label") or {}
+    names = [fold(str(by_id[number])) for number in sorted(by_id, key=int)]
+    return None if names == [f"label_{number}" for number in range(len(names))] else names
 
 
 def _read_names(file: Path, encoding: str) -> list[str]:

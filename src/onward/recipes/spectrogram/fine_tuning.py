@@ -16,6 +16,7 @@ from onward.recipes.spectrogram.model import Classifier
 from onward.recipes.spectrogram.windows import Windows
 from onward.record.progress import say
 from onward.training.task import Loss
+from onward.training.vocabulary import Vocabulary, json_list
 
 _BACKBONE_PACE = 0.1
 
@@ -66,6 +67,9 @@ class FineTuning(Mode):
 
     def model(self) -> nn.Module:
         return Classifier(self._design, self._settings.dropout, len(self._facts.classes), self._settings.pool)
+
+    def vocabularies(self, model: Classifier) -> list[Vocabulary]:
+        return [Vocabulary("classes", [model.classifier], json_list("spectrogram.json", "classes"))]
 
     def loss(self, model: nn.Module, batch: Batch) -> Loss:
         logits, _ = model(batch["spectrogram"])

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
+from onward.recipes.layers import Lstm
 from onward.recipes.translate.batches import CHARACTERS
 
 _EMBEDDING, _FILTERS, _FILTER_WIDTHS = 128, 128, (3, 5)
@@ -39,7 +40,7 @@ class Recurrent(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embedding = nn.Embedding(CHARACTERS, _EMBEDDING, padding_idx=0)
-        self.lstm = nn.LSTM(_EMBEDDING, self.width // 2, bidirectional=True)
+        self.lstm = Lstm(_EMBEDDING, self.width // 2, bidirectional=True)
 
     def forward(self, spellings: Tensor) -> Tensor:
         lengths = (spellings != 0).sum(1).cpu()

@@ -14,6 +14,7 @@ from onward.recipes.translate.files import TextFile
 from onward.recipes.translate.settings import TranslateSettings
 from onward.recipes.translate.vocabulary import Vocabulary, commonest_words, learn_subwords
 from onward.store.layout import ASSETS
+from onward.training.vocabulary import ReadFile
 
 _LINES_TO_LEARN_FROM = 1_000_000  # up to twice as many are sampled, which bounds the memory
 
@@ -70,6 +71,13 @@ class Languages(NamedTuple):
     def fingerprint(self) -> str:
         """Of what each id stands for."""
         return hash_json([side.pieces for side in self])
+
+
+def piece_names(side: str, read: ReadFile) -> list[str] | None:
+    """What the ids of "source" or "target" stand for, from the files of `Languages.write`."""
+    if model := read(f"{side}.model"):
+        return Vocabulary.of_model(model).pieces
+    return Vocabulary(json.loads(words)["words"]).pieces if (words := read(f"{side}.json")) else None
 
 
 def _learnt(files: list[TextFile], settings: TranslateSettings) -> Vocabulary:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from onward.recipes.layers import Dropout, Sizes
+from onward.recipes.layers import Dropout, Lstm, Sizes
 from onward.recipes.translate.states import Memory, State
 
 _FIRST_WEIGHTS = 0.1
@@ -19,8 +19,8 @@ class LstmEncoder(nn.Module):
         super().__init__()
         width = sizes.width
         # One module a layer: cuDNN's own dropout between layers has a state outside the generator.
-        others = (nn.LSTM(width, width) for _ in range(layers - 1))
-        self.layers = nn.ModuleList([nn.LSTM(width, width // 2, bidirectional=True), *others])
+        others = (Lstm(width, width) for _ in range(layers - 1))
+        self.layers = nn.ModuleList([Lstm(width, width // 2, bidirectional=True), *others])
         self.dropout = Dropout(sizes.dropout)
         _draw_first_weights(self.layers)
 

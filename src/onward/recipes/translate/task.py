@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,14 @@ from onward.recipes.translate.adversary import Adversary
 from onward.recipes.translate.batches import Batch, Source, Target, pad_batch
 from onward.recipes.translate.corpus import Pair, Pairs, Sources
 from onward.recipes.translate.files import TextFile
-from onward.recipes.translate.languages import Languages
+from onward.recipes.translate.languages import Languages, piece_names
 from onward.recipes.translate.search import Found, Rules, beam_search
 from onward.recipes.translate.settings import AdversarySettings, Architecture, TranslateSettings
 from onward.recipes.translate.translator import Translator
 from onward.record.progress import say
 from onward.training.devices import to_device
 from onward.training.task import Loss, Task
+from onward.training.vocabulary import Vocabulary
 
 _SAMPLES = 5
 
@@ -93,6 +94,18 @@ class Translate(TranslateSettings, Task):
             for path in self.members:
                 _require_built_alike(Path(path), self._architecture)
         return Translator(self, self._languages)
+
+    def vocabularies(self, model: Translator) -> list[Vocabulary]:
+        cure = "Add task.vocabulary_from, with that run or export, in place of the other vocabulary settings."
+        return [
+            Vocabulary(
+                "tokens",
+                [*(member.get_submodule(f"{side}_words") for member in model.members), model.vocabularies],
+                partial(piece_names, side),
+                cure,
+            )
+            for side in Languages._fields
+        ]
 
     def loss(self, model: Translator, batch: Batch) -> Loss:
         source, target = batch.source, batch.target

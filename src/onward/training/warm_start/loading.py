@@ -16,6 +16,7 @@ from onward.errors import OnwardError
 from onward.store.modules import PlainNames
 from onward.store.tensor_files import describe, raw_bytes
 from onward.store.values import memory_key
+from onward.training.task import Task
 from onward.training.warm_start.contents import Slot, reading
 from onward.training.warm_start.moments import Moments
 from onward.training.warm_start.names import listed, summary
@@ -24,6 +25,7 @@ from onward.training.warm_start.report import describe_start
 from onward.training.warm_start.selection import Selection
 from onward.training.warm_start.settings import InitSettings
 from onward.training.warm_start.sources import open_source
+from onward.training.warm_start.vocabularies import require_same_ids
 
 
 @dataclass
@@ -44,7 +46,8 @@ class WarmStart:
                     moments.give(parameters[name], saved, f"{name} in {contents.label}")
 
 
-def warm_start(model: nn.Module, sources: Sequence[InitSettings]) -> WarmStart:
+def warm_start(model: nn.Module, sources: Sequence[InitSettings], task: Task | None = None) -> WarmStart:
+    """With `task`, the sources' vocabularies are checked. A run that has begun takes what it took before."""
     plain, live = PlainNames(model), model.state_dict()
     targets = {plain(key): value for key, value in live.items() if isinstance(value, Tensor)}
     if lazy := [name for name, target in targets.items() if nn.parameter.is_lazy(target)]:
@@ -55,6 +58,8 @@ def warm_start(model: nn.Module, sources: Sequence[InitSettings]) -> WarmStart:
             with reading(source.location):
                 selections.append(Selection(source, open_source(source, files), targets))
         _require_one_source_each(selections, targets)
+        if task:
+            require_same_ids(task, model, selections, targets)
         states = [(each, _slots(each, _parameters(model))) for each in selections if each.source.state]
         step = _common_step([selection for selection, _ in states])
         for selection in selections:

@@ -1,0 +1,27 @@
+"""How a task says which of its weights have a row for each token or class, and what the rows stand for."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+ReadFile = Callable[[str], bytes | None]
+"""Gives one of the files that `Task.export` wrote, by its name, or None if there is no such file."""
+ReadNames = Callable[[ReadFile], Sequence[str] | None]
+
+
+class Vocabulary(NamedTuple):
+    noun: str
+    """What the ids stand for, in the plural: "tokens", "classes"."""
+    parts: Sequence[nn.Module | Tensor | None]
+    """The modules and tensors whose values depend on the ids."""
+    names: ReadNames
+    """Finds the names in the order of their ids, or None where the files do not tell."""
+    cure: str = ""
+    """A sentence on how a new run can take over the source's ids, if it can."""
+
+
+def json_list(file: str, key: str) -> ReadNames:
+    """For names that are a list in a JSON file."""
+    return lambda read: json.loads(content)[key] if (content := read(file)) else None
