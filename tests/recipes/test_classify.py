@@ -556,7 +556,9 @@ def test_a_missing_extra_names_the_install_command(classify, monkeypatch):
 def test_texts_to_predict_for_need_no_labels_and_keep_their_rows(file, content, settings):
     Path(file).write_bytes(content.encode())
     layout = {"header": None, "separator": None, "quoted": None, "encoding": "utf-8"}
-    assert read_texts(Path(file), [settings.get("text", "text")], **layout) == [["good, not bad", "", "text"]]
+    rows = read_texts(Path(file), [settings.get("text", "text")], **layout)
+    assert not any(rows.faults)
+    assert rows.texts == [["good, not bad", "", "text"]]
 
 
 @pytest.mark.parametrize("name", ["in.tsv", "in.csv"])

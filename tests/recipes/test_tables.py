@@ -37,7 +37,8 @@ def read(tmp_path):
     return read
 
 
-def emotions_layout(row):
+def emotions_layout(rows):
+    row = rows[0]
     return (0, 1) if len(row) == 3 and row[1].replace(",", "").isdigit() else None
 
 
@@ -205,7 +206,7 @@ def test_numbered_columns_skip_only_an_evident_header(read, content, header, tex
 def test_a_known_layout_is_used_only_when_there_is_no_header(read):
     rows = "a\t4,27\tx\ntext\t3\ty\n"
     assert read("data.tsv", rows, headerless=emotions_layout).columns == [["a", "text"], ["4,27", "3"]]
-    assert read("data.tsv", "label\ttext\n1\ta\n", headerless=lambda row: (0, 1)).columns == [["a"], ["1"]]
+    assert read("data.tsv", "label\ttext\n1\ta\n", headerless=lambda rows: (0, 1)).columns == [["a"], ["1"]]
     with pytest.raises(OnwardError, match="no column 'text'"):
         read("data.tsv", rows, headerless=emotions_layout, header=True)
 

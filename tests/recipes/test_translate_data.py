@@ -75,14 +75,21 @@ def test_bad_files_are_refused(source, target, message):
         translate(write("bad", source, target), max_length=3).data("train")
 
 
-def test_skipped_pairs_are_counted_and_take_their_weights_with_them(capsys):
+def test_skipped_pairs_are_counted_and_take_their_weights_with_them():
     Path("weights").write_text("1\n2\n3\n0,5\n\n")
     files = write("bad", "a\n\nc c c c\nd\n", "A\nB\nC\nD\n")
     task = translate(files, max_length=3, invalid="skip", weights=Path("weights"))
 
     assert [pair.weight for pair in task.data("train")] == [1, 0.5]
     assert texts(task) == [("a", "A"), ("d", "D")]
-    assert "skipped 2 of 4 pairs (1 empty, 1 too long), the first on line 2" in capsys.readouterr().err
+    assert task.summary().splitlines() == [
+        "train: bad.de to bad.en, 2 pairs",
+        "  tokens: 2 to 2",
+        "  vocabularies: 10 and 10",
+        "  weights: weights",
+        "  example: bad.de, line 1: a -> A",
+        "  passed over: 2 pairs (1 empty, 1 too long), the first on line 2",
+    ]
 
 
 @pytest.mark.parametrize(

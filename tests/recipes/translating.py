@@ -46,7 +46,8 @@ def translate(train=None, **settings):
 
 def arguments(**settings):
     files = {"train": ["train.de", "train.en"], "valid": ["valid.de", "valid.en"]}
-    given = (files | TINY | settings).items()
+    unused = ("heads", "feed_forward") if settings.get("architecture") == "lstm" else ()
+    given = (files | {key: value for key, value in TINY.items() if key not in unused} | settings).items()
     return ["translate", *(f"task.{key}={json.dumps(value)}" for key, value in given), "threads=1"]
 
 

@@ -107,7 +107,7 @@ def test_the_moving_average_is_written_in_the_weights_own_type():
     assert_holds("out/model.safetensors", model)
 
 
-def test_a_part_keeps_its_keys_and_loses_the_files_that_describe_the_whole(best):
+def test_a_part_keeps_its_keys_and_sets_aside_the_files_that_describe_the_whole(best):
     export_run("run", "whole", None)
     export_run("whole", "out", None)
     assert Path("out/notes/classes.txt").exists()
@@ -118,8 +118,9 @@ def test_a_part_keeps_its_keys_and_loses_the_files_that_describe_the_whole(best)
     part = load_file("out/model.safetensors")
     assert part.keys() == {"0.weight", "0.bias", "1.bias", "3.bias"}
     assert all(torch.equal(tensor, best.state_dict()[key]) for key, tensor in part.items())
-    assert {path.name for path in contents("out")} == {
+    assert {str(path.relative_to("out")) for path in contents("out")} == {
         "README",
+        "assets/notes/classes.txt",
         "export.json",
         "model.safetensors",
         "onward.yaml",

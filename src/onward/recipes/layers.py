@@ -36,18 +36,28 @@ def use_fast_dropout(model: nn.Module) -> None:
 
 
 class Lstm(nn.LSTM):
-    """Under bf16 on a GPU it computes in float32.
-
-    Autocast gives cuDNN's LSTM fp16 whichever type was asked for, and a bf16 run has no loss scale to keep
-    fp16's small gradients from vanishing.
-    """
+    """Computes in its weights' type where autocast would give it one that is wrong or that has no kernel."""
 
     def forward(self, input: PackedSequence) -> Any:  # type: ignore[override]
-        device = input.data.device.type
-        if device == _CUDNN_DEVICE and torch.get_autocast_dtype(device) is torch.bfloat16:
-            with torch.autocast(device, enabled=False):
-                return super().forward(input._replace(data=input.data.to(self.all_weights[0][0].dtype)))
-        return super().forward(input)
+        if not _must_leave_autocast(input):
+            return super().forward(input)
+        with torch.autocast(input.data.device.type, enabled=False):
+            return super().forward(input._replace(data=input.data.to(self.all_weights[0][0].dtype)))
+
+
+def _must_leave_autocast(packed: PackedSequence) -> bool:
+    device = packed.data.device.type
+    if device not in ("cpu", _CUDNN_DEVICE) or not torch.is_autocast_enabled(device):
+        return False
+    is_bf16 = torch.get_autocast_dtype(device) is torch.bfloat16
+    if device == _CUDNN_DEVICE:
+        # cuDNN's LSTM gets fp16 whichever was asked for, and under bf16 no loss scale protects its gradients.
+        return is_bf16
+    # Sequences of one length go to oneDNN, which fails where the processor lacks the type.
+    if not torch.backends.mkldnn.is_available() or packed.batch_sizes[0] != packed.batch_sizes[-1]:
+        return False
+    mkldnn = torch.ops.mkldnn
+    return not (mkldnn._is_mkldnn_bf16_supported() if is_bf16 else mkldnn._is_mkldnn_fp16_supported())
 
 
 def sinusoids(start: int, count: int, like: Tensor) -> Tensor:

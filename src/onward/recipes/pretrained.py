@@ -49,6 +49,11 @@ def config_fingerprint(name: str) -> str:
     return hash_json({k: v for k, v in written.items() if k[:1] != "_" and k != "transformers_version"})
 
 
+def unknown_id(tokenizer: Any) -> int | None:
+    """None for a byte-level tokenizer, which names its end-of-text token in that place."""
+    return None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
+
+
 def token_names(read: ReadFile, folders: tuple[str, ...] = ("",)) -> list[str] | None:
     """The tokens in the order of their ids, from the files of a saved tokenizer. An unused id is empty."""
     for folder in folders:

@@ -8,15 +8,17 @@ from typing import Any, Literal, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays, cached_arrays
+from onward.recipes.checks import TokenCounts
 from onward.recipes.classify.first_token import skip_unread_tokens
 from onward.recipes.extras import needed
 from onward.recipes.labels import Classes
 from onward.recipes.layers import use_fast_dropout
-from onward.recipes.pretrained import config_fingerprint, load_pretrained, load_tokenizer, quiet
+from onward.recipes.pretrained import config_fingerprint, load_pretrained, load_tokenizer, quiet, unknown_id
 
 _TEXTS_AT_ONCE = 4096
 # These number their positions from the padding id plus one.
@@ -45,6 +47,16 @@ class Encoder:
     @property
     def width(self) -> int:
         return int(self._config.hidden_size)
+
+    @property
+    def max_length(self) -> int:
+        return int(self.tokenizer.model_max_length)
+
+    def counts(self, ids: NDArray[np.int32], columns: list[list[str]], is_pair: bool) -> TokenCounts:
+        tokenizer = self.tokenizer
+        return TokenCounts(
+            ids, unknown_id(tokenizer), lambda i: tokenizer.decode([i], skip_special_tokens=True)
+        )
 
     def tokens(self, columns: list[list[str]]) -> Arrays:
         """The model's inputs for one column of texts or two, end to end, and each example's `lengths`."""

@@ -74,13 +74,16 @@ class TrainingExamples(Examples):
 
     def describe(self, index: int) -> str:
         assert self.targets is not None
-        target = self.targets[index]
-        labels = compress(self._names, target) if target.ndim else [self._names[target]]
-        return self._rows.labels.describe(index, labels, [column[index] for column in self._rows.texts])
+        return self._rows.describe(index, classes_in(self.targets[index], self._names))
 
     @cached_property
     def _rows(self) -> Rows:
         return self._read()
+
+
+def classes_in(target: Any, names: list[str]) -> list[str]:
+    """`target` is one row of `Targets`."""
+    return list(compress(names, target)) if target.ndim else [names[target]]
 
 
 def pad_batch(examples: list[Example], pad_id: int, side: Literal["left", "right"]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ task:
   separator: null
   quoted: null
   encoding: utf-8
+  check_data: true          # false takes data that looks like a mistake as it is
 
 dir: runs/classify
 seed: 0

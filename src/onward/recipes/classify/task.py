@@ -7,21 +7,31 @@ from itertools import chain, compress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
 import torch
 from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 
 from onward.errors import OnwardError
+from onward.recipes.checks import Checked
 from onward.recipes.classify import losses
 from onward.recipes.classify.encoder import Encoder, logits_and_embedding, output_layer
-from onward.recipes.classify.examples import Example, Examples, Tokens, TrainingExamples, pad_batch
+from onward.recipes.classify.examples import (
+    Example,
+    Examples,
+    Tokens,
+    TrainingExamples,
+    classes_in,
+    pad_batch,
+)
 from onward.recipes.classify.lstm import Context, LstmClassifier, LstmSettings
 from onward.recipes.classify.rows import Rows, read_rows, read_texts
 from onward.recipes.classify.words import WordVectors, word_names
-from onward.recipes.labels import Classes, class_names
+from onward.recipes.labels import Classes, Targets, class_names
 from onward.recipes.pretrained import token_names
 from onward.recipes.scores import multi_label_scores, single_label_scores
 from onward.recipes.settings import FREE, Count, listed, switch
+from onward.recipes.summaries import counted, if_any
 from onward.recipes.tables.settings import Column, TableSettings
 from onward.training.task import Loss, Task
 from onward.training.vocabulary import Vocabulary
@@ -34,7 +44,7 @@ Source = Encoder | WordVectors
 
 
 @dataclass
-class Classify(Task, TableSettings):
+class Classify(Checked, Task, TableSettings):
     """Give a text, or a pair of texts, one label or several, with a pretrained encoder or word vectors."""
 
     train: Path
@@ -86,17 +96,22 @@ class Classify(Task, TableSettings):
             return self._training[2]
         if not (path := {"valid": self.valid, "test": self.test}[split]):
             return None
-        rows, classes = self._read(path), self._classes
+        rows, classes, source = self._read(path), self._classes, self._source
+        assert rows.labels
         targets = classes.targets(rows.labels, _OR_MULTI_LABEL)
-        return Examples(
-            *self._tokens(rows.texts, self._source), targets, classes.names, self._source.fingerprint
-        )
+        tokens = self._prepare(split, rows, source, classes, targets)
+        return Examples(*tokens, targets, classes.names, source.fingerprint)
 
     def inputs(self, path: Path) -> Examples:
-        texts = read_texts(Path(path), self._text_columns, **self._layout)
-        return Examples(
-            *self._tokens(texts, self._source), None, self._classes.names, self._source.fingerprint
-        )
+        rows = read_texts(Path(path), self._text_columns, **self._layout)
+        tokens = self._prepare("input", rows, self._source, self._classes, None)
+        return Examples(*tokens, None, self._classes.names, self._source.fingerprint)
+
+    def unused_fields(self) -> dict[str, str]:
+        unused = {"pretrained": "task.vectors takes its place"} if self.vectors else {}
+        if not (self._classes.multi_label if self.multi_label is None else self.multi_label):
+            unused["threshold"] = "each text has one label"
+        return unused
 
     def lengths(self, dataset: Examples) -> Sequence[int]:
         lengths: list[int] = dataset.lengths.tolist()
@@ -119,7 +134,9 @@ class Classify(Task, TableSettings):
         return source.classifier(classes, bias)
 
     def vocabularies(self, model: Any) -> list[Vocabulary]:
-        encoder, head = (model.body.encoder, model.classifier) if self.lstm else (model, output_layer(model)[1])
+        encoder, head = (
+            (model.body.encoder, model.classifier) if self.lstm else (model, output_layer(model)[1])
+        )
         classes = Vocabulary("classes", [head], class_names, "task.labels sets their order.")
         if self.vectors:
             return [Vocabulary("words", [encoder], word_names), classes]
@@ -186,6 +203,31 @@ class Classify(Task, TableSettings):
     def _read(self, path: Path) -> Rows:
         return read_rows(Path(path), self._text_columns, self.label, **self._layout)
 
+    def _prepare(
+        self, split: str, rows: Rows, source: Source, classes: Classes, targets: Targets | None
+    ) -> tuple[Tokens, Tokens | None]:
+        """Tokenises a split, checks it and notes what it holds."""
+        text, context = self._tokens(rows.texts, source)
+        parts = [text, context] if context else [text]
+        ids = np.concatenate([part.arrays["input_ids"] for part in parts])
+        counts = source.counts(ids, rows.texts, self._is_pair)
+        faults = [*rows.faults, counts.fault(rows.path, is_scored=targets is not None)]
+        if split == "train" and targets is not None:
+            faults.append(classes.fault(rows.path, targets))
+        longest = sum(int((part.lengths >= source.max_length).sum()) for part in parts)
+        cut = if_any(longest, "text", f"cut at {source.max_length:,} tokens, or just that long")
+        self._note(
+            split,
+            f"{rows.path.name}, {counted(len(text.lengths), 'row')}",
+            [*rows.passed_over, *cut],
+            faults,
+            columns=rows.columns,
+            classes="" if targets is None else classes.describe(targets),
+            tokens=str(counts),
+            example=rows.describe(0, [] if targets is None else classes_in(targets[0], classes.names)),
+        )
+        return text, context
+
     def _tokens(self, texts: list[list[str]], source: Source) -> tuple[Tokens, Tokens | None]:
         """The text, and its context if that is read apart."""
         if self.context == "joined":
@@ -195,6 +237,7 @@ class Classify(Task, TableSettings):
     @cached_property
     def _training(self) -> tuple[Classes, Source, Examples]:
         rows = self._read(self.train)
+        assert rows.labels
         listing = Path(self.labels) if self.labels else None
         classes = Classes.find(rows.labels, listing, self.multi_label, self.encoding)
         if self.groups:
@@ -205,7 +248,8 @@ class Classify(Task, TableSettings):
             if self.vectors
             else Encoder(self.pretrained, self.max_length, self._is_pair)
         )
-        tokens, read = self._tokens(rows.texts, source), partial(self._read, self.train)
+        tokens = self._prepare("train", rows, source, classes, targets)
+        read = partial(self._read, self.train)
         return classes, source, TrainingExamples(*tokens, targets, classes.names, source.fingerprint, read)
 
     @property

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays, fingerprint
+from onward.recipes.checks import TokenCounts
 from onward.recipes.classify.vec_file import read_vectors
 from onward.training.vocabulary import json_list
 
@@ -30,7 +31,7 @@ class WordVectors:
     def __init__(self, words: list[str], vectors: NDArray[np.float32], max_length: int | None) -> None:
         self._ids = {word: index for index, word in enumerate(words, start=1)}
         self._vectors = vectors
-        self._max_length = max_length or 512
+        self.max_length = max_length or 512
         self.width = vectors.shape[1]
         self.fingerprint = fingerprint({"vectors": vectors})
 
@@ -61,6 +62,11 @@ class WordVectors:
             "lengths": np.fromiter(map(len, rows), np.int32),
         }
 
+    def counts(self, ids: NDArray[np.int32], columns: list[list[str]], is_pair: bool) -> TokenCounts:
+        """The unknown word's id also parts a pair, and stands for an empty text."""
+        fillers = len(columns[0]) if is_pair else sum(not text.strip() for text in chain(*columns))
+        return TokenCounts(ids, _UNKNOWN, ["", *self._ids].__getitem__, fillers)
+
     def network(self) -> nn.Module:
         return _Lookup(torch.from_numpy(np.pad(self._vectors, ((1, 0), (0, 0)))))
 
@@ -68,9 +74,9 @@ class WordVectors:
         ids = self._word_ids(text)
         if second is not None:
             # A vector of zeros parts a pair, and the longer half is cut first.
-            others, room = self._word_ids(second), self._max_length - 1
+            others, room = self._word_ids(second), self.max_length - 1
             ids = [*ids[: max(room // 2, room - len(others))], _UNKNOWN, *others]
-        return ids[: self._max_length] or [_UNKNOWN]
+        return ids[: self.max_length] or [_UNKNOWN]
 
     def _word_ids(self, text: str) -> list[int]:
         return [self._ids.get(word) or self._ids.get(word.lower(), _UNKNOWN) for word in split_words(text)]

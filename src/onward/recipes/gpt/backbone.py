@@ -6,12 +6,21 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from onward.errors import OnwardError
+from onward.recipes.checks import TokenCounts
 from onward.recipes.extras import needed
 from onward.recipes.gpt.settings import GptSettings
-from onward.recipes.pretrained import config_fingerprint, load_pretrained, load_tokenizer, quiet, token_names
+from onward.recipes.pretrained import (
+    config_fingerprint,
+    load_pretrained,
+    load_tokenizer,
+    quiet,
+    token_names,
+    unknown_id,
+)
 from onward.store.layout import CONFIG
 from onward.training.vocabulary import Vocabulary
 
@@ -99,6 +108,9 @@ class Backbone:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self.encoder.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def counts(self, ids: NDArray[Any]) -> TokenCounts:
+        return TokenCounts(ids, unknown_id(self.tokenizer), lambda number: self.encoder.decode([number]))
 
     def build(self, transfer: int | None = None) -> Any:
         """With `transfer`, only the embeddings and that many of the lowest blocks are pretrained."""

@@ -14,12 +14,14 @@ from torch import Tensor
 
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays, cached_arrays
+from onward.recipes.checks import structure_fault
 from onward.recipes.gpt.backbone import Backbone, learn_tokenizer
 from onward.recipes.mapped import mapped_arrays
 from onward.recipes.text_files import digest_of, read_blocks
 
 _PIECE = 2**14  # characters
 _PIECES_AT_ONCE = 64
+_FIRST_LINES = 200
 _PIECES_TO_LEARN_FROM = 2**13  # about 130 MB, which bounds the memory that counting words takes
 
 
@@ -27,6 +29,16 @@ class Files:
     def __init__(self, paths: Sequence[Path], encoding: str) -> None:
         self.paths, self.encoding = paths, encoding
         self.key = [[digest_of(path) for path in paths], encoding]
+
+    def fault(self) -> str | None:
+        cure = "Write the texts alone to a plain file."
+        for path in self.paths:
+            lines = [
+                piece.removesuffix("\n") for piece in islice(read_blocks(path, self.encoding), _FIRST_LINES)
+            ]
+            if fault := structure_fault(path, lines, cure):
+                return fault
+        return None
 
     @cached_property
     def characters(self) -> int:
@@ -105,16 +117,16 @@ class Windows:
         self, tokens: np.ndarray, context: int, characters: int, fingerprint: str, encoder: Any
     ) -> None:
         self._encoder = encoder
-        self._tokens, self._context, self.fingerprint = tokens, context, fingerprint
+        self.tokens, self._context, self.fingerprint = tokens, context, fingerprint
         self._characters_per_token = characters / (len(tokens) - 1)
 
     def __len__(self) -> int:
-        return -(-(len(self._tokens) - 1) // self._context)
+        return -(-(len(self.tokens) - 1) // self._context)
 
     def __getitem__(self, index: int) -> tuple[Tensor, float]:
         """The tokens, and the share of the corpus's characters that their targets stand for."""
         start = range(len(self))[index] * self._context
-        tokens = self._tokens[start : start + self._context + 1]
+        tokens = self.tokens[start : start + self._context + 1]
         return torch.from_numpy(tokens.astype(np.int64)), (len(tokens) - 1) * self._characters_per_token
 
     def describe(self, index: int) -> str:

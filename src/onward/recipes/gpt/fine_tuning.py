@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -20,6 +21,7 @@ from onward.recipes.gpt.sequences import Example, Examples, Layout, TrainingFile
 from onward.recipes.gpt.settings import GptSettings
 from onward.recipes.labels import Classes, LabelColumn, Targets, class_names
 from onward.recipes.scores import single_label_scores
+from onward.recipes.summaries import counted, if_any
 from onward.training.task import Loss, Task
 from onward.training.vocabulary import Vocabulary
 
@@ -41,21 +43,22 @@ class FineTuning(Task):
     def data(self, split: str) -> Examples | None:
         settings = self._settings
         if path := {"valid": settings.valid, "test": settings.test}.get(split):
-            tokens, targets = self._prepared(read_rows(Path(path), settings, is_labelled=True))
-            return Examples(tokens, np.arange(len(tokens["lengths"])), targets)
+            return self._whole(split, read_rows(Path(path), settings, is_labelled=True))
         if split == "test":
             return None
         rows = self._training_rows
-        if (chosen := split_rows(len(rows.parts[0]), settings).get(split)) is None:
+        splits = split_rows(len(rows.parts[0]), settings)
+        if (chosen := splits.get(split)) is None:
             return None
         tokens, targets = self._training
+        spare = len(rows.parts[0]) - sum(map(len, splits.values())) if split == "train" else 0
+        self._note(split, rows, chosen, tokens, targets, spare)
         return TrainingFileExamples(
             tokens, chosen, targets, rows, self._classes.names, self._backbone.fingerprint
         )
 
     def inputs(self, path: Path) -> Examples:
-        tokens, _ = self._prepared(read_rows(path, self._settings, is_labelled=False))
-        return Examples(tokens, np.arange(len(tokens["lengths"])), None)
+        return self._whole("input", read_rows(path, self._settings, is_labelled=False))
 
     def lengths(self, dataset: Examples) -> Sequence[int]:
         lengths: list[int] = dataset.lengths.tolist()
@@ -125,11 +128,47 @@ class FineTuning(Task):
 
     def _prepared(self, rows: Rows) -> tuple[Arrays, Targets | None]:
         targets = self._classes.targets(rows.labels) if rows.labels else None  # before any download
-        settings, backbone = self._settings, self._backbone
-        layout = Layout(
-            settings.mode, backbone.markers, backbone.context(settings.context), settings.delimiter
+        return tokenised(rows.parts, self._backbone, self._layout), targets
+
+    def _whole(self, split: str, rows: Rows) -> Examples:
+        (tokens, targets), every_row = self._prepared(rows), np.arange(len(rows.parts[0]))
+        self._note(split, rows, every_row, tokens, targets)
+        return Examples(tokens, every_row, targets)
+
+    def _note(
+        self,
+        split: str,
+        rows: Rows,
+        chosen: NDArray[Any],
+        tokens: Arrays,
+        targets: Targets | None,
+        spare: int = 0,
+    ) -> None:
+        """Checks the `chosen` rows of a table, and notes what they hold."""
+        is_chosen = np.isin(np.arange(total := len(rows.parts[0])), chosen)
+        counts = self._backbone.counts(tokens["tokens"][is_chosen.repeat(tokens["lengths"].sum(1))])
+        faults = [rows.fault, counts.fault(rows.path, is_scored=targets is not None)]
+        if split == "train" and targets is not None:
+            faults.append(self._classes.fault(rows.path, targets))
+        layout, first = self._layout, int(chosen[0])
+        longest = int(layout.reach_the_limit(tokens)[chosen].sum())
+        cut = if_any(longest, "row", f"with a text cut at {layout.longest_text:,} tokens, or just that long")
+        part = f"{len(chosen):,} of " if len(chosen) < total else ""
+        self._settings._note(
+            split,
+            f"{rows.path.name}, {part}{counted(total, 'row')}",
+            [*rows.passed_over, *if_any(spare, "row", "beyond task.train_size"), *cut],
+            faults,
+            columns=rows.columns,
+            classes="" if targets is None else self._classes.describe(targets[chosen]),
+            tokens=str(counts),
+            example=rows.describe(first, [] if targets is None else [self._classes.names[targets[first]]]),
         )
-        return tokenised(rows.parts, backbone, layout), targets
+
+    @property
+    def _layout(self) -> Layout:
+        settings, backbone = self._settings, self._backbone
+        return Layout(settings.mode, backbone.markers, backbone.context(settings.context), settings.delimiter)
 
     @cached_property
     def _training_rows(self) -> Rows:

@@ -23,7 +23,9 @@ def continuation(
         with torch.compiler.set_stance("force_eager"):  # each token would be another shape to compile
             output = model(input_ids=torch.tensor([unread], device=device), use_cache=True, **cache)
         cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
-        logits = output.logits[0, -1, : backbone.encoder.get_vocab_size()].cpu().double()  # MPS has no float64
+        logits = (
+            output.logits[0, -1, : backbone.encoder.get_vocab_size()].cpu().double()
+        )  # MPS has no float64
         logits = logits - logits.max()
         chosen = torch.multinomial((logits / temperature).softmax(0), 1) if temperature else logits.argmax()
         if int(chosen) == end:

@@ -7,6 +7,7 @@ task:
   test: null
   valid_size: 0.1           # with no valid file: a share of train, or a number of its rows or characters
   encoding: utf-8
+  check_data: true          # false takes data that looks like a mistake as it is
 
   model: null               # a name on the Hugging Face Hub, or an exported folder; null starts from scratch
   transfer: null            # take only the embeddings and this many of the lowest blocks; -1 takes nothing

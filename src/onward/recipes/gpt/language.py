@@ -11,11 +11,13 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from onward.errors import OnwardError
+from onward.recipes.checks import structure_fault
 from onward.recipes.gpt.backbone import Backbone, tokens_of
 from onward.recipes.gpt.corpus import Corpus, Files, Windows
 from onward.recipes.gpt.generation import continuation
 from onward.recipes.gpt.settings import GptSettings
 from onward.recipes.settings import listed
+from onward.recipes.summaries import counted, first_few, if_any
 from onward.recipes.text_files import read_text_lines
 from onward.training.task import Loss, Task
 from onward.training.vocabulary import Vocabulary
@@ -46,7 +48,22 @@ class LanguageModelling(Task):
             corpus: Corpus | None = Corpus(Files([Path(path)], settings.encoding))
         else:
             corpus = None if split == "test" else self._training_file_parts.get(split)
-        return corpus.windows(self._backbone, self._context) if corpus else None
+        if corpus is None:
+            return None
+        windows, files = corpus.windows(self._backbone, self._context), corpus.files
+        counts, names = self._backbone.counts(windows.tokens), first_few(path.name for path in files.paths)
+        size = counted(files.characters, "character")
+        if corpus.characters < files.characters:
+            size = f"the {'last' if corpus.start else 'first'} {corpus.characters:,} of {size}"
+        settings._note(
+            split,
+            f"{names}, {size}",
+            [],
+            [files.fault(), counts.fault(files.paths[0], is_scored=True)],
+            tokens=f"{counts}, in {counted(len(windows), 'window')} of {self._context:,}",
+            example=windows.describe(0),
+        )
+        return windows
 
     def collate(self, examples: list[Any]) -> dict[str, Any]:
         if isinstance(examples[0], str):
@@ -92,7 +109,15 @@ class LanguageModelling(Task):
         prompts = list(read_text_lines(path, self._settings.encoding, _LONGEST_PROMPT))
         # An empty line asks for a sample with no prompt, but those after the last prompt are an editor's.
         last = max((i for i, prompt in enumerate(prompts) if prompt.strip()), default=len(prompts))
-        return prompts[: last + 1]
+        prompts, after = prompts[: last + 1], prompts[last + 1 :]
+        self._settings._note(
+            "input",
+            f"{path.name}, {counted(len(prompts), 'prompt')}",
+            if_any(len(after), "line", "with nothing, at the end"),
+            [structure_fault(path, prompts, "Give a plain file with a prompt on each line.")],
+            example="".join(prompts[:1]),
+        )
+        return prompts
 
     def predict(self, model: nn.Module, batch: Mapping[str, list[str]]) -> dict[str, list[str]]:
         prompts = batch["prompts"]

@@ -1,5 +1,6 @@
 """The texts and label cells of a table, and which of its rows train and validate."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError
+from onward.recipes.checks import column_fault, structure_fault
 from onward.recipes.gpt.settings import GptSettings
 from onward.recipes.labels import LabelColumn
 from onward.recipes.tables import read_table
-from onward.recipes.tables.texts import plain_lines, texts_in
+from onward.recipes.tables.texts import AS_A_TABLE, plain_lines, texts_in
 
 # With this, scikit-learn's train_test_split gives the Story Cloze split of the paper's code.
 _SPLIT_SEED = 3535999445
@@ -18,9 +20,17 @@ _SPLIT_SEED = 3535999445
 
 @dataclass(frozen=True)
 class Rows:
+    path: Path
     parts: list[list[str]]
     """A column for each: the text, or the two of a pair, and then any choices."""
     labels: LabelColumn | None
+    columns: str = ""
+    passed_over: Sequence[str] = ()
+    fault: str | None = None
+
+    def describe(self, row: int, classes: Sequence[str]) -> str:
+        texts = [part[row] for part in self.parts]
+        return self.labels.describe(row, classes, texts) if self.labels else " | ".join(texts)
 
 
 def read_rows(path: Path, settings: GptSettings, is_labelled: bool) -> Rows:
@@ -31,7 +41,7 @@ def read_rows(path: Path, settings: GptSettings, is_labelled: bool) -> Rows:
         and not is_labelled
         and (lines := plain_lines(path, settings.encoding, settings.separator))
     ):
-        return Rows([lines], None)
+        return Rows(path, [lines], None, fault=structure_fault(path, lines, AS_A_TABLE))
     columns = {f"task.text[{i}]" if len(texts) > 1 else "task.text": name for i, name in enumerate(texts)}
     columns |= {f"task.choices[{i}]": name for i, name in enumerate(settings.choices)}
     table = read_table(
@@ -41,13 +51,19 @@ def read_rows(path: Path, settings: GptSettings, is_labelled: bool) -> Rows:
     if not settings._is_pair:
         joined = [" ".join(filter(None, cells)) for cells in zip(*parts[: len(texts)], strict=True)]
         parts = [joined, *parts[len(texts) :]]
+    named = dict(
+        zip(["task.text[0]", "task.text[1]"] if settings._is_pair else ["task.text"], parts, strict=False)
+    )
+    others = {f"task.choices[{i}]": cells for i, cells in enumerate(parts[len(named) :])}
+    fault = column_fault(path, named, others | ({"task.label": table.columns[-1]} if is_labelled else {}))
     if not is_labelled:  # an empty row is kept, so that the answers line up with the file
-        return Rows(parts, None)
+        return Rows(path, parts, None, table.choice_of_columns, table.passed_over, fault)
     for row, cells in enumerate(zip(*parts, strict=True)):
         if not (all if settings.choices else any)(cells[bool(settings.choices) :]):
             what = "a choice" if settings.choices else "the text"
             raise OnwardError(f"{table.where(row)}: {what} is empty. Fill it in or remove the row.")
-    return Rows(parts, LabelColumn(path, table.columns[-1], table.where))
+    labels = LabelColumn(path, table.columns[-1], table.where)
+    return Rows(path, parts, labels, table.choice_of_columns, table.passed_over, fault)
 
 
 def split_rows(count: int, settings: GptSettings) -> dict[str, NDArray[np.int64]]:

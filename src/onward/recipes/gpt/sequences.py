@@ -25,12 +25,26 @@ class Layout:
     context: int
     forces_delimiter: bool
 
+    @property
+    def longest_text(self) -> int:
+        return (
+            self.context - 2 - self.forces_delimiter
+            if self.mode == "classification"
+            else self.context // 2 - 2
+        )
+
+    def reach_the_limit(self, tokens: Arrays) -> NDArray[np.bool_]:
+        """For each row of `tokenised`, whether one of its texts is as long as a text may be."""
+        places = np.flatnonzero(np.isin(tokens["tokens"], self.markers))
+        gaps = np.diff(places, append=len(tokens["tokens"])) - 1
+        return gaps.reshape(len(tokens["lengths"]), -1).max(1) >= self.longest_text  # type: ignore[no-any-return]
+
     def sequences(self, parts: list[list[int]]) -> list[list[int]]:
         start, delimiter, classify = self.markers
         if self.mode == "classification":
             closing = [delimiter, classify] if self.forces_delimiter else [classify]
-            return [[start, *parts[0][: self.context - 1 - len(closing)], *closing]]
-        first, *others = (part[: self.context // 2 - 2] for part in parts)
+            return [[start, *parts[0][: self.longest_text], *closing]]
+        first, *others = (part[: self.longest_text] for part in parts)
         pairs = [(first, other) for other in others] + [(others[0], first)] * (self.mode == "similarity")
         return [[start, *a, delimiter, *b, classify] for a, b in pairs]
 
@@ -85,10 +99,8 @@ class TrainingFileExamples(Examples):
 
     def describe(self, index: int) -> str:
         row, _, target = self[index]
-        assert self._table.labels and target is not None
-        return self._table.labels.describe(
-            row, [self._names[target]], [part[row] for part in self._table.parts]
-        )
+        assert target is not None
+        return self._table.describe(row, [self._names[target]])
 
 
 def tokenised(parts: list[list[str]], backbone: Backbone, layout: Layout) -> Arrays:

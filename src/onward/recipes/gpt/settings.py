@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from onward.errors import OnwardError
+from onward.recipes.checks import Checked
 from onward.recipes.settings import FREE, Count, NotNegative, Rate, held_out, listed, refuse_unused
 from onward.recipes.tables.settings import Column, TableSettings
 from onward.training.setting_types import Word
@@ -14,6 +15,8 @@ from onward.training.setting_types import Word
 Mode = Literal["language", "classification", "entailment", "similarity", "choice"]
 
 _FROM_SCRATCH = ("layers", "width", "heads", "vocabulary")
+_FOR_SAMPLES = ("prompts", "sample_length", "temperature")
+_TABLE_OPTIONS = ("header", "separator", "quoted", "probabilities")
 _FOR_TABLES = (
     "text",
     "label",
@@ -28,7 +31,7 @@ _FOR_TABLES = (
 
 
 @dataclass
-class GptSettings(TableSettings):
+class GptSettings(Checked, TableSettings):
     train: Path | list[Path]
     valid: Path | None = None
     test: Path | None = None
@@ -77,6 +80,14 @@ class GptSettings(TableSettings):
             refuse_unused(self, _FOR_TABLES, "task.mode is language")
         else:
             self._check_columns()
+
+    @property
+    def _unused(self) -> dict[str, str]:
+        """Beside those that are refused at once."""
+        others = _TABLE_OPTIONS if self.mode == "language" else _FOR_SAMPLES
+        names = [*others, *(["delimiter"] if self.mode != "classification" else [])]
+        unused = dict.fromkeys(names, f"task.mode is {self.mode}")
+        return unused | ({"valid_size": "task.valid names the validation data"} if self.valid else {})
 
     @property
     def _training_files(self) -> list[Path]:

@@ -5,6 +5,7 @@ groups file joins them into fewer.
 """
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError, suggestion
+from onward.recipes.checks import ENOUGH_ROWS
 from onward.recipes.labels.cells import (
     WHOLE_NUMBER,
     LabelColumn,
@@ -24,6 +26,7 @@ from onward.recipes.labels.cells import (
     split_cells,
 )
 from onward.recipes.labels.groups import read_groups
+from onward.recipes.summaries import first_few
 from onward.recipes.tables.columns import fold
 from onward.recipes.tables.texts import lines_of
 from onward.training.vocabulary import ReadFile
@@ -31,6 +34,7 @@ from onward.training.vocabulary import ReadFile
 Targets = NDArray[np.int64] | NDArray[np.bool_]
 
 _FILE = "classes.json"
+_HEADING = re.compile(r"(labels?|class(es)?|category|categories)([ _]?names?)?")
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,26 @@ class Classes:
     def counts(self, targets: Targets) -> NDArray[np.int64]:
         """How many examples each class has."""
         return np.bincount(targets.nonzero()[1] if self.multi_label else targets, minlength=len(self.names))
+
+    def describe(self, targets: Targets) -> str:
+        """Gives "2 (cat 40, dog 38)"."""
+        each = (f"{name} {count:,}" for name, count in zip(self.names, self.counts(targets), strict=True))
+        return f"{len(self.names):,} ({first_few(each)})" + ", any number to a row" * self.multi_label
+
+    def fault(self, path: Path, targets: Targets) -> str | None:
+        """Of the training data, where a label file may hide what the column lacks."""
+        counts = self.counts(targets)
+        if self.file and _HEADING.fullmatch(fold(self.labels[0])) and not counts.all():
+            return (
+                f"{self.file} begins with {self.labels[0]!r}, which looks like a header. It would be a "
+                "class, and move the numbers of all others by one. Remove that line."
+            )
+        if len(targets) >= ENOUGH_ROWS and not self.multi_label and np.count_nonzero(counts) == 1:
+            return (
+                f"Every row of {path} has the class {self.names[counts.argmax()]!r}. "
+                "Check that task.label names the right column."
+            )
+        return None
 
     @cached_property
     def _ids(self) -> dict[str, int]:

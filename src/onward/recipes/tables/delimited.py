@@ -6,11 +6,12 @@ from itertools import chain, islice
 from pathlib import Path
 
 from onward.errors import OnwardError
+from onward.recipes.summaries import if_any
 from onward.recipes.tables.columns import Wanted, count_named
 from onward.recipes.tables.dialect import find_separator, guess_quoted, is_spaced
 from onward.recipes.tables.files import MAX_LINE, place, read_lines
 from onward.recipes.tables.header import Headerless, Row, find_layout
-from onward.recipes.tables.table import Table
+from onward.recipes.tables.table import Table, other_columns
 
 _LAYOUT_ROWS = 200
 
@@ -32,7 +33,8 @@ def read_delimited(
     if quoted is None:
         quoted = guess_quoted(path, lines, separator, spaced)
 
-    rows = _rows(path, lines, separator, quoted, spaced)
+    empty: list[int] = []
+    rows = _rows(path, lines, separator, quoted, spaced, empty)
     head = list(islice(rows, _LAYOUT_ROWS))
     if not head:
         return Table(path, [], [])
@@ -41,10 +43,11 @@ def read_delimited(
     width = max([_filled_width(model.cells), *(position + 1 for position in positions)])
 
     columns: list[list[str]] = [[] for _ in positions]
-    starts = []
+    starts, repeats = [], 0
     for line, cells in chain(head if top is None else head[top + 1 :], rows):
         if top is not None and width > 1 and cells == model.cells:
-            continue  # the header again, where two files were joined
+            repeats += 1  # the header again, where two files were joined
+            continue
         if len(cells) != len(model.cells) and not _filled_width(cells) <= width <= len(cells):
             raise OnwardError(
                 f"{place(path, line)} has {len(cells)} cell{'s' * (len(cells) > 1)} where line {model.line} "
@@ -55,7 +58,17 @@ def read_delimited(
         starts.append(line)
         for column, position in zip(columns, positions, strict=True):
             column.append(cells[position])
-    return Table(path, columns, starts)
+    names: list[str | int] = [
+        i if top is None else cell.strip() or i for i, cell in enumerate(model.cells[:width])
+    ]
+    passed_over = [
+        *other_columns(names, positions),
+        *if_any(top or 0, "row", "above the header"),
+        *if_any(repeats, "row", "with the header again"),
+        *if_any(len(empty), "row", "with nothing"),
+    ]
+    chosen = {setting: names[position] for setting, position in zip(wanted, positions, strict=True)}
+    return Table(path, columns, starts, chosen, passed_over)
 
 
 def likely_header(path: Path, wanted: Wanted, separator: str | None, encoding: str) -> list[str]:
@@ -72,8 +85,10 @@ def _allow_long_cells() -> None:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE + 1))
 
 
-def _rows(path: Path, lines: Sequence[str], separator: str, quoted: bool, spaced: bool) -> Iterator[Row]:
-    """The rows that are not empty."""
+def _rows(
+    path: Path, lines: Sequence[str], separator: str, quoted: bool, spaced: bool, empty: list[int]
+) -> Iterator[Row]:
+    """The rows that are not empty. The lines of the others are added to `empty`."""
     quote = '"' if quoted else None
     reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=spaced, strict=True)
     start = 1
@@ -81,6 +96,8 @@ def _rows(path: Path, lines: Sequence[str], separator: str, quoted: bool, spaced
         for cells in reader:
             if any(map(str.strip, cells)):
                 yield Row(start, cells)
+            else:
+                empty.append(start)
             start = reader.line_num + 1
     except csv.Error:
         raise OnwardError(

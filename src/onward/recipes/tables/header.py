@@ -10,7 +10,7 @@ from onward.errors import OnwardError
 from onward.recipes.tables.columns import Wanted, count_named, fold, locate
 from onward.recipes.tables.files import QuotingError, place
 
-Headerless = Callable[[list[str]], Sequence[int] | None]
+Headerless = Callable[[list[list[str]]], Sequence[int] | None]
 
 _MAX_TITLE_ROWS = 20
 _NUMBERS = re.compile(r"[-+.,; ]*+\d[-+.,; \deE]*+")  # one, or a list such as 4,27
@@ -44,7 +44,7 @@ def find_layout(
                     "or set task.header to true or false."
                 )
     elif header is False or (header is None and count_named(names, rows[top].cells) == 0):
-        if headerless and (positions := headerless(list(first))) is not None:
+        if headerless and (positions := headerless([list(row.cells) for row in rows])) is not None:
             return Layout(None, positions)
         if header is False:
             setting, name = next(iter(names.items()))

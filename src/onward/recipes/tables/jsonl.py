@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import OnwardError
+from onward.recipes.summaries import if_any
 from onward.recipes.tables.columns import Wanted, locate
 from onward.recipes.tables.files import place, read_lines
-from onward.recipes.tables.table import Table
+from onward.recipes.tables.table import Table, other_columns
 
 _SURROGATE = re.compile("[\ud800-\udfff]")  # JSON allows one alone, but no tokenizer does
 _CURE = "Each line must hold one whole JSON object, as pandas writes with orient='records', lines=True."
@@ -18,13 +19,16 @@ def read_jsonl(path: Path, wanted: Wanted, encoding: str) -> Table:
     columns: list[list[Any]] = [[] for _ in wanted]
     starts = []
     keys: list[str] = []
+    others: list[str] = []
+    number = 0
     for number, line in enumerate(read_lines(path, encoding), 1):
         if not line.strip():
             continue
         record = _parse(path, number, line)
         if not keys or any(key not in record for key in keys):
             names = list(record)
-            keys = [names[i] for i in locate(wanted, names, place(path, number))]
+            positions = locate(wanted, names, place(path, number))
+            keys, others = [names[i] for i in positions], other_columns(names, positions)
             # A number counts keys in the first object only: later ones may have another order.
             wanted = dict(zip(wanted, keys, strict=True))
         starts.append(number)
@@ -35,7 +39,7 @@ def read_jsonl(path: Path, wanted: Wanted, encoding: str) -> Table:
                     "as when a text is cut inside an emoji. Remove it."
                 )
             column.append(record[key])
-    return Table(path, columns, starts)
+    return Table(path, columns, starts, wanted, others + if_any(number - len(starts), "line", "with nothing"))
 
 
 def first_keys(path: Path, encoding: str) -> list[str]:

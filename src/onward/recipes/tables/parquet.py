@@ -9,17 +9,19 @@ from typing import Any
 from onward.errors import OnwardError
 from onward.recipes.tables.columns import Wanted, locate
 from onward.recipes.tables.files import QuotingError, open_bounded
-from onward.recipes.tables.table import Table
+from onward.recipes.tables.table import Table, other_columns
 
 
 def read_parquet(path: Path, wanted: Wanted) -> Table:
     with _opened(path) as parquet:
         names = parquet.schema_arrow.names
-        keys = [names[i] for i in locate(wanted, names, path.name)]
+        positions = locate(wanted, names, path.name)
+        keys = [names[i] for i in positions]
         # Without threads: the process may soon fork its loader workers.
         table = parquet.read(list(dict.fromkeys(keys)), use_threads=False)
         columns = [table.column(key).to_pylist() for key in keys]
-    return Table(path, columns, range(1, table.num_rows + 1))
+    chosen = dict(zip(wanted, keys, strict=True))
+    return Table(path, columns, range(1, table.num_rows + 1), chosen, other_columns(names, positions))
 
 
 def parquet_names(path: Path) -> list[str]:

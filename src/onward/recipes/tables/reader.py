@@ -1,6 +1,6 @@
 """Hands a file to the reader of its format."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from onward.errors import OnwardError
 from onward.recipes.tables.columns import fold
 from onward.recipes.tables.delimited import likely_header, read_delimited
 from onward.recipes.tables.files import QuotingError, format_of, require_file
+from onward.recipes.tables.header import Headerless
 from onward.recipes.tables.jsonl import first_keys, read_jsonl
 from onward.recipes.tables.parquet import parquet_names, read_parquet
 from onward.recipes.tables.table import Table
@@ -21,7 +22,7 @@ def read_table(
     separator: str | None = None,
     quoted: bool | None = None,
     encoding: str = "utf-8",
-    headerless: Callable[[list[str]], Sequence[int] | None] | None = None,
+    headerless: Headerless | None = None,
     private: bool = False,
 ) -> Table:
     """Reads some columns of a CSV, TSV, JSONL or Parquet file, gzipped or not.
@@ -29,7 +30,7 @@ def read_table(
     `columns` maps a setting's name (for messages) to a column's name or its number from 0. `header`,
     `separator`, `quoted` and `encoding` are the user's `task.` settings; None means work it out.
     `headerless` recognises a known layout: when no header holds the named columns, it is given the first
-    row and returns a number for each of `columns`, or None. With `private`, no message quotes a cell.
+    rows and returns a number for each of `columns`, or None. With `private`, no message quotes a cell.
     """
     with _refusing(path, private):
         match _format(path, separator):

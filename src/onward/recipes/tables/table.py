@@ -1,11 +1,12 @@
 """What every format is read into."""
 
 from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from onward.recipes.summaries import first_few
 from onward.recipes.tables.files import format_of, place
 
 
@@ -34,7 +35,22 @@ class Table:
     """In the order asked: text for CSV and TSV, native values for JSONL and Parquet."""
     lines: Sequence[int]
     """Where each row starts in the file, from 1. For Parquet, the row's number."""
+    chosen: Mapping[str, str | int] = field(default_factory=dict)
+    """Each setting's column, by the name that the file gives it or else by its number."""
+    passed_over: Sequence[str] = ()
+    """In words, the columns and rows that were not read."""
 
     @property
     def where(self) -> Places:
         return Places(self.path, self.lines, "row" if format_of(self.path) == "parquet" else "line")
+
+    @property
+    def choice_of_columns(self) -> str:
+        return ", ".join(f"{setting}={column!r}" for setting, column in self.chosen.items())
+
+
+def other_columns(names: Sequence[str | int], positions: Iterable[int]) -> list[str]:
+    """Gives ["the column 'id'"], or nothing if all were read."""
+    read = set(positions)
+    others = [repr(name)[:40] for position, name in enumerate(names) if position not in read]
+    return [f"the column{'s' * (len(others) > 1)} {first_few(others)}"] if others else []

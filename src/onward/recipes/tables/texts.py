@@ -8,6 +8,8 @@ from onward.errors import OnwardError
 from onward.recipes.tables.files import read_lines
 from onward.recipes.tables.table import Table
 
+AS_A_TABLE = "To read its columns, give it the suffix of its format, such as .csv or .jsonl."
+
 
 def texts_in(table: Table, columns: list[list[Any]]) -> list[list[str]]:
     """A missing value is the empty text."""

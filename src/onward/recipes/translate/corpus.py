@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays, fingerprint
+from onward.recipes.checks import TokenCounts
 from onward.recipes.mapped import mapped_arrays
+from onward.recipes.summaries import counted, if_any
 from onward.recipes.tables.files import place
+from onward.recipes.translate.alignment import alignment_fault, file_fault, order_fault
 from onward.recipes.translate.files import TextFile, read_weights
 from onward.recipes.translate.languages import Languages
 from onward.recipes.translate.settings import TranslateSettings
 from onward.recipes.translate.vocabulary import UNKNOWN, Vocabulary
-from onward.record.progress import say
 
 _LINES_AT_ONCE = 4096
 
@@ -60,6 +62,12 @@ class Side:
         self.path, self.vocabulary, self.has_text = file.path, vocabulary, bool(text)
         self.lengths = np.diff(self._arrays["id_ends"])
 
+    def counts(self, lines: NDArray[Any] | None = None) -> TokenCounts:
+        ids = self._arrays["ids"]
+        if lines is not None and self.lengths[lines].sum() < len(ids):
+            ids = ids[np.isin(np.arange(len(self.lengths)), lines).repeat(self.lengths)]
+        return TokenCounts(ids, UNKNOWN, self.vocabulary.pieces.__getitem__)
+
     def unknown_share(self) -> float:
         """Of the first million tokens."""
         return float((self._arrays["ids"][: 10**6] == UNKNOWN).mean())
@@ -86,14 +94,16 @@ class Pairs:
         count = _common_count(self._source, self._target)
         weights = settings.weights if split == "train" else None
         self._weights = read_weights(TextFile(Path(weights), settings.encoding), count) if weights else None
-        self._lines = _valid_lines([self._source, self._target], count, settings)
+        self._lines, skipped = _valid_lines([self._source, self._target], count, settings)
         for side in (self._source, self._target):
             if split == "train" and (share := side.unknown_share()) > 0.5:
                 raise OnwardError(
                     f"{share:.0%} of the tokens in {side.path} are not in its vocabulary. Raise "
                     "task.vocabulary, or check task.vocabulary_from."
                 )
-        self.lengths = np.maximum(*(side.lengths[self._lines] for side in (self._source, self._target))) + 1
+        lengths = np.stack([side.lengths[self._lines] for side in (self._source, self._target)], axis=1)
+        self.lengths = lengths.max(1) + 1
+        self._take_note(split, files, settings, lengths, skipped)
         known_by = [self._source.fingerprint, self._target.fingerprint, languages.fingerprint, also]
         content = {"known_by": np.array(known_by), "lines": self._lines}
         self.fingerprint = fingerprint(
@@ -115,17 +125,57 @@ class Pairs:
         source, target = (side.vocabulary.text(side.ids(line)) for side in (self._source, self._target))
         return f"{place(self._source.path, line + 1)}: {source} -> {target}"
 
+    def _take_note(
+        self,
+        split: str,
+        files: list[TextFile],
+        settings: TranslateSettings,
+        lengths: NDArray[Any],
+        skipped: list[str],
+    ) -> None:
+        source, target = sides = self._source, self._target
+        counts = [side.counts(self._lines) for side in sides]
+        faults = [
+            *map(file_fault, files),
+            order_fault(split, files, settings),
+            None if settings.characters else counts[0].fault(source.path, is_scored=True),
+            counts[1].fault(target.path, is_scored=True),
+            alignment_fault(files, self._lines, lengths),
+        ]
+        if self._weights is not None and not self._weights[self._lines].any():
+            faults.append(f"Every weight in {settings.weights} is 0, so nothing is learnt. Check that file.")
+        settings._note(
+            split,
+            f"{source.path.name} to {target.path.name}, {counted(len(self), 'pair')}",
+            skipped,
+            faults,
+            tokens=f"{counts[0]} to {counts[1]}",
+            vocabularies=" and ".join(f"{len(side.vocabulary):,}" for side in sides) * (split == "train"),
+            weights=Path(settings.weights).name if settings.weights and split == "train" else "",
+            example=self.describe(0),
+        )
+
 
 class Sources:
     """The lines to translate. None is left out, so that the answers line up with the file."""
 
     def __init__(self, file: TextFile, settings: TranslateSettings, languages: Languages) -> None:
         self._side, self._most = _source_side(file, settings, languages), settings.max_length
+        cut = []
         if len(long := np.flatnonzero(self._side.lengths > self._most)):
             if settings.invalid == "error":
                 raise _too_long(self._side, long[0], self._most, "translate only its beginning")
-            say(f"{len(long)} lines are cut to {self._most} tokens, first {place(file.path, long[0] + 1)}.")
+            cut = if_any(len(long), "line", f"cut at {self._most} tokens, the first on line {long[0] + 1:,}")
         self.lengths = np.minimum(self._side.lengths, self._most) + 1
+        counts = self._side.counts()
+        settings._note(
+            "input",
+            f"{file.path.name}, {counted(len(self), 'line')}",
+            cut,
+            [file_fault(file), None if settings.characters else counts.fault(file.path, is_scored=False)],
+            tokens=str(counts),
+            example=languages.source.text(self._side.ids(0)) if len(self) else "",
+        )
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -151,7 +201,10 @@ def _common_count(source: Side, target: Side) -> int:
     return filled
 
 
-def _valid_lines(sides: Sequence[Side], count: int, settings: TranslateSettings) -> NDArray[np.int64]:
+def _valid_lines(
+    sides: Sequence[Side], count: int, settings: TranslateSettings
+) -> tuple[NDArray[np.int64], list[str]]:
+    """Also says in words which were left out."""
     lengths = np.stack([side.lengths[:count] for side in sides], axis=1)
     is_empty, is_long = lengths == 0, lengths > settings.max_length
     is_bad = (is_empty | is_long).any(1)
@@ -159,6 +212,7 @@ def _valid_lines(sides: Sequence[Side], count: int, settings: TranslateSettings)
         raise OnwardError(
             f"{sides[0].path} has no pair of 1 to {settings.max_length} tokens. Check the files."
         )
+    skipped = []
     if is_bad.any():
         line, which = np.argwhere(is_empty | is_long)[0]
         if settings.invalid == "error" and is_long[line, which]:
@@ -169,11 +223,9 @@ def _valid_lines(sides: Sequence[Side], count: int, settings: TranslateSettings)
                 "task.invalid=skip to leave such pairs out."
             )
         empty = is_empty.any(1).sum()
-        say(
-            f"{sides[0].path.name}: skipped {is_bad.sum()} of {count} pairs ({empty} empty, "
-            f"{is_bad.sum() - empty} too long), the first on line {line + 1}."
-        )
-    return np.flatnonzero(~is_bad)
+        kinds = f"({empty:,} empty, {is_bad.sum() - empty:,} too long), the first on line {line + 1:,}"
+        skipped = if_any(int(is_bad.sum()), "pair", kinds)
+    return np.flatnonzero(~is_bad), skipped
 
 
 def _too_long(side: Side, line: int, most: int, skipping: str) -> OnwardError:

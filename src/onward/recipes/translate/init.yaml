@@ -6,6 +6,7 @@ task:
   test: null
   weights: null             # a file with a weight for each training pair
   encoding: utf-8
+  check_data: true          # false takes data that looks like a mistake as it is
   max_length: 256           # tokens
   invalid: error            # or skip: what to do with a pair that is empty or too long
 

@@ -63,6 +63,15 @@ class Languages(NamedTuple):
         for side, vocabulary in self._asdict().items():
             vocabulary.write(folder / side)
 
+    def contradicted(self, settings: TranslateSettings) -> list[str]:
+        """The settings for learning a vocabulary that could not have given these."""
+        fits = {
+            "tokens": all(side.has_subwords == (settings.tokens == "subwords") for side in self),
+            "vocabulary": max(map(len, self)) <= settings.vocabulary,
+            "shared_vocabulary": self.are_shared == settings.shared_vocabulary,
+        }
+        return [name for name, does_fit in fits.items() if not does_fit]
+
     @property
     def are_shared(self) -> bool:
         return self.source.pieces == self.target.pieces

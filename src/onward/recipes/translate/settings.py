@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from onward.errors import OnwardError
+from onward.recipes.checks import Checked
 from onward.recipes.settings import FREE, Count, Finite, NotNegative, Rate, switch
 from onward.training.setting_types import Listed, Section, Word
 
@@ -39,6 +40,20 @@ class AdversarySettings(Section):
             raise ValueError("`words` and the force_words criteria go together. Set both or neither")
         return self
 
+    def _unused(self) -> dict[str, str]:
+        """Only those that differ from their defaults."""
+        unused = {"per_distance" if self.name == "random" else "temperature": f"its name is {self.name}"}
+        if self.name == "random" and self.temperature is None:
+            unused |= dict.fromkeys(
+                ["criterion", "gradient"], "random swaps with no temperature use no gradient"
+            )
+        if not self.words:
+            unused |= dict.fromkeys(["avoid", "where"], f"its criterion is {self.criterion}")
+        if not self.neighbours:
+            unused["cosine"] = "it has no neighbours"
+        defaults = AdversarySettings()
+        return {name: why for name, why in unused.items() if getattr(self, name) != getattr(defaults, name)}
+
 
 class Architecture(BaseModel):
     """The settings that weights must have been learnt with to make sense."""
@@ -55,7 +70,7 @@ class Architecture(BaseModel):
 
 
 @dataclass
-class TranslateSettings:
+class TranslateSettings(Checked):
     train: list[Path]
     valid: list[Path] | None = None
     test: list[Path] | None = None
@@ -125,6 +140,20 @@ class TranslateSettings:
                 f"task.ensemble_weights needs {1 + len(self.ensemble)} numbers, not all 0: one for this "
                 "model, and one for each of task.ensemble."
             )
+
+    @property
+    def _unused(self) -> dict[str, str]:
+        unused = {}
+        if self.architecture != "hybrid":
+            names = ["heads", "feed_forward", "norm_first"] if self.architecture == "lstm" else ["attention"]
+            unused |= dict.fromkeys(names, f"task.architecture is {self.architecture}")
+        if not self.members:
+            unused["combine"] = "there are no task.members"
+        if not self.ensemble:
+            unused["ensemble_weights"] = "there is no task.ensemble"
+        if self.adversary:
+            unused |= {f"adversary.{name}": reason for name, reason in self.adversary._unused().items()}
+        return unused
 
     @property
     def _architecture(self) -> Architecture:

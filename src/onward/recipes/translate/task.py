@@ -1,6 +1,6 @@
 """The task that the trainer runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,7 +22,6 @@ from onward.recipes.translate.languages import Languages, piece_names
 from onward.recipes.translate.search import Found, Rules, beam_search
 from onward.recipes.translate.settings import AdversarySettings, Architecture, TranslateSettings
 from onward.recipes.translate.translator import Translator
-from onward.record.progress import say
 from onward.training.devices import to_device
 from onward.training.task import Loss, Task
 from onward.training.vocabulary import Vocabulary
@@ -70,13 +69,21 @@ class Translate(TranslateSettings, Task):
         pairs = Pairs(split, files, self, self._languages, attacker)
         if split == "valid":
             self._examples = [pairs[index] for index in range(min(_SAMPLES, len(pairs)))]
-        if split == "train":
-            sizes = " and ".join(f"{len(side):,}" for side in self._languages)
-            say(f"{len(pairs):,} pairs to train on, with vocabularies of {sizes}.")
         return pairs
 
     def inputs(self, path: Path) -> Sources:
         return Sources(TextFile(Path(path), self.encoding), self, self._languages)
+
+    def unused_fields(self) -> dict[str, str]:
+        unused = self._unused
+        if self.vocabulary_from or self.members:
+            giver = "vocabulary_from" if self.vocabulary_from else "members"
+            unused |= dict.fromkeys(
+                self._languages.contradicted(self), f"task.{giver} brings another vocabulary"
+            )
+        if not (self.attack or (self.adversary and not self._is_reopened)):
+            unused |= dict.fromkeys(["adversary", "alternatives"], "no adversary is at work")
+        return unused
 
     def lengths(self, dataset: Pairs | Sources) -> Any:
         return dataset.lengths
@@ -92,11 +99,11 @@ class Translate(TranslateSettings, Task):
     def model(self) -> nn.Module:
         if not self._is_reopened:
             for path in self.members:
-                _require_built_alike(Path(path), self._architecture)
+                _require_built_alike(Path(path), self._architecture, self._unused)
         return Translator(self, self._languages)
 
     def vocabularies(self, model: Translator) -> list[Vocabulary]:
-        cure = "Add task.vocabulary_from, with that run or export, in place of the other vocabulary settings."
+        cure = "Add task.vocabulary_from, with that run or export."
         return [
             Vocabulary(
                 "tokens",
@@ -226,9 +233,9 @@ class Translate(TranslateSettings, Task):
         return self._adversaries[key]
 
 
-def _require_built_alike(member: Path, ours: Architecture) -> None:
+def _require_built_alike(member: Path, ours: Architecture, unused: Collection[str]) -> None:
     theirs = read_facts(member, "translate", Architecture, str(member))
-    if differences := set(theirs) - set(ours):
+    if differences := {(name, value) for name, value in set(theirs) - set(ours) if name not in unused}:
         name, value = min(differences)
         raise OnwardError(f"{member} has task.{name}={value}. Set the same: all members are built alike.")
 

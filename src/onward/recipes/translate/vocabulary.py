@@ -33,6 +33,10 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.pieces)
 
+    @property
+    def has_subwords(self) -> bool:
+        return bool(self._model)
+
     @classmethod
     def of_model(cls, model: bytes) -> Self:
         cutter = _cutter(model)
