@@ -1,5 +1,6 @@
 """Adds up the losses and outputs of a split's batches."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -42,7 +43,11 @@ def scored(loss: Tensor | Loss, counts: Mapping[str, int], examples: int) -> Sco
 
 
 def means(batches: list[Scored]) -> dict[str, Any]:
-    return with_total(_means(batch.terms for batch in batches)) | _means(batch.logged for batch in batches)
+    """A term that counts nothing has no mean, and adds nothing. If none counts, the loss is NaN and not 0."""
+    terms, logged = _totals(batch.terms for batch in batches), _totals(batch.logged for batch in batches)
+    counted = [total / count for total, count in terms.values() if count]
+    loss = sum(counted[1:], counted[0]) if counted else math.nan
+    return (with_total(_means(terms)) if terms else {}) | {"loss": loss} | _means(logged)
 
 
 def join_outputs(batches: list[Scored], order: Any) -> dict[str, Any]:
@@ -62,10 +67,14 @@ def join_outputs(batches: list[Scored], order: Any) -> dict[str, Any]:
     return joined
 
 
-def _means(batches: Iterable[Sums]) -> dict[str, float]:
+def _totals(batches: Iterable[Sums]) -> Sums:
     totals: Sums = {}
     for sums in batches:
         for name, (value, count) in sums.items():
             total, counted = totals.get(name, (0.0, 0))
             totals[name] = total + value, counted + count
-    return {name: total / max(1, count) for name, (total, count) in totals.items()}
+    return totals
+
+
+def _means(totals: Sums) -> dict[str, float]:
+    return {name: total / count if count else math.nan for name, (total, count) in totals.items()}
