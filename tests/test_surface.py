@@ -14,8 +14,8 @@ from onward.training.settings import OPERATIONAL, Settings
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 NAMES = "Loss OnwardError Run Task generator load mix now seed train"
 TASK = (
-    "collate counts data defaults export initialize inputs lengths loss metrics model predict reopen sample "
-    "summary unused_fields"
+    "collate counts data data_faults defaults export initialize inputs lengths loss metrics model predict "
+    "reopen sample summary unused_fields"
 )
 RUN = "batch_index batches close dir epoch epochs finish keep log state step steps"
 COMMANDS = "average check diff drill eval export fork init predict replay report status train"

@@ -29,3 +29,22 @@ def test_an_image_is_described_by_its_number_in_scikit_learns_set():
     assert [data.describe(index) for index in (0, 8, len(data) - 1)] == [
         f"image {number} of scikit-learn's digits: {labels[number]}" for number in (1, 10, 1796)
     ]
+
+
+def test_numbered_columns_are_a_header_and_the_summary_says_so():
+    Path("in.csv").write_text(",".join(map(str, range(64))) + f"\n{ROW}\n{ROW}\n")
+    task = Digits()
+    task.data("valid"), task.inputs(Path("in.csv"))
+
+    assert task.summary().splitlines() == [
+        "valid: scikit-learn's digits, 200 images of 8 by 8 pixels, 10 classes",
+        "input: in.csv, 2 images",
+        "  passed over: 1 line of title or header",
+    ]
+
+
+def test_pixels_from_0_to_1_are_refused():
+    Path("in.csv").write_text(ROW.replace("4", "0.25"))
+
+    with pytest.raises(OnwardError, match="Multiply the pixels by 16"):
+        Digits().inputs(Path("in.csv"))

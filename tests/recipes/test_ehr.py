@@ -271,8 +271,8 @@ def test_a_resume_notices_another_pretrained_model(pretrained, events, change, w
 def test_scores_that_pretraining_flatters_or_that_cannot_be_had_are_announced(pretrained, events, capfd):
     def said(**settings):
         task = Ehr(events, pretrained=str(pretrained), **settings)
-        task.initialize(task.model(), None)
-        return capfd.readouterr().err
+        task.data("valid"), task.initialize(task.model(), None)
+        return capfd.readouterr().err + task.summary()
 
     assert "Warning" not in said(outcome=["DXill"])
     assert "may have trained on" in said(outcome=["DXill"], held_out=(0.3, 0.4))
@@ -306,9 +306,24 @@ def test_the_drill_from_labelled_pickles(pretrained):
 
 
 def test_the_printed_config_trains_on_a_table_without_stays():
-    rows = "".join(f"{n},c{n % 5},1\n" for n in range(60))
+    rows = "".join(f"{n // 2},c{n % 5},1\n" for n in range(120))
     Path("events.csv").write_text("patient,code,visit\n" + rows)
     onward.train(Path(inspect.getfile(Ehr)).with_name("init.yaml"), task=TINY, steps=2, threads=1)
     (scores,) = metrics("runs/ehr", "test")
     assert "masked_accuracy" in scores
     assert "stay_accuracy" not in scores
+
+
+def test_codes_that_the_model_does_not_know_are_refused_and_never_score_a_loss_of_0(pretrained, events):
+    Path("other.csv").write_text(events.read_text().replace("DX", "ICD").replace("discharge", "unused"))
+    other = {"task": {"test": "other.csv", "held_out": None}}
+
+    for use in (
+        lambda: evaluate(str(pretrained), "test", None, other),
+        lambda: predict(str(pretrained), "other.csv", "out.csv"),
+    ):
+        with pytest.raises(OnwardError, match=r"360 of the 360 codes .* other\.csv are unknown to the model"):
+            use()
+    assert not Path("out.csv").exists()
+    other["task"]["check_data"] = False
+    assert math.isnan(evaluate(str(pretrained), "test", None, other)["loss"])

@@ -270,3 +270,82 @@ def test_a_pickle_with_anything_else_is_refused_unrun(content, words):
     with pytest.raises(OnwardError, match=words):
         read("a.bencs.train")
     assert not Path("ran").exists()
+
+
+def test_the_summary_counts_every_row_and_shows_no_id_code_or_date():
+    rows = ["ann,x,1", "ann,x,1", "ann,y,2", "ann,z,3", "bob,,1", "cy,x,1", "cy,,2", "di,y,1", "eve,y,1"]
+    labels = written("patient,label\nann,1\ncy,0\neve,0\nzed,1\n", "labels.csv")
+    path = written("\n".join(["patient_id,diag,visit", *rows]))
+    task = Ehr(path, labels=labels, held_out=(0, 0), max_length=2)
+    first = task.data("train").histories.patients[0]
+    example = {"ann": "2, with 3 codes in 3 visits", "cy": "7, with 1 code in 1 visit"}[first]
+
+    assert task.summary().splitlines() == [
+        "train: 3 patients, 5 visits, 5 codes (3 distinct, 0.0% unknown), from events.csv with 9 rows",
+        "  columns: patient = patient_id, code = diag, visit = visit",
+        "  labels: 1 with the outcome and 2 without",
+        f"  example: the patient of events.csv, line {example}",
+        "  passed over: 2 rows with no code; 1 row repeating a code of the same visit; 1 patient with no "
+        "code; 1 patient with no row in task.labels; 1 label of a patient with no code; 1 older code beyond "
+        "task.max_length",
+    ]
+    assert not task.data_faults()
+
+
+def coded(name, codes, each=3):
+    rows = (f"{name}{row // each},{code},{row}" for row, code in enumerate(codes))
+    return written("\n".join(["patient,code,visit", *rows]), f"{name}.csv")
+
+
+KNOWN = ["1001", "1002", "1003", "038.9", "041.1", "079.9", "V10", "V11", "V12"]
+
+
+@pytest.mark.parametrize(
+    ("codes", "words"),
+    [
+        (["1001.0", "1002.0", "1003.0"], "It knows 3 of them in another spelling"),
+        ([*KNOWN, "38.9", "41.1", "79.9"], "another spelling, such as one of the patient of b.csv, line 11"),
+        ([*KNOWN, "0389", "v10", "v11"], "It knows 3 of them in another spelling"),
+        (["V10", *(f"I{n}" for n in range(20))], "20 of the 21 codes of the test patients in b.csv"),
+        (["V10", "1001.0", *(f"I{n}" for n in range(5))], None),
+    ],
+)
+def test_codes_in_another_spelling_or_system_are_a_fault_and_new_codes_are_not(codes, words):
+    task = Ehr(coded("a", KNOWN), test=coded("b", codes))
+    task.data("train"), task.data("test")
+
+    assert [words in fault for fault in task.data_faults()] == [True] * bool(words)
+    assert not any(code in fault for code in codes for fault in task.data_faults())
+
+
+@pytest.mark.parametrize(
+    ("codes", "each", "words"),
+    [
+        (["x"] * 60, 3, "one and the same code"),
+        (KNOWN * 9, 1, "task.patient names the patients' column"),
+        (["a", "b", "a;b", "b;c", "a;b;c"] * 12, 3, "lists of other codes"),
+        (range(90), 3, "task.code names the codes' column"),
+    ],
+)
+def test_a_column_that_cannot_be_the_codes_or_the_patients_is_a_fault(codes, each, words):
+    task = Ehr(coded("a", codes, each), held_out=(0, 0.3))
+    task.data("train"), task.data("test")
+
+    assert [words in fault for fault in task.data_faults()] == [True]
+
+
+def test_the_data_tells_which_settings_are_unused():
+    pickled("a.types", {"x": 1})
+    tasks = [
+        Ehr(written("patient,code,date,discharge\np,x,2020-01-01,2020-01-02\n"), held_out=(0, 0)),
+        Ehr(coded("a", KNOWN), held_out=(0, 0)),
+        Ehr(pickled("a.bencs.train", [[1, [2], [0], [1], [1]]]), held_out=(0, 0)),
+    ]
+    for task in tasks:
+        task.data("train")
+
+    assert [set(task.unused_fields()) for task in tasks] == [
+        set(),
+        {"long_stay"},
+        {"patient", "header", "separator", "quoted", "encoding"},
+    ]

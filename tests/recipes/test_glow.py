@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
+from onward import Run
 from onward.recipes.glow import Glow
 from onward.recipes.glow.convolutions import ActNorm
 from processes import call, command, onward, together
@@ -334,7 +335,9 @@ def test_a_trained_run_encodes_decodes_and_samples():
     Path("a.npz").rename("new.npz")
     Path("orders.txt").write_text("0 1\n0 1\n0.7 1\n0 0\n")
 
-    onward("predict", "run", "new.npz", "--out", "z.npy").ok()
+    cached = set(Path("cache").rglob("*"))
+    assert "input: 20 images in new.npz" in onward("predict", "run", "new.npz", "--out", "z.npy").ok().err
+    assert set(Path("cache").rglob("*")) == cached
     onward("predict", "run", "z.npy", "--out", "back.npy", "task.action=decode").ok()
     onward("predict", "run", "orders.txt", "--out", "drawn.png", "task.action=sample").ok()
 
@@ -377,3 +380,69 @@ def test_each_mode_passes_the_drill_with_equal_sample_images(mode, processes):
     samples = assert_passes_the_drill(processes, *arguments(MODES[mode]), "steps=7", "samples.every=2")
 
     assert len(samples) >= 8 and all(name.endswith(".png") for name in samples)
+
+
+def test_the_summary_counts_images_classes_and_what_is_passed_over():
+    save_pictures("pets/cat", PIXELS[:4]), save_pictures("pets/dog", PIXELS[4:5])
+    Image.fromarray(PIXELS[5]).save(
+        "pets/dog/1.tif", save_all=True, append_images=[Image.fromarray(PIXELS[6])]
+    )
+    Path("pets/dog/2.heic").touch()
+    with Run("pets/run", model=torch.nn.Linear(1, 1)) as run:
+        list(run.batches([0], 1, epochs=1))
+    save_pictures("pets/run/samples", PIXELS[:1])
+    task = glow(Path("pets"), condition="class", valid_size=1, test=Path("keras.npz"))
+    np.savez("keras.npz", x_train=PIXELS, x_test=PIXELS[:2], y_test=["dog", "dog"])
+    for split in ("train", "valid", "test"):
+        task.data(split)
+
+    assert task.summary().splitlines() == [
+        "train: 5 of 6 images in pets (8 by 8, grey)",
+        "  example: pets/cat/0.png: cat",
+        "  classes: 2 (cat 4, dog 1)",
+        "  passed over: 1 file with another suffix (1 .heic); 1 run folder (run); 1 file with further "
+        "frames, from the second on",
+        "valid: 1 of 6 images in pets (8 by 8, grey)",
+        "  example: pets/dog/1.tif: dog",
+        "  classes: 2 (cat 0, dog 1)",
+        "test: 2 images in keras.npz (8 by 8, grey)",
+        "  example: keras.npz, index 0: dog",
+        "  classes: 2 (cat 0, dog 2)",
+        "  passed over: 1 other array in keras.npz (x_train)",
+    ]
+    assert not task.data_faults()
+
+
+@pytest.mark.parametrize(
+    ("arrays", "settings", "words"),
+    [
+        ([PIXELS // 128], {}, "only the whole numbers 0 and 1"),
+        ([PIXELS // 16], {"bits": 4}, "is the same at task.bits=4"),
+        ([PIXELS[:8, :, :3]], {"size": 8}, "read as 8 grey images of 3 by 8"),
+        ([np.tile(PIXELS, (5, 1, 1)).T], {"size": 8}, "Put the images on the first axis"),
+        ([PIXELS, np.arange(20)], {"condition": "class"}, "is a class of its own"),
+        ([PIXELS, ["train", "val"] * 10], {"condition": "class"}, "which name splits"),
+        ([PIXELS > 127, ["train", "car"] * 10], {"condition": "class", "bits": 1}, None),
+    ],
+)
+def test_images_and_labels_that_cannot_be_meant_are_a_fault(arrays, settings, words):
+    np.savez("odd.npz", *arrays)
+    (task := glow(Path("odd.npz"), **settings)).data("train")
+
+    assert [words in fault for fault in task.data_faults()] == [True] * bool(words)
+
+
+def test_latents_that_are_not_finite_are_refused():
+    np.save("z.npy", [[0.0] * 64, [np.nan] * 64])
+
+    with refusal("z.npy, index 1 holds a number that is not finite"):
+        glow(Path("a.npz"), action="decode").inputs(Path("z.npy"))
+
+
+def test_settings_that_others_override_are_unused():
+    assert not glow(Path("x")).unused_fields()
+    assert set(glow(Path("x"), valid=Path("y"), action="sample").unused_fields()) == {
+        "valid_size",
+        "input_labels",
+    }
+    assert set(glow([Path("x")] * 2, mode="conditional").unused_fields()) == {"learn_top", "encoding"}

@@ -165,3 +165,31 @@ def test_both_of_a_pair_are_moved_alike(is_affine):
     moved, negative = augmented([pixels, 255 - pixels], is_affine)
 
     assert torch.equal(moved, 255 - negative) and not torch.equal(moved, pixels)
+
+
+class OnMps(torch.Tensor):
+    """Lacks float64, as Apple's device does, until it is moved to the CPU."""
+
+    is_mps = True
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        if function is torch.Tensor.cpu:
+            return result.as_subclass(torch.Tensor)
+        with torch._C.DisableTorchFunctionSubclass():
+            assert getattr(result, "dtype", None) is not torch.float64
+        return result
+
+
+def test_mixing_needs_no_float64_on_mps_and_gives_the_same_bytes():
+    mixing, x = Mixing(4), torch.randn(2, 4, 2, 2)
+    weight = torch.randn(4, 4, requires_grad=True)
+    del mixing.weight
+
+    def results(kind):
+        mixing.weight = weight.as_subclass(kind)
+        y, log_det = mixing(x)
+        return y, log_det, mixing.invert(y), *torch.autograd.grad(log_det, weight)
+
+    assert all(map(torch.equal, results(OnMps), results(torch.Tensor)))

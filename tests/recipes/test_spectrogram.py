@@ -100,7 +100,7 @@ def test_an_edf_tells_its_rate_and_other_rates_are_resampled_or_left_out():
     )
 
 
-def test_windows_are_centred_on_annotations_or_on_a_tables_events(capsys):
+def test_windows_are_centred_on_annotations_or_on_a_tables_events():
     events = [(0.1, "early"), (1.0, "rest"), (2.5, "Move"), (3.0, "move")]
     write_edf("s1.edf", events=events)
     Path("events.csv").write_text(
@@ -108,13 +108,21 @@ def test_windows_are_centred_on_annotations_or_on_a_tables_events(capsys):
     )
 
     for source in ({"annotations": True}, {"events": Path("events.csv")}):
-        data = spectrogram("s1.edf", mode="finetune", channels=["LT1"], **source).data("train")
+        data = (task := spectrogram("s1.edf", mode="finetune", channels=["LT1"], **source)).data("train")
 
         assert [example["class"] for example in data] == [1, 0, 0]
         np.testing.assert_allclose(data.windows.samples(1), NOISE[0, 256:384], atol=0.02)
         for at_events, windows in ((False, 12), (True, 9)):
             assert len(spectrogram("s1.edf", at_events=at_events, **source).inputs(Path("s1.edf"))) == windows
-    assert "such as 'typo', are in no split" in capsys.readouterr().err
+    assert task.summary().splitlines() == [
+        "train: 3 windows of 1 s at 128 Hz, from 1 recording of 4 s in all",
+        "  files: s1.edf",
+        "  channels: 1 (LT1)",
+        "  classes: 2 (move 2, rest 1)",
+        f"  example: {Path.cwd().name}/s1.edf, channel LT1, 0.500 to 1.500 s: rest",
+        "  passed over: 2 channels that task.channels leaves out; 1 window reaching beyond an end of the "
+        "recording; 1 row of events.csv for recordings in no split (typo)",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -163,8 +171,10 @@ def test_an_edf_that_was_never_closed_gives_its_whole_records(cut, seconds):
     shutil.make_archive("open", "zip", ".", "open.edf")
 
     for name in ("open.edf", "open.zip"):
-        found = list(traces_of(spectrogram(name)).values())
+        found = list(traces_of(task := spectrogram(name)).values())
         np.testing.assert_allclose(found, NOISE[:, : 128 * seconds], atol=0.02)
+        assert not task.data_faults()
+        assert ("1 record left incomplete" in task.summary()) == bool(cut)
 
 
 def test_a_text_recording_may_come_from_a_spreadsheet():
@@ -268,7 +278,9 @@ def test_pre_training_then_fine_tuning_finds_a_planted_burst():
     tuning = [*arguments(mode="finetune", pretrained="first", pool=4), "optimizer.lr=0.02", "eval.every=10"]
     onward("train", *tuning, "steps=30", "dir=tuned").ok()
     onward("train", *tuning, "steps=2", "freeze=backbone", "dir=frozen").ok()
-    leaky = onward("train", *tuning, "steps=0", "task.test=data/burst/0.npy", "dir=leaky").ok()
+    leaky = onward(
+        "train", *tuning, "steps=0", "task.test=data/burst/0.npy", "task.test_size=0.1", "dir=leaky"
+    ).ok()
     other_size = onward("train", *tuning, "task.width=32", "dir=wide").refused()
     shutil.copy("data/burst/7.npy", "new.npy"), shutil.rmtree("data")
     onward("predict", "first", "new.npy", "--out", "embeddings.npy").ok()

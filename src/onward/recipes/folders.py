@@ -5,6 +5,7 @@ import os
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase
@@ -15,10 +16,14 @@ import xxhash
 
 from onward.errors import OnwardError
 from onward.recipes.settings import listed
+from onward.recipes.summaries import first_few, if_any
 from onward.recipes.tables.files import require_file
+from onward.store.folder import open_folder
+from onward.store.layout import RUN_FILE, read_run_file
 
 Files = Path | list[Path]
 
+_SPLIT_NAME = re.compile("train(ing)?|val|valid(ation)?|dev|test(ing)?", re.IGNORECASE)
 _LARGEST_MEMBER = 2**30  # bytes, unpacked: a file in an archive cannot be mapped
 
 
@@ -54,6 +59,13 @@ class Entry(NamedTuple):
         return archive.open(member)
 
 
+class Listing(NamedTuple):
+    """The files that are read, and words on the others."""
+
+    entries: list[Entry]
+    passed_over: list[str]
+
+
 def files_of(settings: object, split: str) -> list[Path]:
     """The paths in a setting of type `Files | None`."""
     return list(map(Path, listed(getattr(settings, split) or None)))
@@ -63,21 +75,41 @@ def is_folder(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() == ".zip"
 
 
-def entries_in(path: Path, suffixes: Collection[str]) -> list[Entry]:
-    """By name, with 2 before 10. `path` may be one such file. Hidden ones do not count."""
-    if path.is_dir():
-        walked = os.walk(path, followlinks=True)
-        names = (Path(folder, name).relative_to(path) for folder, _, files in walked for name in files)
-        found = [Entry(path, PurePosixPath(name)) for name in names]
-    else:
+def list_files(paths: Collection[Path], suffixes: Collection[str]) -> Listing:
+    """Lists each path's files by name, with 2 before 10. A path may be one such file."""
+    entries: list[Entry] = []
+    others: Counter[str] = Counter()
+    runs: list[str] = []
+    for path in paths:
+        found = [entry for entry in _all_in(path, runs) if not _is_hidden(entry)]
+        if not (chosen := [entry for entry in found if entry.name.suffix.lower() in suffixes]):
+            raise OnwardError(
+                f"{path} holds no file that ends in {', '.join(suffixes)}. Check that it is the right one."
+            )
+        entries += sorted(chosen, key=lambda entry: natural_order(str(entry.name)))
+        others.update(end or "with none" for e in found if (end := e.name.suffix.lower()) not in suffixes)
+    kinds = first_few(f"{count:,} {end}" for end, count in sorted(others.items()))
+    passed_over = if_any(others.total(), "file", f"with another suffix ({kinds})")
+    return Listing(entries, passed_over + if_any(len(runs), "run folder", f"({first_few(sorted(runs))})"))
+
+
+def _all_in(path: Path, runs: list[str]) -> Iterator[Entry]:
+    """Run folders are not entered, and are added to `runs`."""
+    if not path.is_dir():
         require_file(path)
-        found = _members(path) if is_folder(path) else [Entry(path.parent, PurePosixPath(path.name))]
-    shown = (e for e in found if not any(part.startswith((".", "__MACOSX")) for part in e.name.parts))
-    if not (chosen := [entry for entry in shown if entry.name.suffix.lower() in suffixes]):
-        raise OnwardError(
-            f"{path} holds no file that ends in {', '.join(suffixes)}. Check that it is the right one."
-        )
-    return sorted(chosen, key=lambda entry: natural_order(str(entry.name)))
+        yield from _members(path) if is_folder(path) else [Entry(path.parent, PurePosixPath(path.name))]
+        return
+    for folder, subfolders, files in os.walk(path, followlinks=True):
+        # A run that lies among its data must not learn from its own samples.
+        if RUN_FILE in files and Path(folder) != path and read_run_file(open_folder(folder)):
+            subfolders.clear()
+            runs.append(os.path.relpath(folder, path))
+        else:
+            yield from (Entry(path, PurePosixPath(Path(folder, name).relative_to(path))) for name in files)
+
+
+def _is_hidden(entry: Entry) -> bool:
+    return any(part.startswith((".", "__MACOSX")) for part in entry.name.parts)
 
 
 def _members(path: Path) -> list[Entry]:
@@ -98,6 +130,16 @@ def folder_labels(entries: list[Entry]) -> list[str] | None:
     """The name of the subfolder that each file lies in. None if one lies in none."""
     labels = [entry.name.parent.name for entry in entries]
     return labels if all(labels) else None
+
+
+def splits_as_classes(classes: Collection[str], source: object) -> list[str]:
+    """The fault of giving the folder above a data set's splits, whose names then become the classes."""
+    if not classes or not all(map(_SPLIT_NAME.fullmatch, classes)):
+        return []
+    return [
+        f"The classes of {source} would be {first_few(classes)}, which name splits. Give each of those "
+        "folders as task.train, task.valid or task.test, with a subfolder for each class."
+    ]
 
 
 def natural_order(name: str) -> tuple[list[int | str], str]:

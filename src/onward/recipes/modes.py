@@ -48,6 +48,9 @@ class ByMode(Task):
     def summary(self) -> str:
         return self._mode.summary()
 
+    def data_faults(self) -> Sequence[str]:
+        return self._mode.data_faults()
+
     def initialize(self, model: Any, batch: Any) -> None:
         self._mode.initialize(model, batch)
 

@@ -1,7 +1,7 @@
 """Types and checks that the recipes' settings share."""
 
-from collections.abc import Collection
-from dataclasses import fields
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -15,6 +15,17 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 
 FREE = {"operational": True}
 """The metadata of a field that may change on resume."""
+
+
+@dataclass(kw_only=True)
+class CheckSettings:
+    """The setting that overrules a recipe's `data_faults`, for data that is rare but right."""
+
+    check_data: bool = field(default=True, metadata=FREE)
+
+    def _unless_overruled(self, faults: Sequence[str]) -> list[str]:
+        cure = "If the data is meant to be so, set task.check_data=false."
+        return [f"{fault} {cure}" for fault in faults] if self.check_data else []
 
 
 def switch(value: Any) -> Any:

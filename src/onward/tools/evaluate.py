@@ -10,7 +10,7 @@ from onward.tools.opening import opened, ready_to_use
 from onward.training.assembly import data_of
 from onward.training.blocks import compile_model
 from onward.training.evaluation import Evaluation
-from onward.training.task import say_what_was_read
+from onward.training.task import refuse_data_faults, say_what_was_read
 
 _SPLITS = ("train", "valid", "test")
 
@@ -30,6 +30,8 @@ def evaluate(
                 f"The task of {location} has no {split} data. Choose another --split, or name the data "
                 f"in the task's own setting, such as task.{split}=FILE."
             )
+        if "task" in (overrides or {}):  # else it is the run's own data, to be scored as the run did
+            refuse_data_faults(job.task)
         say_what_was_read(job.task)
         objective = ready_to_use(trained, job, group)
         if job.settings.compile:

@@ -22,9 +22,10 @@ from onward.store.layout import is_run
 from onward.tools.opening import opened, ready_to_use
 from onward.tools.predictions import Format, format_of
 from onward.tools.staging import is_local, staged, writing
+from onward.training.caching import storing_nothing
 from onward.training.devices import autocast, to_device
 from onward.training.evaluation import Evaluation, evaluating
-from onward.training.task import say_what_was_read
+from onward.training.task import refuse_data_faults, say_what_was_read
 
 
 class _Predicted(NamedTuple):
@@ -41,11 +42,12 @@ def predict(
     form, path = format_of(out), Path(os.path.expanduser(source))
     target, name = open_folder(os.path.dirname(out) or "."), os.path.basename(out)
     _require_usable(path, target, name)
-    with opened(location, which, group) as trained, ExitStack() as held:
+    with opened(location, which, group) as trained, ExitStack() as held, storing_nothing():
         job = trained.job(overrides or {})
         seeds.seed_globals(job.settings.seed, "data")
         data = job.task.inputs(path)
         total = None if is_stream(data) else size_of(data, f"The input {source}")
+        refuse_data_faults(job.task)
         say_what_was_read(job.task)
         prediction = _Prediction(group, ready_to_use(trained, job, group), data, job.settings)
 

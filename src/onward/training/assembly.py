@@ -29,7 +29,7 @@ from onward.training.learners import learners_of
 from onward.training.objective import Objective
 from onward.training.phases import Freezer, Phases
 from onward.training.schedules import Span, Stretch
-from onward.training.task import Task, exported_files
+from onward.training.task import Task, exported_files, refuse_data_faults
 from onward.training.warm_start.loading import WarmStart, warm_start
 
 
@@ -43,6 +43,8 @@ class Assembly:
         self.phases = Phases(settings.phases, task)
         splits = {split: data_of(task, split, settings.seed) for split in ("train", "valid", "test")}
         self.data = {split: data for split, data in splits.items() if data is not None}
+        if self.is_new:
+            refuse_data_faults(task)
         self.lengths, self.plan = self._plan()
         self.training_data = self.data["train"]
         if self.plan:

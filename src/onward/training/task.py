@@ -78,6 +78,13 @@ class Task(ABC):
         """
         return ""
 
+    def data_faults(self) -> Sequence[str]:
+        """What makes the data read so far unfit to learn from or to score, each with its cure.
+
+        They refuse a new run and new inputs. A run under way goes on with a warning, since its data is fixed.
+        """
+        return ()
+
     def unused_fields(self) -> Mapping[str, str]:
         """The fields that have no effect as the others are set, each with the reason ("mode is pretrain").
 
@@ -123,8 +130,14 @@ def defaults_of(task: Task) -> Mapping[str, Any]:
 
 
 def say_what_was_read(task: Task) -> None:
-    if summary := task.summary():
-        say("\n".join(map(printable, summary.splitlines())))
+    if lines := [*task.summary().splitlines(), *(f"Warning: {fault}" for fault in task.data_faults())]:
+        say("\n".join(map(printable, lines)))
+
+
+def refuse_data_faults(task: Task) -> None:
+    if faults := task.data_faults():
+        more = f" The data has {len(faults):,} faults, and this is the first." * (len(faults) > 1)
+        raise OnwardError(printable(faults[0]) + more)
 
 
 def exported_files(task: Task) -> dict[str, bytes]:

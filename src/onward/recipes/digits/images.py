@@ -17,6 +17,7 @@ from onward.recipes.tables.files import read_lines
 SIDE = 8
 _FULL_INK = 16
 _VALID_EVERY = 9
+_NUMBERED_COLUMNS = list(range(SIDE**2))  # the header that pandas gives an array
 _NUMBER = r"[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?"
 
 
@@ -28,32 +29,34 @@ class Images:
         self.fingerprint = xxhash.xxh3_64_hexdigest(rows.tobytes())
         self._images = torch.from_numpy(rows[:, :-1]).reshape(-1, 1, SIDE, SIDE) / _FULL_INK
         self._padded = pad(self._images, (1, 1, 1, 1))
-        self._labels = rows[:, -1].tolist()
+        self.labels = rows[:, -1].tolist()
         self._noise = noise
         self._augments = split == "train"
 
     def __len__(self) -> int:
-        return len(self._labels)
+        return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         if not self._augments:
-            return self._images[index], self._labels[index]
+            return self._images[index], self.labels[index]
         top, left = np.random.randint(3, size=2)
         shifted = self._padded[index, :, top : top + SIDE, left : left + SIDE]
-        return shifted + self._noise * torch.randn(shifted.shape), self._labels[index]
+        return shifted + self._noise * torch.randn(shifted.shape), self.labels[index]
 
     def describe(self, index: int) -> str:
-        return f"image {self._numbers[index]} of scikit-learn's digits: {self._labels[index]}"
+        return f"image {self._numbers[index]} of scikit-learn's digits: {self.labels[index]}"
 
 
-def read_images(path: Path) -> Tensor:
-    """A CSV file with one image in each row, perhaps below a title and a header."""
+def read_rows(path: Path) -> tuple[Tensor, int]:
+    """Reads a CSV file with one image in each row, and counts the lines of title and header above them."""
     rows: list[list[float | None]] = []
+    passed_over = 0
     for number, line in enumerate(read_lines(path, encoding=None), start=1):
         cells = [cell.strip('" ') for cell in re.split(r"[,;\t]", line.rstrip(',;\t" \n'))]
         pixels = list(map(_number, cells))
         # A title or a header has no number in it. A row with one bad cell must not pass for one.
-        if not any(cells) or (not rows and set(pixels) == {None}):
+        if not any(cells) or (not rows and (set(pixels) == {None} or pixels == _NUMBERED_COLUMNS)):
+            passed_over += any(cells)
             continue
         bad = [cell for cell, pixel in zip(cells, pixels, strict=True) if pixel is None or pixel > _FULL_INK]
         if bad or len(cells) != SIDE**2:
@@ -62,7 +65,12 @@ def read_images(path: Path) -> Tensor:
                 f"{path}, line {number}: give {SIDE**2} numbers from 0 to {_FULL_INK}, not {found}."
             )
         rows.append(pixels)
-    return torch.tensor(rows).reshape(len(rows), 1, SIDE, SIDE) / _FULL_INK
+    images = torch.tensor(rows).reshape(len(rows), 1, SIDE, SIDE)
+    if rows and 0 < images.max() <= 1:  # every digit has far more ink
+        raise OnwardError(
+            f"{path} has no number above 1, and full ink is {_FULL_INK}. Multiply the pixels by {_FULL_INK}."
+        )
+    return images / _FULL_INK, passed_over
 
 
 @lru_cache(maxsize=256)  # a file has few distinct cells

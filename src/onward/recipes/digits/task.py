@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from onward.recipes.digits.images import SIDE, Images, read_images
+from onward.recipes.digits.images import SIDE, Images, read_rows
 from onward.recipes.settings import Count, NotNegative, Rate
+from onward.recipes.summaries import Overview, counted, if_any
 from onward.training.task import Loss, Task
 
 
@@ -26,6 +27,9 @@ class Digits(Task):
         "eval": {"every": 50, "best": "accuracy"},
     }
 
+    def __post_init__(self) -> None:
+        self._overview = Overview()
+
     def model(self) -> nn.Module:
         return nn.Sequential(
             nn.Conv2d(1, self.width, 3, padding=1),
@@ -39,7 +43,19 @@ class Digits(Task):
         )
 
     def data(self, split: str) -> Images | None:
-        return None if split == "test" else Images(split, self.noise)
+        if split == "test":
+            return None
+        images = Images(split, self.noise)
+        self._overview.add(
+            split,
+            f"scikit-learn's digits, {counted(len(images), 'image')} of {SIDE} by {SIDE} pixels, "
+            f"{len(set(images.labels))} classes",
+            {"example": images.describe(0) if split == "train" else ""},
+        )
+        return images
+
+    def summary(self) -> str:
+        return self._overview.summary()
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Loss:
         images, labels = batch
@@ -50,7 +66,13 @@ class Digits(Task):
         )
 
     def inputs(self, path: Path) -> Tensor:
-        return read_images(path)
+        images, headings = read_rows(path)
+        self._overview.add(
+            "input",
+            f"{Path(path).name}, {counted(len(images), 'image')}",
+            passed_over=if_any(headings, "line", "of title or header"),
+        )
+        return images
 
     def predict(self, model: nn.Module, batch: Tensor) -> dict[str, Tensor]:
         probability, digit = model(batch).float().softmax(dim=1).max(dim=1)

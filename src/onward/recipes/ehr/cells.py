@@ -30,6 +30,7 @@ class Cells:
     values: Sequence[Any]
     where: Places
     setting: str
+    column: str | int
 
     def fault(self, row: Any, words: str) -> OnwardError:
         return OnwardError(f"{self.where(int(row))}: {self.setting} {words}")

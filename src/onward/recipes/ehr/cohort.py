@@ -8,9 +8,10 @@ import numpy as np
 from onward.errors import OnwardError
 from onward.recipes.ehr.columns import find_columns, read_columns
 from onward.recipes.ehr.events import read_events
-from onward.recipes.ehr.histories import Histories
+from onward.recipes.ehr.histories import Array, Histories
 from onward.recipes.ehr.pickles import is_pickle, read_records
 from onward.recipes.ehr.settings import EhrSettings
+from onward.recipes.summaries import if_any
 
 _ANSWERS = {"0": 0, "0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
 
@@ -43,7 +44,10 @@ def read_splits(settings: EhrSettings, held_out: tuple[float, float] | None) -> 
             if shares[split]
         }
     if settings.subset:
-        splits["train"] = splits["train"].take(np.argsort(splits["train"].draws("subset"))[: settings.subset])
+        train = splits["train"]
+        splits["train"] = _only(
+            train, np.argsort(train.draws("subset"))[: settings.subset], "beyond task.subset"
+        )
     _require_usable(splits, settings)
     return splits
 
@@ -70,7 +74,15 @@ def before_outcome(histories: Histories, outcome: list[str]) -> Histories:
     is_before = visits < np.repeat(np.where(labels, onset, drawn), histories.lengths)
     lengths = np.add.reduceat(is_before.astype(np.int64), starts)
     chosen = np.flatnonzero(lengths)
-    return replace(histories, labels=labels.astype(np.int64)).take(chosen, lengths[chosen])
+    labelled = replace(histories, labels=labels.astype(np.int64))
+    kept = _only(labelled, chosen, "with no earlier visit to predict from", lengths[chosen])
+    later = int(histories.lengths[chosen].sum() - kept.lengths.sum())
+    return kept.passing_over(if_any(later, "code", "from the predicted visit on"))
+
+
+def _only(histories: Histories, chosen: Array, others: str, lengths: Array | None = None) -> Histories:
+    left_out = len(histories.patients) - len(chosen)
+    return histories.take(chosen, lengths).passing_over(if_any(left_out, "patient", others))
 
 
 def _with_labels(splits: dict[str, Histories], settings: EhrSettings) -> dict[str, Histories]:
@@ -80,6 +92,11 @@ def _with_labels(splits: dict[str, Histories], settings: EhrSettings) -> dict[st
     elif settings.labels:
         labels = _read_labels(Path(settings.labels), settings)
         splits = {split: _labelled(part, labels) for split, part in splits.items()}
+        if "train" in splits:
+            spare = len(labels) - sum(len(part.patients) for part in splits.values())
+            splits["train"] = splits["train"].passing_over(
+                if_any(spare, "label", "of a patient with no code")
+            )
     return {split: part.take(np.argsort(part.draws("split"))) for split, part in splits.items()}
 
 
@@ -99,7 +116,7 @@ def _read_labels(path: Path, settings: EhrSettings) -> dict[str, int]:
 
 def _labelled(histories: Histories, labels: dict[str, int]) -> Histories:
     found = np.array([labels.get(patient, -1) for patient in histories.patients])
-    return replace(histories, labels=found).take(np.flatnonzero(found >= 0))
+    return _only(replace(histories, labels=found), np.flatnonzero(found >= 0), "with no row in task.labels")
 
 
 def _require_apart(splits: dict[str, Histories], paths: dict[str, Path]) -> None:

@@ -60,6 +60,14 @@ def read_columns(path: Path, settings: EhrSettings, roles: Roles) -> dict[str, l
         path, {setting: column for (_, setting), column in wanted.items()}, private=True, **settings._layout
     )
     found: dict[str, list[Cells]] = {role: [] for role in roles}
-    for (role, setting), values in zip(wanted, table.columns, strict=True):
-        found[role].append(Cells(values, table.where, setting))
+    for ((role, setting), column), values in zip(wanted.items(), table.columns, strict=True):
+        found[role].append(Cells(values, table.where, setting, column))
     return found
+
+
+def named(columns: Mapping[str, list[Cells]]) -> str:
+    """Gives "patient = subject_id, code = column 3"."""
+    return ", ".join(
+        f"{role} = " + " + ".join("column " * isinstance(c.column, int) + str(c.column) for c in parts)
+        for role, parts in columns.items()
+    )

@@ -6,9 +6,10 @@ import numpy as np
 
 from onward.errors import OnwardError
 from onward.recipes.ehr.cells import Cells, numbered
-from onward.recipes.ehr.columns import find_columns, missing, read_columns
-from onward.recipes.ehr.histories import Array, Histories
+from onward.recipes.ehr.columns import find_columns, missing, named, read_columns
+from onward.recipes.ehr.histories import Array, Histories, Source
 from onward.recipes.ehr.settings import EhrSettings
+from onward.recipes.summaries import counted, if_any
 from onward.recipes.tables.dates import DAY
 
 Columns = dict[str, list[Cells]]
@@ -19,7 +20,8 @@ def read_events(path: Path, settings: EhrSettings) -> Histories:
     patients, owners = numbered(columns["patient"][0].ids())
     parts = zip(*(cells.codes() for cells in columns["code"]), strict=True)
     names, codes = numbered("_".join(part) if all(part) else "" for part in parts)
-    began, ended = _joined_times(columns, settings) if settings.admissions else _times(columns, settings)
+    admissions = _admissions(settings)
+    began, ended = _joined_times(columns, admissions, settings) if admissions else _times(columns, settings)
 
     if "visit" in columns:
         _, keys = numbered(columns["visit"][0].ids())
@@ -36,23 +38,34 @@ def read_events(path: Path, settings: EhrSettings) -> Histories:
     rows = np.lexsort((*within, visits, first[visits], last[visits], owners))
     # Of a code that a visit repeats, the first stays.
     rows = rows[np.sort(np.unique(visits[rows] * len(names) + codes[rows], return_index=True)[1])]
-    if "" in names:  # MIMIC has admissions without a diagnosis
-        rows = rows[codes[rows] != names.index("")]
+    is_empty = codes == (names.index("") if "" in names else -1)  # MIMIC has admissions without a diagnosis
+    rows = rows[~is_empty[rows]]
     if not len(rows):
         raise OnwardError(f"{path.name} holds no code. Check task.code.")
 
     stays = None if ended is None else _per_group(np.maximum, (last // DAY - first // DAY)[visits], owners)
     present, starts, lengths = np.unique(owners[rows], return_index=True, return_counts=True)
-    counted = np.cumsum(np.diff(visits[rows], prepend=-1) != 0)
+    numbers = np.cumsum(np.diff(visits[rows], prepend=-1) != 0)
     first_rows = _per_group(np.minimum, np.arange(len(owners)), owners)
+    source = Source(
+        counted(len(owners), "row"),
+        named(columns)
+        + (f"; in {Path(settings.admissions or '').name}, {named(admissions)}" if admissions else ""),
+        [
+            *if_any(int(is_empty.sum()), "row", "with no code"),
+            *if_any(int((~is_empty).sum()) - len(rows), "row", "repeating a code of the same visit"),
+            *if_any(len(patients) - len(present), "patient", "with no code"),
+        ],
+    )
     return Histories(
         [patients[index] for index in present],
         columns["patient"][0].where.take(first_rows[present]),
         lengths,
         names,
         codes[rows],
-        counted - np.repeat(counted[starts], lengths) + 1,
+        numbers - np.repeat(numbers[starts], lengths) + 1,
         None if stays is None else stays[present].astype(np.int64),
+        source=source,
     )
 
 
@@ -91,19 +104,28 @@ def _times(columns: Columns, settings: EhrSettings) -> tuple[Array | None, Array
     return began, np.fmax(began, ended)
 
 
-def _joined_times(columns: Columns, settings: EhrSettings) -> tuple[Array | None, Array | None]:
-    path = Path(settings.admissions or "")
-    admissions = read_columns(path, settings, find_columns(path, settings, ["visit", "date"], ["discharge"]))
+def _admissions(settings: EhrSettings) -> Columns:
+    if not settings.admissions:
+        return {}
+    path = Path(settings.admissions)
+    return read_columns(path, settings, find_columns(path, settings, ["visit", "date"], ["discharge"]))
+
+
+def _joined_times(
+    columns: Columns, admissions: Columns, settings: EhrSettings
+) -> tuple[Array | None, Array | None]:
     began, ended = _times(admissions, settings)
     assert began is not None
-    (listed,), (named,) = admissions["visit"], columns["visit"]
+    (listed,), (wanted,) = admissions["visit"], columns["visit"]
     places: dict[str, int] = {}
     for row, visit in enumerate(listed.ids()):
         if began[earlier := places.setdefault(visit, row)] != began[row]:
             raise listed.fault(row, f"has another date in {listed.where(earlier)}. List each visit once.")
-    rows = np.array([places.get(visit, -1) for visit in named.ids()])
+    rows = np.array([places.get(visit, -1) for visit in wanted.ids()])
     if rows.min() < 0:
-        raise named.fault(rows.argmin(), f"is not in {path.name}. Add that visit, or remove the row.")
+        raise wanted.fault(
+            rows.argmin(), f"is not in {listed.where.path.name}. Add that visit, or remove the row."
+        )
     return began[rows], None if ended is None else ended[rows]
 
 

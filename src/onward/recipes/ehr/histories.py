@@ -1,8 +1,8 @@
 """What every input is read into: all patients' codes, end to end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -11,6 +11,14 @@ from numpy.typing import NDArray
 from onward.recipes.tables import Places
 
 Array = NDArray[Any]
+
+
+class Source(NamedTuple):
+    """Words on the whole file that some patients come from. They hold no id, code or date."""
+
+    amount: str
+    columns: str
+    passed_over: list[str]
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,10 +36,15 @@ class Histories:
     stays: Array | None = None
     """Each patient's longest stay, in days."""
     labels: Array | None = None
+    source: Source = field(kw_only=True)
 
     @property
     def starts(self) -> Array:
         return np.asarray(np.cumsum(self.lengths) - self.lengths)
+
+    def passing_over(self, passed_over: list[str]) -> "Histories":
+        """With more words on what was passed over."""
+        return replace(self, source=self.source._replace(passed_over=self.source.passed_over + passed_over))
 
     def draws(self, purpose: str) -> Array:
         """A number in [0, 1) for each patient, the same in every run and for every file."""

@@ -6,6 +6,7 @@ task:
   test: null
   held_out: null            # the shares for validation and test; null: task.pretrained's, else [0.1, 0.2]
   subset: null              # train on only this many patients
+  check_data: true          # false takes data that looks like a mistake as it is
 
   # Columns, by name or by number from 0. Null looks for the names that MIMIC, Synthea and Med-BERT use.
   patient: null

@@ -15,7 +15,8 @@ import numpy as np
 
 from onward.errors import OnwardError
 from onward.recipes.ehr.cells import text_of
-from onward.recipes.ehr.histories import Histories
+from onward.recipes.ehr.histories import Histories, Source
+from onward.recipes.summaries import counted, if_any
 from onward.recipes.tables import Places
 from onward.recipes.tables.files import format_of, open_bounded, require_file
 
@@ -79,8 +80,17 @@ def read_records(path: Path, types: Path | None) -> Histories:
     known = np.array(answers)
     stays, labels = (None, known.astype(np.int64)) if width == 4 else (known, None)
     origins = Places(path, array("q", patients.values()), "record")
+    source = Source(counted(number, "record"), "", if_any(number - len(patients), "record", "with no code"))
     return Histories(
-        list(patients), origins, np.array(lengths), names, np.array(codes), np.array(visits), stays, labels
+        list(patients),
+        origins,
+        np.array(lengths),
+        names,
+        np.array(codes),
+        np.array(visits),
+        stays,
+        labels,
+        source=source,
     )
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from onward.errors import OnwardError
-from onward.recipes.settings import FREE, Count, Rate, listed, refuse_unused
+from onward.recipes.settings import FREE, CheckSettings, Count, Rate, listed, refuse_unused
 from onward.recipes.tables.settings import Column, TableSettings
 
 SPLITS = ("train", "valid", "test")
@@ -19,7 +19,7 @@ _FOR_EVENTS = ("code", "date", "discharge", "visit", "order", "date_format", "ad
 
 
 @dataclass
-class EhrSettings(TableSettings):
+class EhrSettings(CheckSettings, TableSettings):
     train: Path
     valid: Path | None = None
     test: Path | None = None

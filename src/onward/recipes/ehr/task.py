@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from onward.errors import OnwardError
 from onward.recipes.ehr import objectives
-from onward.recipes.ehr.blueprint import PAD, UNKNOWN, Blueprint, shares
+from onward.recipes.ehr.blueprint import PAD, Blueprint, shares
 from onward.recipes.ehr.cohort import read_histories, read_splits, read_to_score
 from onward.recipes.ehr.examples import (
     Example,
@@ -23,8 +23,10 @@ from onward.recipes.ehr.examples import (
 )
 from onward.recipes.ehr.histories import Histories
 from onward.recipes.ehr.pickles import has_labels, is_pickle
-from onward.recipes.ehr.settings import SPLITS, EhrSettings
+from onward.recipes.ehr.settings import EhrSettings
+from onward.recipes.ehr.summary import add_patients
 from onward.recipes.stored import read_facts
+from onward.recipes.summaries import Overview
 from onward.record.progress import say
 from onward.training.task import Loss, Task
 from onward.training.warm_start.loading import warm_start
@@ -40,6 +42,7 @@ class Ehr(Task, EhrSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._reopened: Blueprint | None = None
+        self._overview = Overview()
 
     def defaults(self) -> dict[str, Any]:
         groups = [{"match": ["*.bias", "*LayerNorm*"], "weight_decay": 0}]
@@ -59,10 +62,28 @@ class Ehr(Task, EhrSettings):
             raise OnwardError("Score a fine-tuned model with labels, and a pre-trained one without them.")
         redraw = self.redraw_masks if split == "train" else 0
         masking = Masking(self.mask_rate, redraw, self.long_stay, len(blueprint.vocabulary))
-        return self._examples(histories, with_label if blueprint.is_classifier else masking)
+        return self._examples(split, histories, with_label if blueprint.is_classifier else masking)
 
     def inputs(self, path: Path) -> Examples:
-        return self._examples(read_histories(Path(path), self), with_patient)
+        return self._examples("input", read_histories(Path(path), self), with_patient)
+
+    def summary(self) -> str:
+        return self._overview.summary()
+
+    def data_faults(self) -> Sequence[str]:
+        return self._unless_overruled(self._overview.faults())
+
+    def unused_fields(self) -> Mapping[str, str]:
+        """Only the training data tells. A trained model may be given a table, whatever it was trained on."""
+        if self._reopened or "_splits" not in vars(self):
+            return {}
+        unused = {}
+        if not self.labels and all(map(is_pickle, self._files.values())):
+            unused |= dict.fromkeys(("patient", *self._layout), "only pickled records are read")
+        train = self._splits["train"]
+        if train.labels is None and train.stays is None:
+            unused["long_stay"] = "task.train has no discharge dates"
+        return unused
 
     def lengths(self, dataset: Examples) -> Sequence[int]:
         lengths: list[int] = dataset.lengths.tolist()
@@ -80,13 +101,11 @@ class Ehr(Task, EhrSettings):
             only = ["bert.*"] if self._blueprint.is_classifier or source.is_classifier else []
             start = InitSettings.model_validate({"from": self.pretrained, "only": only})
             say(warm_start(model, [start]).report)
-        for split in SPLITS:
-            if (examples := self.data(split)) is not None:
-                say(f"{split}: {_summary(examples)}")
-                if source and split != "train" and (seen := source.may_have_seen(examples.histories)):
+            for split, histories in self._splits.items():
+                if split != "train" and (seen := source.may_have_seen(histories)):
                     say(
-                        f"Warning: task.pretrained may have trained on {seen:,} of these patients, which "
-                        "would flatter the scores. Hold out the same patients in both runs."
+                        f"Warning: task.pretrained may have trained on {seen:,} of the {split} patients, "
+                        "which would flatter the scores. Hold out the same patients in both runs."
                     )
         parameters = sum(parameter.numel() for parameter in model.parameters())
         say(f"{len(self._blueprint.vocabulary):,} ids in the vocabulary, {parameters:,} parameters")
@@ -109,11 +128,15 @@ class Ehr(Task, EhrSettings):
     def reopen(self, folder: Path) -> None:
         self._reopened = read_facts(folder, "ehr", Blueprint)
 
-    def _examples(self, histories: Histories, finish: Finish) -> Examples:
+    def _examples(self, split: str, histories: Histories, finish: Finish) -> Examples:
         blueprint = self._blueprint
         usual = _FINE_TUNING_LENGTH if blueprint.is_classifier else blueprint.positions
         length = min(self.max_length or usual, blueprint.positions)
-        return Examples(histories, blueprint, length, finish, is_warm=bool(self.pretrained))
+        examples = Examples(histories, blueprint, length, finish, is_warm=bool(self.pretrained))
+        add_patients(
+            self._overview, split, examples, blueprint, split != "input" and split not in self._files
+        )
+        return examples
 
     @cached_property
     def _source(self) -> Blueprint | None:
@@ -134,19 +157,3 @@ class Ehr(Task, EhrSettings):
     @property
     def _blueprint(self) -> Blueprint:
         return self._reopened or self._built
-
-
-def _summary(examples: Examples) -> str:
-    histories = examples.histories
-    parts = [
-        f"{len(examples):,} patients",
-        f"{len(examples.ids):,} codes ({(examples.ids == UNKNOWN).mean():.1%} unknown)",
-        f"{(histories.lengths > examples.lengths).sum():,} histories cut",
-    ]
-    if histories.labels is not None:
-        parts.append(f"{histories.labels.mean():.1%} with the outcome")
-        if histories.labels.min() == histories.labels.max():
-            parts.append("so there is no roc_auc or pr_auc to score or to stop by")
-    elif histories.stays is None:
-        parts.append("no discharge dates and so no stay task")
-    return ", ".join(parts)

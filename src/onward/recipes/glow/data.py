@@ -122,26 +122,26 @@ class Facts(BaseModel):
 class Examples:
     def __init__(self, aligned: Aligned, facts: Facts, rows: NDArray[Any] | None = None) -> None:
         self._domains, self._augment = aligned.domains, "none"
-        self._rows = np.arange(len(self._domains[0].pixels)) if rows is None else rows
-        self._labels = facts.encoded(aligned.labels, aligned.labels_from) if aligned.labels else None
+        self.rows = np.arange(len(self._domains[0].pixels)) if rows is None else rows
+        self.labels = facts.encoded(aligned.labels, aligned.labels_from) if aligned.labels else None
         known_by = np.array([facts.model_dump_json(), *(images.fingerprint for images in self._domains)])
-        labels = {} if self._labels is None else {"labels": self._labels.numpy()}
-        self.fingerprint = fingerprint({"known_by": known_by, "rows": self._rows} | labels)
+        labels = {} if self.labels is None else {"labels": self.labels.numpy()}
+        self.fingerprint = fingerprint({"known_by": known_by, "rows": self.rows} | labels)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row = self._rows[index]
+        row = self.rows[index]
         pixels = [torch.tensor(images.pixels[row]) for images in self._domains]
         example = {
             "images": pixels if self._augment == "none" else augmented(pixels, self._augment == "affine")
         }
-        label = {} if self._labels is None else {"label": self._labels[row]}
+        label = {} if self.labels is None else {"label": self.labels[row]}
         return example | label | ({"name": names[row]} if (names := self._domains[0].names) else {})
 
     def describe(self, index: int) -> str:
-        return " and ".join(images.place(self._rows[index]) for images in self._domains)
+        return " and ".join(images.place(self.rows[index]) for images in self._domains)
 
     def augmented(self, kind: str) -> Self:
         varied = copy.copy(self)

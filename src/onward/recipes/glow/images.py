@@ -11,12 +11,15 @@ from PIL import Image
 from onward.errors import OnwardError
 from onward.recipes.arrays import of_split, read_arrays
 from onward.recipes.cache import Arrays
-from onward.recipes.folders import entries_in, folder_labels, is_folder
-from onward.recipes.glow.labels import labels_among, read_labels
+from onward.recipes.folders import folder_labels, is_folder, list_files
+from onward.recipes.glow.labels import is_list, labels_among, read_labels
 from onward.recipes.glow.pictures import SUFFIXES, decoded, fitted, scale_to_bytes
 from onward.recipes.glow.settings import GlowSettings
-from onward.recipes.mapped import mapped_arrays
+from onward.recipes.mapped import NOTES, mapped_arrays
+from onward.recipes.summaries import first_few, if_any
 from onward.recipes.text_files import digest_of
+
+_LONGEST_STRIP = 8  # an image's width over its height
 
 
 class Images(NamedTuple):
@@ -27,6 +30,8 @@ class Images(NamedTuple):
     labels: list[str] | None
     names: list[str] | None
     """Of the files in a folder."""
+    passed_over: list[str]
+    faults: list[str]
 
     def place(self, row: int) -> str:
         if not self.names:
@@ -36,29 +41,57 @@ class Images(NamedTuple):
 
 def read_images(path: Path, split: str, settings: GlowSettings, colour: bool | None) -> Images:
     """`split` chooses among the arrays of an .npz. `colour` None goes by the images."""
-    entries = entries_in(path, SUFFIXES) if is_folder(path) or path.suffix.lower() in SUFFIXES else None
+    are_pictures = is_folder(path) or path.suffix.lower() in SUFFIXES
+    entries, passed_over = list_files([path], SUFFIXES) if are_pictures else ([], [])
     if entries and settings.volumes:
         raise OnwardError(f"{path} holds pictures, and task.volumes is true. Give a .npy or .npz file.")
-    array, labels = (None, folder_labels(entries)) if entries else _array_and_labels(path, split, settings)
+    array, labels = None, folder_labels(entries)
+    if not entries:
+        array, labels, passed_over = _array_and_labels(path, split, settings)
 
     def convert() -> Iterator[Arrays]:
         if entries:
             images = decoded(entries, settings.size, colour)
         else:
             assert array is not None
-            images = _converted(path, array, settings, colour)
-        for number, pixels in enumerate(images):
-            yield {"pixels": pixels} | ({} if number else {"shape": np.array(pixels.shape)})
+            images = ((pixels, False) for pixels in _converted(path, array, settings, colour))
+        for number, (pixels, has_more_frames) in enumerate(images):
+            shape = {} if number else {"shape": np.array(pixels.shape)}
+            yield {"pixels": pixels, NOTES: np.array(has_more_frames)} | shape
 
     content = [entry.digest() for entry in entries] if entries else [digest_of(path), split]
-    arrays, fingerprint = mapped_arrays("glow-1", [content, settings.size, colour, settings.volumes], convert)
+    key = [content, settings.size, colour, settings.volumes, NOTES]
+    arrays, fingerprint = mapped_arrays("glow-1", key, convert)
     names = [str(entry.name) for entry in entries] if entries else None
-    return Images(path, arrays["pixels"].reshape(-1, *arrays["shape"]), fingerprint, labels, names)
+    pixels = arrays["pixels"].reshape(-1, *arrays["shape"])
+    passed_over += if_any(int(arrays[NOTES].sum()), "file", "with further frames, from the second on")
+    faults = _too_dark(path, pixels) + ([] if array is None else _wrong_axes(path, array.shape))
+    return Images(path, pixels, fingerprint, labels, names, passed_over, faults)
+
+
+def _too_dark(path: Path, pixels: NDArray[np.uint8]) -> list[str]:
+    if any(image.max() > 1 for image in pixels) or not pixels.any():
+        return []
+    return [
+        f"{path} holds only the whole numbers 0 and 1, and white is 255, so every image would be black. "
+        "Multiply them by 255."
+    ]
+
+
+def _wrong_axes(path: Path, shape: tuple[int, ...]) -> list[str]:
+    """Scaled to task.size, any three axes would pass for images."""
+    if len(shape) != 3 or not (shape[2] == 3 or shape[0] == shape[1] < shape[2] / _LONGEST_STRIP):
+        return []
+    return [
+        f"{path} has shape {list(shape)}, which is read as {shape[0]:,} grey images of {shape[2]:,} by "
+        f"{shape[1]:,}. Put the images on the first axis. If they are, add a last axis of 1 for the channel."
+    ]
 
 
 def _array_and_labels(
     path: Path, split: str, settings: GlowSettings
-) -> tuple[NDArray[Any], list[str] | None]:
+) -> tuple[NDArray[Any], list[str] | None, list[str]]:
+    """With words on an .npz's other arrays."""
     arrays = of_split(everything := read_arrays(path), split)
     if len(found := [array for array in arrays.values() if array.ndim > 2 and array.size]) != 1:
         shapes = ", ".join(f"{name} {list(array.shape)}".strip() for name, array in everything.items())
@@ -70,8 +103,11 @@ def _array_and_labels(
         path.name.replace("images-idx3", "labels-idx1").replace("images.idx3", "labels.idx1")
     )
     if settings.condition and beside != path and beside.exists():  # as MNIST names them
-        return found[0], read_labels(beside, split, len(found[0]), settings)
-    return found[0], labels_among(arrays)
+        return found[0], read_labels(beside, split, len(found[0]), settings), []
+    labels = labels_among(arrays) if settings.condition else None
+    used = [name for name, array in arrays.items() if array is found[0] or (labels and is_list(array))]
+    others = [name for name in everything if name not in used]
+    return found[0], labels, if_any(len(others), "other array", f"in {path.name} ({first_few(others)})")
 
 
 def _converted(

@@ -7,6 +7,7 @@ task:
   test: null
   valid_size: 0.1           # with no valid: a share of train, or a number of its images
   encoding: utf-8           # of labels and orders for samples that are text
+  check_data: true          # false takes data that looks like a mistake as it is
   size: null                # scale and crop every image to a square of this side
   colour: null              # null: true if any image is in colour
   volumes: false            # the arrays hold 3-D volumes

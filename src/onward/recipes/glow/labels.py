@@ -32,11 +32,15 @@ def read_labels(path: Path, split: str, images: int, settings: GlowSettings) -> 
 
 
 def labels_among(arrays: Mapping[str, NDArray[Any]]) -> list[str] | None:
-    lists = [array.ravel() for array in arrays.values() if array.ndim and array.shape[1:] in ((), (1,))]
+    lists = [array.ravel() for array in arrays.values() if is_list(array)]
     if len(lists) != 1:
         return None
     values = lists[0].tolist()
     return [str(v.decode(errors="replace") if isinstance(v, bytes) else v).removesuffix(".0") for v in values]
+
+
+def is_list(array: NDArray[Any]) -> bool:
+    return array.ndim > 0 and array.shape[1:] in ((), (1,))
 
 
 def as_class(cell: str) -> str:

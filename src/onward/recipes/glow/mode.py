@@ -13,7 +13,9 @@ from onward.recipes.glow.convolutions import measuring
 from onward.recipes.glow.data import Aligned, Examples, Facts, split_rows
 from onward.recipes.glow.pixels import dequantised, quantised, viewable
 from onward.recipes.glow.settings import GlowSettings
+from onward.recipes.glow.summary import add_images
 from onward.recipes.stored import read_facts, write_facts
+from onward.recipes.summaries import Overview
 from onward.record.progress import say
 from onward.training.devices import to_device
 from onward.training.task import Task
@@ -26,6 +28,7 @@ class Mode(Task):
     def __init__(self, settings: GlowSettings) -> None:
         self._settings = settings
         self._shown: Examples | None = None
+        self._overview = Overview()
 
     def defaults(self) -> Mapping[str, Any]:
         return {
@@ -54,9 +57,16 @@ class Mode(Task):
         if settings.condition:
             aligned.required_labels(f"list a file of labels last in task.{split}")
         examples = Examples(aligned, facts, rows)
+        add_images(self._overview, split, aligned, examples, facts, settings)
         if split != "test":  # validation is asked for after training, and so is shown if there is any
             self._shown = examples
         return examples.augmented(settings.augment) if split == "train" else examples
+
+    def summary(self) -> str:
+        return self._overview.summary()
+
+    def data_faults(self) -> Sequence[str]:
+        return self._settings._unless_overruled(self._overview.faults())
 
     def initialize(self, model: nn.Module, batch: Batch) -> None:
         with measuring(model):
@@ -79,7 +89,9 @@ class Mode(Task):
         names_no_class = set(aligned.labels or ()).isdisjoint(self._facts.classes)
         if settings.mode == "single" and not labels and names_no_class:  # folders, then, and not labels
             aligned = aligned._replace(labels=None)
-        return aligned, Examples(aligned, self._facts)
+        examples = Examples(aligned, self._facts)
+        add_images(self._overview, "input", aligned, examples, self._facts, settings)
+        return aligned, examples
 
     def _as_images(self, x: Tensor, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:
         """Columns for `predict`."""

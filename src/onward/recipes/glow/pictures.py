@@ -1,7 +1,8 @@
 """Decodes picture files, and fits pictures to one size and one number of channels."""
 
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -17,19 +18,23 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 _GREY_MODES = ("1", "L", "LA", "I", "F")
 
 
-def decoded(entries: list[Entry], size: int | None, colour: bool | None) -> Iterator[NDArray[np.uint8]]:
+def decoded(
+    entries: list[Entry], size: int | None, colour: bool | None
+) -> Iterator[tuple[NDArray[np.uint8], bool]]:
+    """Each file's first frame, and whether it has more."""
     if colour is None:
         colour = not all(map(_is_grey, entries))
     first = None
     for entry in entries:
         with _opened(entry) as picture:
             pixels = fitted(_in_bytes(entry, ImageOps.exif_transpose(picture)), size, colour)
+            has_more = _has_more_frames(picture)
         if pixels.shape != (first := first or pixels.shape):
             raise OnwardError(
                 f"{entry} is {pixels.shape[2]} by {pixels.shape[1]}, and {entries[0].name} is {first[2]} by "
                 f"{first[1]}. Set task.size to scale and crop all to one square."
             )
-        yield pixels
+        yield pixels, has_more
 
 
 def fitted(picture: Image.Image, size: int | None, colour: bool) -> NDArray[np.uint8]:
@@ -65,6 +70,13 @@ def _opened(entry: Entry) -> Iterator[Image.Image]:
             ) from None
         except (OSError, ValueError, SyntaxError):
             raise OnwardError(f"{entry} is damaged or no picture. Replace it or remove it.") from None
+
+
+def _has_more_frames(picture: Image.Image) -> bool:
+    """A camera's JPEG may carry a preview, which is no frame."""
+    with suppress(OSError, ValueError, IndexError, EOFError, struct.error):  # the first frame is whole
+        return picture.format != "MPO" and getattr(picture, "is_animated", False)
+    return False
 
 
 def _is_grey(entry: Entry) -> bool:

@@ -27,6 +27,12 @@ class Latents:
                 f"{path} should hold one array of [images, {size}] numbers, as task.action=encode writes."
             )
         self._rows = arrays[0]
+        if (
+            bad := next((n for n, row in enumerate(self._rows) if not np.isfinite(row).all()), None)
+        ) is not None:
+            raise OnwardError(
+                f"{path}, index {bad} holds a number that is not finite. Mend or remove that row."
+            )
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -35,12 +41,14 @@ class Latents:
         return {"latent": torch.from_numpy(self._rows[index].astype(np.float32))}
 
 
-def read_orders(path: Path, encoding: str, facts: Facts) -> list[dict[str, Any]]:
-    """Each line is a temperature, and then a class if the model has classes."""
+def read_orders(path: Path, encoding: str, facts: Facts) -> tuple[list[dict[str, Any]], int]:
+    """Each line is a temperature, and then a class if the model has classes. Headings are counted."""
+    headings = 0
     orders: list[dict[str, Any]] = []
     wanted = "a temperature, such as 0.7" + ", a space and a class" * bool(facts.classes)
     for number, line in enumerate(read_text_lines(path, encoding, LONGEST_LINE), start=1):
         if cell_in(line) == "" or (not orders and _is_title(line, facts)):
+            headings += cell_in(line) != ""
             continue
         order = _ORDER.fullmatch(trimmed(line))
         if not (
@@ -55,7 +63,7 @@ def read_orders(path: Path, encoding: str, facts: Facts) -> list[dict[str, Any]]
             orders[-1]["label"] = facts.encoded([name], place(path, number))[0]
     if not orders:
         raise OnwardError(f"{path} asks for no sample. Begin each line with {wanted}.")
-    return orders
+    return orders, headings
 
 
 def _is_title(line: str, facts: Facts) -> bool:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from onward.errors import OnwardError
 from onward.recipes.folders import Files, files_of
-from onward.recipes.settings import FREE, Count, NotNegative, refuse_unused
+from onward.recipes.settings import FREE, CheckSettings, Count, NotNegative, refuse_unused
 from onward.training.setting_types import Listed, Word
 
 Mixing = Literal["convolution", "lu", "reverse", "shuffle"]
@@ -26,7 +26,7 @@ _ACTIONS = {
 
 
 @dataclass
-class GlowSettings:
+class GlowSettings(CheckSettings):
     train: Files
     valid: Files | None = None
     test: Files | None = None

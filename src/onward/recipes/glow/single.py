@@ -14,6 +14,7 @@ from onward.recipes.glow.mode import Batch, Mode
 from onward.recipes.glow.models import GlowModel
 from onward.recipes.glow.pixels import bits_per_dimension, quantised, viewable
 from onward.recipes.glow.requests import Latents, read_orders
+from onward.recipes.summaries import counted, if_any
 from onward.training.task import Loss
 
 _LARGEST_SIDE_IN_A_BIG_GRID = 64
@@ -51,9 +52,20 @@ class Single(Mode):
     def inputs(self, path: Path) -> Any:
         match self._settings._action:
             case "decode":
-                return Latents(path, math.prod(self._facts.shapes[self._domain]))
+                latents = Latents(path, size := math.prod(self._facts.shapes[self._domain]))
+                self._overview.add(
+                    "input", f"{path.name}, {counted(len(latents), 'latent')} of {size:,} numbers"
+                )
+                return latents
             case "sample":
-                return read_orders(path, self._settings.encoding, self._facts)
+                orders, headings = read_orders(path, self._settings.encoding, self._facts)
+                self._overview.add(
+                    "input",
+                    f"{path.name}, {counted(len(orders), 'sample')} to draw",
+                    {"example": f"temperature {orders[0]['temperature']:g}"},
+                    if_any(headings, "line", "of title or header"),
+                )
+                return orders
         return self._input_images(path, self._domain)[1]
 
     def predict(self, model: Any, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:

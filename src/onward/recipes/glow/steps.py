@@ -1,6 +1,7 @@
 """A flow's invertible layers. `forward` also gives the log-determinant, and `invert` undoes it."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +36,7 @@ class Mixing(nn.Module):
 
     def matrix(self) -> tuple[Tensor, Tensor]:
         """With the log of its determinant's size."""
-        return self.weight, torch.linalg.slogdet(self.weight.double())[1].to(self.weight.dtype)
+        return self.weight, _in_float64(lambda matrix: torch.linalg.slogdet(matrix)[1], self.weight)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(x.device.type, enabled=False):  # in 16 bits it could not be undone
@@ -44,7 +45,7 @@ class Mixing(nn.Module):
 
     def invert(self, y: Tensor) -> Tensor:
         with torch.autocast(y.device.type, enabled=False):
-            return _mixed(self.matrix()[0].double().inverse().to(y.dtype), y)
+            return _mixed(_in_float64(torch.inverse, self.matrix()[0]).to(y.dtype), y)
 
 
 class LuMixing(Mixing):
@@ -140,6 +141,12 @@ class Step(nn.Module):
 def _rotation(channels: int) -> Tensor:
     rotation: Tensor = torch.linalg.qr(torch.randn(channels, channels))[0]
     return rotation.contiguous()
+
+
+def _in_float64(function: Callable[[Tensor], Tensor], matrix: Tensor) -> Tensor:
+    """Apple's MPS has no float64, so there the CPU does it."""
+    wide = (matrix.cpu() if matrix.is_mps else matrix).double()
+    return function(wide).to(matrix.dtype).to(matrix.device)
 
 
 def _mixed(matrix: Tensor, x: Tensor) -> Tensor:

@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from fractions import Fraction
 
@@ -11,24 +13,52 @@ import numpy as np
 from onward.errors import OnwardError
 from onward.recipes.extras import needed
 from onward.recipes.folders import Entry
-from onward.recipes.spectrogram.formats import Channel, Samples, channels_of
+from onward.recipes.spectrogram.formats import Channel, Samples, channels_of, damage_of
+from onward.recipes.spectrogram.screening import Screening
 from onward.recipes.spectrogram.settings import SpectrogramSettings
 
 _HARMONICS, _QUALITY = 6, 30
 
 
-def chosen_channels(entry: Entry, settings: SpectrogramSettings) -> list[Channel]:
-    channels, patterns = channels_of(entry, settings.encoding), settings.channels or ["*"]
+@dataclass
+class Notes:
+    """What was learnt of a recording while it was read. It does not name the file, which may move."""
+
+    channels: list[str] = field(default_factory=list)
+    """All that it has, chosen or not."""
+    passed_over: Counter[str] = field(default_factory=Counter)
+    """By a noun and the words that follow it."""
+    faults: list[str] = field(default_factory=list)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a pattern is about this channel, be it to choose it or, after a minus, to leave it out."""
+    return fnmatchcase(name.lower(), pattern.lower().removeprefix("-").rstrip("."))
+
+
+def chosen_channels(entry: Entry, settings: SpectrogramSettings, notes: Notes) -> list[Channel]:
+    channels = channels_of(entry, settings.encoding, notes.passed_over)
+    unwanted = [pattern for pattern in settings.channels if pattern.startswith("-")]
+    wanted = [pattern for pattern in settings.channels if pattern not in unwanted] or ["*"]
     chosen = [
-        c for c in channels if any(fnmatchcase(c.name.lower(), p.lower().rstrip(".")) for p in patterns)
+        c
+        for c in channels
+        if any(matches(c.name, p) for p in wanted) and not any(matches(c.name, p) for p in unwanted)
     ]
+    notes.channels = [channel.name for channel in channels]
+    notes.passed_over["channel that task.channels leaves out"] += len(channels) - len(chosen)
     if not chosen:
         names = ", ".join(channel.name for channel in channels[:30])
         raise OnwardError(f"{entry} has no channel that task.channels matches. It has: {names or 'none'}.")
     return chosen
 
 
-def cleaned(entry: Entry, rate: float, settings: SpectrogramSettings) -> Iterator[tuple[str, Samples]]:
+def cleaned(
+    entry: Entry, rate: float, settings: SpectrogramSettings, notes: Notes
+) -> Iterator[tuple[str, Samples]]:
+    """`notes` are complete after the last channel."""
+    screening = Screening(settings)
+
     def read(channel: Channel) -> Samples:
         if channel.rate is None and settings.rate is None:
             raise unknown_rate(entry)
@@ -37,13 +67,16 @@ def cleaned(entry: Entry, rate: float, settings: SpectrogramSettings) -> Iterato
             raise OnwardError(
                 f"{entry}: sample {at} of channel {channel.name} is not finite. Cut it out or fill it in."
             )
+        screening.measure(channel, samples)
         return _resampled(samples, channel.rate or settings.rate or rate, rate)
 
-    channels = chosen_channels(entry, settings)
+    channels = chosen_channels(entry, settings, notes)
     if settings.reference == "neighbours":
+        triples = _with_neighbours(entry, channels)
+        notes.passed_over["channel without both neighbours"] += len(channels) - len(triples)
         referenced = (
             (middle.name, _minus(read(middle), _mean([read(below), read(above)])))
-            for below, middle, above in _with_neighbours(entry, channels)
+            for below, middle, above in triples
         )
     elif settings.reference == "average":
         if len(channels) < 2:
@@ -59,6 +92,7 @@ def cleaned(entry: Entry, rate: float, settings: SpectrogramSettings) -> Iterato
     for name, samples in referenced:
         hum = settings.line_frequency
         yield name, without_line_noise(samples, rate, hum) if hum else samples
+    notes.faults = damage_of(entry, notes.passed_over) or list(screening.faults())
 
 
 def without_line_noise(samples: Samples, rate: float, line_frequency: float) -> Samples:

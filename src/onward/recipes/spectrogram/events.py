@@ -11,10 +11,10 @@ from onward.recipes.folders import Entry
 from onward.recipes.one_column import number_in
 from onward.recipes.spectrogram.formats import Event
 from onward.recipes.spectrogram.settings import SpectrogramSettings
+from onward.recipes.summaries import first_few, if_any
 from onward.recipes.tables import read_table
 from onward.recipes.tables.columns import fold
 from onward.recipes.tables.texts import texts_in
-from onward.record.progress import say
 
 _COLUMNS = ("recording", "seconds", "label")
 
@@ -55,12 +55,12 @@ class EventTable:
             found.append(sorted(event for name in names for event in self._by_name[name]))
         return found
 
-    def mention_strays(self, entries: Sequence[Entry]) -> None:
+    def strays(self, entries: Sequence[Entry]) -> list[str]:
+        """Words on the rows that name none of these recordings."""
         names = {name for entry in entries for name in _names_of(entry)}
-        if strays := [name for name in self._by_name if name not in names]:
-            say(
-                f"Warning: {len(strays):,} recordings in task.events, such as {strays[0]!r}, are in no split."
-            )
+        strays = {name: len(events) for name, events in self._by_name.items() if name not in names}
+        words = f"of {self._path.name} for recordings in no split ({first_few(strays)})"
+        return if_any(sum(strays.values()), "row", words)
 
 
 def _names_of(entry: Entry) -> list[str]:

@@ -3,18 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from onward.errors import OnwardError, suggestion
-from onward.recipes.folders import natural_order
+from onward.recipes.folders import natural_order, splits_as_classes
 from onward.recipes.scores import ranking_scores, single_label_scores
 from onward.recipes.spectrogram.mode import Batch, Examples, Mode
 from onward.recipes.spectrogram.model import Classifier
 from onward.recipes.spectrogram.windows import Windows
-from onward.record.progress import say
+from onward.recipes.summaries import class_counts, first_few, if_any
 from onward.training.task import Loss
 
 _BACKBONE_PACE = 0.1
@@ -51,18 +50,18 @@ class FineTuning(Mode):
                 "task.classes can leave some out."
             )
         windows = found.only(found.classes(class_of) >= 0)
-        windows = self._at_most_train_size(windows) if split == "train" else windows
+        unlisted = if_any(len(found) - len(windows), "window", f"outside task.classes ({first_few(strange)})")
+        windows, left_out = self._at_most_train_size(split, windows)
         classes = windows.classes(class_of)
-        counts = zip(
-            self._facts.classes, np.bincount(classes, minlength=len(self._facts.classes)), strict=True
-        )
-        say(f"{split} windows: {', '.join(f'{name} {count:,}' for name, count in counts)}")
 
         def labelled(index: int, spectrogram: Tensor) -> dict[str, Any]:
             recording = windows.recordings.traces[windows.table[index, 0]].recording
             return {"spectrogram": spectrogram, "class": classes[index], "recording": recording}
 
-        return Examples(windows, self._facts, labelled)
+        examples = Examples(windows, self._facts, labelled)
+        counts = class_counts(self._facts.classes, classes.tolist())
+        self._add_to_overview(split, examples, counts, unlisted + left_out)
+        return examples
 
     def model(self) -> nn.Module:
         return Classifier(self._design, self._settings.dropout, len(self._facts.classes), self._settings.pool)
@@ -88,7 +87,7 @@ class FineTuning(Mode):
     def predict(self, model: nn.Module, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:
         (logits, embedding), names = model(batch["spectrogram"]), self._facts.classes
         columns = {"embedding": embedding} if self._settings.embeddings else {}
-        columns |= {"label": [names[number] for number in logits.argmax(1).tolist()], **batch["place"]}
+        columns |= {"label": [names[number] for number in logits.argmax(1).tolist()], **self._places(batch)}
         return columns | {
             f"p/{name}": chances for name, chances in zip(names, logits.softmax(1).T, strict=True)
         }
@@ -101,6 +100,18 @@ class FineTuning(Mode):
             against_the_rest = ranking_scores(chances[:, number], (classes == number).long())
             scores[f"roc_auc/{name}"] = against_the_rest["roc_auc"]
         return scores
+
+    def _label_faults(self, training: Windows) -> list[str]:
+        if training.are_events or self._settings.classes:
+            return []
+        entries = training.recordings.entries
+        with_subfolders = {entry.root for entry in entries if entry.name.parent.name}
+        return splits_as_classes(self._facts.classes, entries[0].root) + [
+            f"{entry} lies beside the classes' subfolders, so it would make a class of its own. Move it into "
+            "one, or list the classes in task.classes."
+            for entry in entries
+            if not entry.name.parent.name and entry.root in with_subfolders
+        ]
 
     def _class_names(self, training: Windows) -> list[str]:
         present = {label.casefold(): label for label in training.present_labels}

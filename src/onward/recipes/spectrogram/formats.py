@@ -1,7 +1,9 @@
 """The channels and annotations of an EDF, NumPy or text file. A channel's samples are read when asked for."""
 
 import io
+import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,12 +16,14 @@ from onward.errors import OnwardError
 from onward.recipes.arrays import BAD_NPY, not_an_array
 from onward.recipes.extras import needed
 from onward.recipes.folders import Entry
+from onward.recipes.spectrogram.edf_damage import damage_in
 from onward.recipes.spectrogram.text import read_samples
 
 SUFFIXES = (".edf", ".npy", ".txt", ".csv")
 Samples = NDArray[np.float64]
 
 _IN_MICROVOLTS = {"v": 1e6, "mv": 1e3, "nv": 1e-3}
+_VOLTS = re.compile("[^a-z]*[mun]?v(olts?)?|m(icro|illi)volts?")  # µ comes in many encodings
 _RECORD_COUNT = slice(236, 244)  # in an EDF's header
 
 
@@ -28,6 +32,7 @@ class Channel(NamedTuple):
     rate: float | None
     """None where the file does not tell."""
     read: Callable[[], Samples]
+    unit: str = ""
 
 
 class Event(NamedTuple):
@@ -35,7 +40,12 @@ class Event(NamedTuple):
     label: str
 
 
-def channels_of(entry: Entry, encoding: str) -> list[Channel]:
+def is_voltage(unit: str) -> bool:
+    return bool(_VOLTS.fullmatch(unit.lower()))
+
+
+def channels_of(entry: Entry, encoding: str, passed_over: Counter[str]) -> list[Channel]:
+    """Once a text file's samples are read, its headings are counted in `passed_over`."""
     match entry.name.suffix.lower():
         case ".edf":
             with _edf(entry) as edf:
@@ -44,6 +54,7 @@ def channels_of(entry: Entry, encoding: str) -> list[Channel]:
                         signal.label.strip(". "),
                         signal.sampling_frequency,
                         partial(_edf_samples, entry, edf, signal),
+                        signal.physical_dimension.strip(),
                     )
                     for signal in edf.signals
                 ]
@@ -52,7 +63,16 @@ def channels_of(entry: Entry, encoding: str) -> list[Channel]:
                 Channel(str(n), None, partial(np.array, row, np.float64))
                 for n, row in enumerate(_rows(entry))
             ]
-    return [Channel("0", None, partial(read_samples, entry, encoding))]
+    return [Channel("0", None, partial(read_samples, entry, encoding, passed_over))]
+
+
+def damage_of(entry: Entry, passed_over: Counter[str]) -> list[str]:
+    """What is wrong with a file that can be read, in words that follow its name."""
+    if entry.name.suffix.lower() != ".edf":
+        return []
+    with entry.open() as file, _damage_explained(entry):
+        damage = damage_in(file, passed_over)
+    return [f"{damage}. Copy it again in binary mode, or export it anew as EDF."] if damage else []
 
 
 def annotations_of(entry: Entry) -> list[Event]:

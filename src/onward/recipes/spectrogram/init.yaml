@@ -8,9 +8,10 @@ task:
   valid_size: 0.1           # with no valid or test: shares, or numbers, of each folder's recordings
   test_size: 0.1
   train_size: null          # train on only this many windows
+  check_data: true          # false takes data that looks like a mistake as it is
 
   rate: null                # Hz. Needed for .npy and text; an EDF is resampled to it.
-  channels: []              # names or patterns, such as "LT*"; all if empty
+  channels: []              # names or patterns, such as "LT*", or "-Status" to leave one out; all if empty
   line_frequency: null      # 50 or 60: notch it out, with its harmonics
   reference: null           # subtract the average of all channels, or that of the two neighbours
   window: 5.0               # seconds

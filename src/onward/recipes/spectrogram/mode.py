@@ -13,6 +13,7 @@ from torch import Tensor
 from onward.errors import OnwardError
 from onward.recipes.cache import fingerprint, hash_json
 from onward.recipes.folders import Entry, files_of
+from onward.recipes.spectrogram import summary
 from onward.recipes.spectrogram.events import EventTable
 from onward.recipes.spectrogram.formats import Event, annotations_of
 from onward.recipes.spectrogram.recordings import Recordings, find_recordings, own_rate, split_recordings
@@ -20,6 +21,7 @@ from onward.recipes.spectrogram.settings import Design, Facts, SpectrogramSettin
 from onward.recipes.spectrogram.transforms import Transform
 from onward.recipes.spectrogram.windows import Windows
 from onward.recipes.stored import read_facts, write_facts
+from onward.recipes.summaries import Overview, first_few, if_any
 from onward.record.progress import say
 from onward.training.task import Task
 
@@ -31,11 +33,16 @@ _SPLITS = ("train", "valid", "test")
 
 class Examples:
     def __init__(
-        self, windows: Windows, facts: Facts, finish: Callable[[int, Tensor], dict[str, Any]]
+        self,
+        windows: Windows,
+        facts: Facts,
+        finish: Callable[[int, Tensor], dict[str, Any]],
+        is_labelled: bool = True,
     ) -> None:
         """`finish` makes an example of a window's number and its spectrogram."""
         self.windows, self._transform, self._finish = windows, Transform(facts, windows.length), finish
-        self._has_labels = windows.are_events or bool(facts.classes)  # else a folder's name means nothing
+        # Otherwise a folder's name means nothing.
+        self._has_labels = windows.are_events or (is_labelled and bool(facts.classes))
         known_by = [
             windows.recordings.fingerprint,
             facts.design.model_dump_json(),
@@ -65,23 +72,38 @@ class Mode(Task):
     def __init__(self, settings: SpectrogramSettings) -> None:
         self._settings = settings
         self._reopened: Facts | None = None
+        self._overview = Overview()
+        self._other_files: dict[str, list[str]] = {}
 
     def inputs(self, path: Path) -> Examples:
-        entries = find_recordings([path], self._settings)
+        entries = self._find("input", [path])
         windows = self._cut(entries, self._events_of(entries) if self._settings.at_events else None)
 
         def placed(index: int, spectrogram: Tensor) -> dict[str, Any]:
-            entry, channel, start = windows.place(index)
-            place = {"recording": str(entry.name), "channel": channel, "start": start}
+            entry, channel, _ = windows.place(index)
+            # In samples, since seconds would be collated as float64, which Apple's MPS lacks.
+            place = {"recording": str(entry.name), "channel": channel, "start": windows.table[index, 1]}
             return {"spectrogram": spectrogram, "place": place}
 
-        return Examples(windows, self._facts, placed)
+        examples = Examples(windows, self._facts, placed, is_labelled=False)
+        self._add_to_overview("input", examples)
+        return examples
+
+    def summary(self) -> str:
+        return self._overview.summary()
+
+    def data_faults(self) -> Sequence[str]:
+        return self._settings._unless_overruled(self._overview.faults())
 
     def export(self, folder: Path) -> None:
         write_facts(folder, "spectrogram", self._facts)
 
     def reopen(self, folder: Path) -> None:
         self._facts = self._reopened = read_facts(folder, "spectrogram", Facts)
+
+    def _places(self, batch: Batch) -> dict[str, Any]:
+        """Columns for `predict`."""
+        return {**batch["place"], "start": batch["place"]["start"].cpu().double() / self._design.rate}
 
     def _warm_start(self, only: Sequence[str]) -> dict[str, Any]:
         source = self._settings.pretrained
@@ -92,7 +114,7 @@ class Mode(Task):
         if split == "train":
             return self._training
         if files := files_of(settings, split):
-            entries = find_recordings(files, settings)
+            entries = self._find(split, files)
         elif not (entries := self._splits.get(split, [])):
             return None
         windows = self._cut(entries, self._events_of(entries))
@@ -104,6 +126,32 @@ class Mode(Task):
                 f"recordings, such as {seen[0]}, which flatters the scores."
             )
         return windows
+
+    def _find(self, split: str, paths: Sequence[Path]) -> list[Entry]:
+        entries, self._other_files[split] = find_recordings(paths, self._settings)
+        return entries
+
+    def _add_to_overview(
+        self, split: str, examples: Examples, classes: str = "", left_out: Sequence[str] = ()
+    ) -> None:
+        windows, settings = examples.windows, self._settings
+        passed_over = [*self._other_files.get(split, ()), *summary.passed_over(windows), *left_out]
+        faults = list(summary.faults(windows))
+        if split == "train":
+            faults += [*summary.unmatched_patterns(windows, settings.channels), *self._label_faults(windows)]
+            if self._event_table:
+                paths = [path for each in _SPLITS for path in files_of(settings, each)]
+                passed_over += self._event_table.strays(find_recordings(paths, settings).entries)
+        details = {
+            "files": first_few(entry.name for entry in windows.recordings.entries),
+            "channels": summary.channel_names(windows),
+            "classes": classes,
+            "example": examples.describe(0),
+        }
+        self._overview.add(split, summary.headline(windows), details, passed_over, faults)
+
+    def _label_faults(self, training: Windows) -> list[str]:
+        return []
 
     def _class_names(self, training: Windows) -> list[str]:
         return []
@@ -118,17 +166,16 @@ class Mode(Task):
         rate = self._design.rate
         return Windows(Recordings(entries, rate, self._settings), events, rate, self._settings)
 
-    def _at_most_train_size(self, windows: Windows) -> Windows:
-        """The same ones for every seed, and a smaller set lies within a larger."""
-        if (size := self._settings.train_size) is None:
-            return windows
-        return windows.only(np.sort(np.random.RandomState(0).permutation(len(windows))[:size]))
+    def _at_most_train_size(self, split: str, windows: Windows) -> tuple[Windows, list[str]]:
+        """The same ones for every seed, and a smaller set lies within a larger. With words on the rest."""
+        if split != "train" or (size := self._settings.train_size) is None:
+            return windows, []
+        kept = windows.only(np.sort(np.random.RandomState(0).permutation(len(windows))[:size]))
+        return kept, if_any(len(windows) - len(kept), "window", "beyond task.train_size")
 
     @cached_property
     def _splits(self) -> dict[str, list[Entry]]:
-        return split_recordings(
-            find_recordings(files_of(self._settings, "train"), self._settings), self._settings
-        )
+        return split_recordings(self._find("train", files_of(self._settings, "train")), self._settings)
 
     @cached_property
     def _event_table(self) -> EventTable | None:
@@ -136,9 +183,6 @@ class Mode(Task):
 
     @cached_property
     def _training(self) -> Windows:
-        if self._event_table:
-            paths = [path for split in _SPLITS for path in files_of(self._settings, split)]
-            self._event_table.mention_strays(find_recordings(paths, self._settings))
         return self._cut(self._splits["train"], self._events_of(self._splits["train"]))
 
     @cached_property

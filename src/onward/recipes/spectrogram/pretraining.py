@@ -40,9 +40,9 @@ class Pretraining(Mode):
     def data(self, split: str) -> Examples | None:
         if (windows := self._windows(split)) is None:
             return None
-        examples = Examples(
-            self._at_most_train_size(windows) if split == "train" else windows, self._facts, self._masked
-        )
+        windows, left_out = self._at_most_train_size(split, windows)
+        examples = Examples(windows, self._facts, self._masked)
+        self._add_to_overview(split, examples, left_out=left_out)
         if split != "test":  # validation is asked for after training, and so is shown if there is any
             self._shown = examples
         return examples
@@ -95,7 +95,7 @@ class Pretraining(Mode):
     def predict(self, model: Any, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:
         return {
             "embedding": pooled(model.backbone(batch["spectrogram"]), self._settings.pool),
-            **batch["place"],
+            **self._places(batch),
         }
 
     def _masked(self, _: int, spectrogram: Tensor) -> dict[str, Tensor]:

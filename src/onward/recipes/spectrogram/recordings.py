@@ -1,7 +1,6 @@
 """Finds the recordings, splits them, and keeps their cleaned channels in the cache."""
 
-import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,10 +10,10 @@ from numpy.typing import NDArray
 
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays
-from onward.recipes.folders import Entry, entries_in, files_of
-from onward.recipes.mapped import mapped_arrays
+from onward.recipes.folders import Entry, Listing, files_of, list_files
+from onward.recipes.mapped import NOTES, as_lines, from_lines, mapped_arrays
 from onward.recipes.settings import held_out
-from onward.recipes.spectrogram.cleaning import chosen_channels, cleaned, unknown_rate
+from onward.recipes.spectrogram.cleaning import Notes, chosen_channels, cleaned, unknown_rate
 from onward.recipes.spectrogram.formats import SUFFIXES
 from onward.recipes.spectrogram.settings import SpectrogramSettings
 
@@ -31,32 +30,39 @@ class Recordings:
     def __init__(self, entries: Sequence[Entry], rate: float, settings: SpectrogramSettings) -> None:
         def prepare() -> Iterator[Arrays]:
             for number, entry in enumerate(entries):
-                for name, samples in cleaned(entry, rate, settings):
-                    line = json.dumps([number, name, len(samples)]).encode() + b"\n"
-                    yield {"samples": samples.astype(np.float32), "traces": np.frombuffer(line, np.uint8)}
+                notes = Notes()
+                for name, samples in cleaned(entry, rate, settings, notes):
+                    yield {
+                        "samples": samples.astype(np.float32),
+                        "traces": as_lines([number, name, len(samples)]),
+                    }
+                yield {NOTES: as_lines([notes.channels, notes.passed_over, notes.faults])}
 
         self.entries, self.digests = entries, [entry.digest() for entry in entries]
         how = [
             getattr(settings, name)
             for name in ("rate", "channels", "line_frequency", "reference", "encoding")
         ]
-        arrays, self.fingerprint = mapped_arrays("spectrogram-1", [self.digests, rate, how], prepare)
+        arrays, self.fingerprint = mapped_arrays("spectrogram-1", [self.digests, rate, how, NOTES], prepare)
+        self.notes = [
+            Notes(names, Counter(counts), faults) for names, counts, faults in from_lines(arrays, NOTES)
+        ]
         self.traces, start = [], 0
-        for number, name, length in map(json.loads, arrays["traces"].tobytes().splitlines()):
+        for number, name, length in from_lines(arrays, "traces"):
             self.traces.append(Trace(number, name, arrays["samples"][start : start + length]))
             start += length
 
 
-def find_recordings(paths: Sequence[Path], settings: SpectrogramSettings) -> list[Entry]:
-    found = (entry for path in paths for entry in entries_in(path, SUFFIXES))
+def find_recordings(paths: Sequence[Path], settings: SpectrogramSettings) -> Listing:
+    found, passed_over = list_files(paths, SUFFIXES)
     table = Path(settings.events).resolve() if settings.events else None  # it may lie among the recordings
-    return [entry for entry in found if not table or Path(str(entry)).resolve() != table]
+    return Listing([e for e in found if not table or Path(str(e)).resolve() != table], passed_over)
 
 
 def own_rate(entries: Sequence[Entry], settings: SpectrogramSettings) -> float:
     rates: dict[float, str] = {}
     for entry in entries:
-        for channel in chosen_channels(entry, settings):
+        for channel in chosen_channels(entry, settings, Notes()):
             if channel.rate is None:
                 raise unknown_rate(entry)
             rates.setdefault(channel.rate, f"{channel.name} of {entry} has {channel.rate:g} Hz")

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from onward.errors import OnwardError
 from onward.recipes.folders import Files, files_of
-from onward.recipes.settings import FREE, Count, Finite, NotNegative, Rate, refuse_unused
+from onward.recipes.settings import FREE, CheckSettings, Count, Finite, NotNegative, Rate, refuse_unused
 from onward.recipes.tables.settings import TableSettings
 from onward.training.setting_types import Listed, Word
 
@@ -79,7 +79,7 @@ class Facts(BaseModel):
 
 
 @dataclass
-class SpectrogramSettings(TableSettings):
+class SpectrogramSettings(CheckSettings, TableSettings):
     train: Files
     valid: Files | None = None
     test: Files | None = None

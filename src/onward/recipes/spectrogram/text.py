@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 
@@ -17,7 +18,7 @@ _LONGEST_LINE = 1000  # characters
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
-def read_samples(entry: Entry, encoding: str) -> NDArray[np.float64]:
+def read_samples(entry: Entry, encoding: str, passed_over: Counter[str]) -> NDArray[np.float64]:
     with entry.open() as file:
         try:
             # Bytes that do not decode are kept, so that the refusal can name their line.
@@ -26,7 +27,7 @@ def read_samples(entry: Entry, encoding: str) -> NDArray[np.float64]:
             raise OnwardError(
                 f"task.encoding is {encoding!r}, which is not a text encoding. Use a name such as utf-8."
             ) from None
-        samples = np.fromiter(_numbers(entry, _lines(entry, text)), np.float64)
+        samples = np.fromiter(_numbers(entry, _lines(entry, text), passed_over), np.float64)
     if not len(samples):
         raise OnwardError(f"{entry} holds no numbers. If it is not a recording, move it out of the folder.")
     return samples
@@ -52,7 +53,7 @@ def _lines(entry: Entry, text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
         ) from None
 
 
-def _numbers(entry: Entry, lines: Iterable[tuple[int, str]]) -> Iterator[float]:
+def _numbers(entry: Entry, lines: Iterable[tuple[int, str]], passed_over: Counter[str]) -> Iterator[float]:
     """An empty cell above a sample is a missing one. Above a header, or at the end, it is only a gap."""
     has_begun, gap = False, 0
     for number, line in lines:
@@ -64,6 +65,7 @@ def _numbers(entry: Entry, lines: Iterable[tuple[int, str]]) -> Iterator[float]:
                 continue
             if not has_begun and is_heading(line):
                 gap = 0
+                passed_over["line of title or header"] += 1
                 continue
             value = number_in(cell or "")
         if gap or not math.isfinite(value):

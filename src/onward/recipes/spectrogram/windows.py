@@ -15,7 +15,6 @@ from onward.recipes.folders import Entry
 from onward.recipes.spectrogram.formats import Event
 from onward.recipes.spectrogram.recordings import Recordings
 from onward.recipes.spectrogram.settings import SpectrogramSettings
-from onward.record.progress import say
 
 
 class Windows:
@@ -29,7 +28,7 @@ class Windows:
         settings: SpectrogramSettings,
     ) -> None:
         self.recordings, self.length = recordings, max(1, round(settings.window * rate))
-        self.rate, self.are_events = rate, events is not None
+        self.rate, self.events, self.are_events = rate, events, events is not None
         stride = max(1, round((settings.stride or settings.window) * rate))
         ids: dict[str, int] = {}
         tables, misfits = [], 0
@@ -60,8 +59,8 @@ class Windows:
             raise OnwardError(
                 f"{recordings.entries[0]} gives no window, nor do the others of its split: {cause}."
             )
-        if misfits:
-            say(f"Of {recordings.entries[0].root}, {misfits:,} {what}, and are left out.")
+        self.misfits = int(misfits)
+        """Channels too short for a window, or with events, windows that do not fit in their channel."""
 
     def __len__(self) -> int:
         return len(self.table)
