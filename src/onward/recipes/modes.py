@@ -52,6 +52,9 @@ class ByMode(Task):
     def vocabularies(self, model: Any) -> Sequence[Vocabulary]:
         return self._mode.vocabularies(model)
 
+    def data_faults(self) -> Sequence[str]:
+        return self._mode.data_faults()
+
     def initialize(self, model: Any, batch: Any) -> None:
         self._mode.initialize(model, batch)
 
