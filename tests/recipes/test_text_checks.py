@@ -7,14 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
+from onward import train
 from onward.recipes import layers
 from onward.recipes.classify import Classify
 from onward.recipes.gpt import Gpt
 from onward.recipes.gpt.generation import continuation
 from onward.recipes.translate import Translate
-from recipes.classifying import whole_batch, write_vectors
+from recipes.classifying import refusal, whole_batch, write_vectors
 from recipes.tiny_gpt import make_tiny_gpt, write_table, write_text
 from recipes.translating import WORDS, batch_of, translate, write, write_pairs
+from runs import starts
 from tiny_encoder import make_tiny_encoder
 
 SIZES = {"layers": 1, "width": 16, "heads": 2, "vocabulary": 280, "context": 16}
@@ -75,6 +77,18 @@ def faults_of(task, inputs=None):
 def test_a_column_that_is_ambiguous_or_holds_no_texts_is_a_fault(row, settings, fault):
     found = faults_of(classify(table(row), **settings))
     assert fault in found if fault else not found
+
+
+def test_a_fault_refuses_a_new_run_and_not_one_that_has_begun(capsys):
+    file, settings = table("good{kind} a\t{label}\t{text}"), {"dir": "run", "steps": 1, "threads": 1}
+    with refusal("which column is which"):
+        train(classify(file, lstm={"width": 4}), **settings)
+    assert not Path("run").exists()
+
+    train(classify(file, lstm={"width": 4}, check_data=False), **settings)
+    assert "train: train.tsv, 20 rows" in capsys.readouterr().err
+    train(classify(file, lstm={"width": 4}), **settings | {"steps": 2}, accept_changes=True)
+    assert "Warning: " in capsys.readouterr().err and starts("run") == [0, 1]
 
 
 def test_texts_to_predict_for_are_checked_too():

@@ -6,7 +6,6 @@ Each finder returns the fault with its cure, or None.
 import csv
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.recipes.settings import FREE
+from onward.recipes.settings import CheckSettings
 from onward.recipes.summaries import Overview
 from onward.recipes.tables.files import format_of
 
@@ -36,18 +35,14 @@ _OPENINGS = {
 }
 
 
-@dataclass(kw_only=True)
-class Checked:
-    """Gives a text recipe its `summary` and `data_faults`, and the setting that overrules the faults."""
-
-    check_data: bool = field(default=True, metadata=FREE)
+class Checked(CheckSettings):
+    """Gives a text recipe its `summary` and `data_faults`."""
 
     def summary(self) -> str:
         return self._overview.summary()
 
     def data_faults(self) -> Sequence[str]:
-        faults = self._overview.faults() if self.check_data else []
-        return [f"{fault} If the data is meant to be so, set task.check_data=false." for fault in faults]
+        return self._unless_overruled(self._overview.faults())
 
     def _note(
         self, split: str, head: str, passed_over: Sequence[str], faults: Iterable[str | None], **details: str

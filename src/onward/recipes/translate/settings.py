@@ -143,7 +143,7 @@ class TranslateSettings(Checked):
 
     @property
     def _unused(self) -> dict[str, str]:
-        unused = {}
+        unused: dict[str, str] = {}
         if self.architecture != "hybrid":
             names = ["heads", "feed_forward", "norm_first"] if self.architecture == "lstm" else ["attention"]
             unused |= dict.fromkeys(names, f"task.architecture is {self.architecture}")

@@ -26,7 +26,8 @@ def require_same_ids(
     own_files = exported_files(task)
     members = [(each, _tensors_of(each, targets)) for each in vocabularies]
     for selection in selections:
-        faults, keys = [], []
+        faults: list[str] = []
+        keys: list[str] = []
         for vocabulary, names in members:
             taken = [key for key, name in selection.taken.items() if name in names]
             if not taken or not (ours := vocabulary.names(own_files.get)):
