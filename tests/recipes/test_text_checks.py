@@ -98,10 +98,13 @@ def test_texts_to_predict_for_are_checked_too():
     assert not faults_of(task, table("{text}", "new.txt"))
 
 
-def test_a_label_file_hides_neither_its_header_nor_a_column_of_one_class():
+def test_a_header_or_a_full_stop_makes_no_class_and_one_class_is_too_few():
     headed, plain = saved("headed.txt", ["Label", "no", "yes"]), saved("plain.txt", ["no", "yes"])
     assert "begins with 'Label'" in faults_of(classify(table("{text}\t{label}"), labels=headed))
     assert "has the class 'yes'" in faults_of(classify(table("{text}\t1"), labels=plain))
+    assert "'Yes.' and 'Yes'" in faults_of(
+        classify(saved("a.csv", ["text,label", "a,yes", "it,no", "good,Yes."]))
+    )
 
 
 @pytest.mark.parametrize("source", ["vectors", "encoder"])

@@ -124,12 +124,19 @@ class Classes:
         return f"{len(self.names):,} ({first_few(each)})" + ", any number to a row" * self.multi_label
 
     def fault(self, path: Path, targets: Targets) -> str | None:
-        """Of the training data, where a label file may hide what the column lacks."""
+        """What looks like a mistake in the training data's classes."""
         counts = self.counts(targets)
         if self.file and _HEADING.fullmatch(fold(self.labels[0])) and not counts.all():
             return (
                 f"{self.file} begins with {self.labels[0]!r}, which looks like a header. It would be a "
                 "class, and move the numbers of all others by one. Remove that line."
+            )
+        folded = set(map(fold, self.labels))
+        if not self.file and (
+            twin := next((n for n in self.labels if n[-1] == "." and fold(n[:-1]) in folded), None)
+        ):
+            return (
+                f"{path} has the labels {twin!r} and {twin[:-1]!r}, which would be two classes. Correct one."
             )
         if len(targets) >= ENOUGH_ROWS and not self.multi_label and np.count_nonzero(counts) == 1:
             return (
