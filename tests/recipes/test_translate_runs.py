@@ -61,10 +61,9 @@ def test_predict_keeps_the_order_and_empty_lines_and_names_a_line_that_is_too_lo
 
 
 def test_the_adversary_raises_the_loss_more_than_random_swaps_and_the_drop_is_reported(copier):
-    attack = ["task.attack=true", "task.adversary.criterion=cross_entropy"]
-
     aimed, blind = (
-        evaluated(copier, *attack, f"task.adversary.name={name}") for name in ("brute_force", "random")
+        evaluated(copier, "task.attack=true", f"task.adversary.{setting}")
+        for setting in ("criterion=cross_entropy", "name=random")
     )
 
     assert aimed["perplexity_attacked"] > blind["perplexity_attacked"] > aimed["perplexity"]
