@@ -1,13 +1,15 @@
-"""Layers that the recipes' own Transformers share."""
+"""Layers that the recipes' own models share."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
 
 _STEPS = 2**16
+_CUDNN_DEVICE = "cuda"
 _SHORT = 256  # positions. Up to here, torch's fused attention is slower on a CPU than its parts.
 
 
@@ -31,6 +33,31 @@ def use_fast_dropout(model: nn.Module) -> None:
         for name, child in module.named_children():
             if type(child) is nn.Dropout:
                 module.add_module(name, Dropout(child.p))
+
+
+class Lstm(nn.LSTM):
+    """Computes in its weights' type where autocast would give it one that is wrong or that has no kernel."""
+
+    def forward(self, input: PackedSequence) -> Any:  # type: ignore[override]
+        if not _must_leave_autocast(input):
+            return super().forward(input)
+        with torch.autocast(input.data.device.type, enabled=False):
+            return super().forward(input._replace(data=input.data.to(self.all_weights[0][0].dtype)))
+
+
+def _must_leave_autocast(packed: PackedSequence) -> bool:
+    device = packed.data.device.type
+    if device not in ("cpu", _CUDNN_DEVICE) or not torch.is_autocast_enabled(device):
+        return False
+    is_bf16 = torch.get_autocast_dtype(device) is torch.bfloat16
+    if device == _CUDNN_DEVICE:
+        # cuDNN's LSTM gets fp16 whichever was asked for, and under bf16 no loss scale protects its gradients.
+        return is_bf16
+    # Sequences of one length go to oneDNN, which fails where the processor lacks the type.
+    if not torch.backends.mkldnn.is_available() or packed.batch_sizes[0] != packed.batch_sizes[-1]:
+        return False
+    mkldnn = torch.ops.mkldnn
+    return not (mkldnn._is_mkldnn_bf16_supported() if is_bf16 else mkldnn._is_mkldnn_fp16_supported())
 
 
 def sinusoids(start: int, count: int, like: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ from onward.training.learners import learners_of
 from onward.training.objective import Objective
 from onward.training.phases import Freezer, Phases
 from onward.training.schedules import Span, Stretch
-from onward.training.task import Task, exported_files
+from onward.training.task import Task, exported_files, refuse_data_faults
 from onward.training.warm_start.loading import WarmStart, warm_start
 
 
@@ -44,6 +44,8 @@ class Assembly:
         self.phases = Phases(settings.phases, task)
         splits = {split: data_of(task, split, settings.seed) for split in ("train", "valid", "test")}
         self.data = {split: data for split, data in splits.items() if data is not None}
+        if self.is_new:
+            refuse_data_faults(task)
         self.lengths, self.plan = self._plan()
         self.training_data = self.data["train"]
         if self.plan:
@@ -168,7 +170,7 @@ class Assembly:
         if not settings.init:
             return None
         if self.is_new:
-            return warm_start(self.model, settings.init)
+            return warm_start(self.model, settings.init, self._task)
         if settings.checkpoint.leave_out_frozen:  # what the checkpoint leaves out came from there
             warm_start(self.model, settings.init)
         return None

@@ -8,15 +8,17 @@ from typing import Any, Literal, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from onward.errors import OnwardError
 from onward.recipes.cache import Arrays, cached_arrays
+from onward.recipes.checks import TokenCounts
 from onward.recipes.classify.first_token import skip_unread_tokens
 from onward.recipes.extras import needed
 from onward.recipes.labels import Classes
 from onward.recipes.layers import use_fast_dropout
-from onward.recipes.pretrained import config_fingerprint, load_pretrained, load_tokenizer, quiet
+from onward.recipes.pretrained import config_fingerprint, load_pretrained, load_tokenizer, quiet, unknown_id
 
 _TEXTS_AT_ONCE = 4096
 # These number their positions from the padding id plus one.
@@ -46,6 +48,16 @@ class Encoder:
     def width(self) -> int:
         return int(self._config.hidden_size)
 
+    @property
+    def max_length(self) -> int:
+        return int(self.tokenizer.model_max_length)
+
+    def counts(self, ids: NDArray[np.int32], columns: list[list[str]], is_pair: bool) -> TokenCounts:
+        tokenizer = self.tokenizer
+        return TokenCounts(
+            ids, unknown_id(tokenizer), lambda i: tokenizer.decode([i], skip_special_tokens=True)
+        )
+
     def tokens(self, columns: list[list[str]]) -> Arrays:
         """The model's inputs for one column of texts or two, end to end, and each example's `lengths`."""
         tokenizer = self.tokenizer
@@ -66,7 +78,7 @@ class Encoder:
         """The encoder under a head for the classes. A new output layer starts with the given bias."""
         auto_class = _import_transformers().AutoModelForSequenceClassification
         model, new = self._model(auto_class, self._classifier_config(classes))
-        name, output = _output_layer(model)
+        name, output = output_layer(model)
         is_trained = f"{name}.weight" not in new and self._config.id2label == dict(enumerate(classes.names))
         if not is_trained:
             _restart(output, bias, std=getattr(self._config, "initializer_range", 0.02))
@@ -160,14 +172,14 @@ class Encoder:
 def logits_and_embedding(classifier: nn.Module, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     """The embedding is what the output layer reads."""
     read: list[Tensor] = []
-    with _output_layer(classifier)[1].register_forward_pre_hook(lambda _, given: read.append(given[0])):
+    with output_layer(classifier)[1].register_forward_pre_hook(lambda _, given: read.append(given[0])):
         logits = classifier(**inputs).logits
     if read[0].ndim != 2:
         raise OnwardError("This model's head has no one vector for a text. Leave out task.embeddings.")
     return logits, read[0]
 
 
-def _output_layer(classifier: Any) -> tuple[str, nn.Linear]:
+def output_layer(classifier: Any) -> tuple[str, nn.Linear]:
     return [
         (name, layer)
         for name, layer in classifier.named_modules()
