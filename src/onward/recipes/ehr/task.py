@@ -77,7 +77,7 @@ class Ehr(Task, EhrSettings):
         """Only the training data tells. A trained model may be given a table, whatever it was trained on."""
         if self._reopened or "_splits" not in vars(self):
             return {}
-        unused = {}
+        unused: dict[str, str] = {}
         if not self.labels and all(map(is_pickle, self._files.values())):
             unused |= dict.fromkeys(("patient", *self._layout), "only pickled records are read")
         train = self._splits["train"]
