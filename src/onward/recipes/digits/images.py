@@ -47,16 +47,16 @@ class Images:
         return f"image {self._numbers[index]} of scikit-learn's digits: {self.labels[index]}"
 
 
-def read_rows(path: Path) -> tuple[Tensor, int]:
-    """Reads a CSV file with one image in each row, and counts the lines of title and header above them."""
+def read_images(path: Path, headings: list[int] | None = None) -> Tensor:
+    """A CSV file with one image in each row. The lines of any title and header are added to `headings`."""
     rows: list[list[float | None]] = []
-    passed_over = 0
     for number, line in enumerate(read_lines(path, encoding=None), start=1):
         cells = [cell.strip('" ') for cell in re.split(r"[,;\t]", line.rstrip(',;\t" \n'))]
         pixels = list(map(_number, cells))
         # A title or a header has no number in it. A row with one bad cell must not pass for one.
         if not any(cells) or (not rows and (set(pixels) == {None} or pixels == _NUMBERED_COLUMNS)):
-            passed_over += any(cells)
+            if any(cells) and headings is not None:
+                headings.append(number)
             continue
         bad = [cell for cell, pixel in zip(cells, pixels, strict=True) if pixel is None or pixel > _FULL_INK]
         if bad or len(cells) != SIDE**2:
@@ -70,7 +70,7 @@ def read_rows(path: Path) -> tuple[Tensor, int]:
         raise OnwardError(
             f"{path} has no number above 1, and full ink is {_FULL_INK}. Multiply the pixels by {_FULL_INK}."
         )
-    return images / _FULL_INK, passed_over
+    return images / _FULL_INK
 
 
 @lru_cache(maxsize=256)  # a file has few distinct cells

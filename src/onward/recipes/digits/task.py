@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from onward.recipes.digits.images import SIDE, Images, read_rows
+from onward.recipes.digits.images import SIDE, Images, read_images
 from onward.recipes.settings import Count, NotNegative, Rate
 from onward.recipes.summaries import Overview, counted, if_any
 from onward.training.task import Loss, Task
@@ -66,11 +66,12 @@ class Digits(Task):
         )
 
     def inputs(self, path: Path) -> Tensor:
-        images, headings = read_rows(path)
+        headings: list[int] = []
+        images = read_images(path, headings)
         self._overview.add(
             "input",
             f"{Path(path).name}, {counted(len(images), 'image')}",
-            passed_over=if_any(headings, "line", "of title or header"),
+            passed_over=if_any(len(headings), "line", "of title or header"),
         )
         return images
 
