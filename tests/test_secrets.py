@@ -11,7 +11,7 @@ import onward
 from onward.redaction import redacted, redacted_command
 from onward.tools.export import export_run
 from onward.tools.fork import fork_run
-from processes import onward as command
+from onward.tools.report import write_report
 from runs import contents, events
 from training.toy import Toy
 
@@ -106,7 +106,7 @@ def test_the_trainer_stores_no_secret_and_goes_on_with_another():
     assert train(NEW, 4).step == 4
     export_run("run", "out", None)
     fork_run("run", "fork", None, {})
-    report("run", "report.html")
+    write_report(["run"], "report.html")
 
     assert holding(OLD[:4]) == holding(NEW[:4]) == []
     assert not events("run", "change")
