@@ -181,3 +181,34 @@ def test_each_recipe_passes_the_drill_in_bf16(name):
     done = subprocess.run([sys.executable, "-m", "onward", "drill", *given], capture_output=True, text=True)
 
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+OWN_LOOP = """
+import os, sys, torch, onward
+from torch import nn
+
+torch.manual_seed(0)
+device = f"cuda:{torch.cuda.device_count() - 1}"
+model = nn.Sequential(nn.Embedding(50, 64), nn.TransformerEncoderLayer(64, 4, batch_first=True)).to(device)
+optimizer = torch.optim.AdamW(model.parameters())
+with onward.Run(sys.argv[1], model=model, optimizer=optimizer) as run:
+    run.state.setdefault("sum", torch.zeros((), device=device))
+    for tokens in run.batches(torch.randint(50, (64, 1024)), 16, steps=int(sys.argv[2])):
+        with torch.autocast("cuda", torch.bfloat16):
+            hidden = model(tokens.to(device))
+        if sys.argv[1] == "pooled":
+            hidden = nn.functional.adaptive_avg_pool2d(hidden.float(), 3)
+        (loss := hidden.square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        run.state["sum"] += loss.detach()
+"""
+
+
+def test_an_own_loop_is_exact_unasked_unless_an_operation_has_no_deterministic_kernel():
+    for folder, steps in (("whole", 8), ("run", 4), ("run", 8), ("pooled", 2)):
+        subprocess.run([sys.executable, "-c", OWN_LOOP, folder, str(steps)], check=True)
+
+    assert_same_run("run", "whole")
+    assert not manifest("run")["inexact"]
+    assert "adaptive_avg_pool2d" in manifest("pooled")["inexact"][0]

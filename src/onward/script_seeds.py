@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from onward import seeds, unseeded
 
@@ -51,7 +52,7 @@ def reseeded() -> ScriptSeed | None:
     base = _next if number is None else ScriptSeed(number, number)
     # set_seed(42) seeds all three alike, and then the run's seed is plainly 42.
     states = []
-    if (bits := np.random.get_bit_generator()).seed_seq is None and isinstance(bits, np.random.MT19937):
+    if (bits := get_bit_generator()).seed_seq is None and isinstance(bits, np.random.MT19937):
         twister = bits.state["state"]
         state = [*map(int, twister["key"]), twister["pos"]]
         is_alike = number is not None and _descends(state, _numpy_start(number))
@@ -96,14 +97,14 @@ def leaving_no_trace() -> Iterator[None]:
         _next, _torch_seed, unseeded.random_state = own
         torch.set_num_threads(threads)
         random.setstate(python)
-        np.random.set_bit_generator(bits)
+        set_bit_generator(bits)
         np.random.set_state(numpy)
 
 
 def _renew_numpy_generator() -> Any:
     """Swap in an equal one and return the old. A new one has a `seed_seq` until `np.random.seed` runs."""
-    old, state = np.random.get_bit_generator(), np.random.get_state(legacy=False)
-    np.random.set_bit_generator(type(old)(0))
+    old, state = get_bit_generator(), np.random.get_state(legacy=False)
+    set_bit_generator(type(old)(0))
     np.random.set_state(state)
     return old
 

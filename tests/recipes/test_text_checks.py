@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from onward import train
-from onward.recipes import layers
 from onward.recipes.classify import Classify
 from onward.recipes.gpt import Gpt
 from onward.recipes.gpt.generation import continuation
 from onward.recipes.translate import Translate
+from onward.training.blocks import spare_recurrent_layers
 from recipes.classifying import refusal, whole_batch, write_vectors
 from recipes.tiny_gpt import make_tiny_gpt, write_table, write_text
 from recipes.translating import WORDS, batch_of, translate, write, write_pairs
@@ -289,18 +289,20 @@ def test_lstms_leave_bf16_autocast_where_cudnn_would_turn_it_into_fp16(monkeypat
         seen.append((data.dtype, torch.is_autocast_enabled("cpu")))
         return lstm(data, *others)
 
-    def calls(dtype):
+    def calls(prepare):
         seen.clear()
-        with torch.autocast("cpu", dtype):
-            classifier.loss(classifier.model(), whole_batch(classifier))
-            translator.loss(translator.model(), batch_of(translator, [0, 1]))
+        for task, batch in (
+            (classifier, whole_batch(classifier)),
+            (translator, batch_of(translator, [0, 1])),
+        ):
+            prepare(model := task.model())
+            with torch.autocast("cpu", torch.bfloat16):
+                sum(task.loss(model, batch).terms.values()).backward()
         return seen
 
     monkeypatch.setattr(torch._VF, "lstm", watched, raising=False)
-    assert [is_cast for _, is_cast in calls(torch.bfloat16)] == [True] * 5  # as stored CPU runs had it
-    monkeypatch.setattr(layers, "_CUDNN_DEVICE", "cpu")
-    assert calls(torch.bfloat16) == [(torch.float32, False)] * 5
-    assert [is_cast for _, is_cast in calls(torch.float16)] == [True] * 5  # which has a loss scale
+    assert [is_cast for _, is_cast in calls(id)] == [True] * 5  # as on a CPU
+    assert calls(spare_recurrent_layers) == [(torch.float32, False)] * 5
 
 
 def test_an_lstm_runs_under_bf16_on_any_processor_when_its_texts_have_one_length():

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 import onward
 from onward import OnwardError
+from onward.store.tensor_files import describe
+from onward.store.values import Decoder
 from runs import saved
 
 GRID = torch.arange(120.0).reshape(2, 3, 4, 5)
@@ -243,3 +245,14 @@ def test_what_cannot_be_tracked_is_refused_by_name(value):
         onward.Run("run", thing=value)
 
     assert not Path("run").exists()
+
+
+def test_a_new_tensor_from_an_accelerator_goes_to_the_models_device():
+    entries = {name: describe(torch.ones(2)) for name in "abc"}
+    on_gpu, on_cpu, moment = (
+        {"$tensor": {"name": n, **({"device": "cuda"} if n != "b" else {})}} for n in "abc"
+    )
+    decoder = Decoder(entries, lambda *_: None, device=torch.device("meta"))
+
+    assert [tensor.device.type for tensor in decoder.decode([on_gpu, on_cpu])] == ["meta", "cpu"]
+    assert decoder.decode_for(torch.ones(2), moment).is_cpu

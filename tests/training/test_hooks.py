@@ -89,3 +89,18 @@ def test_examples_tokens_and_time_are_recorded():
         timing["seconds"][activity] > 0 for activity in ("training", "validating", "sampling", "saving")
     )
     assert timing["examples_per_second"] == pytest.approx(54 / timing["seconds"]["training"], rel=0.2)
+
+
+def test_frozen_weights_that_initialize_has_set_are_not_left_out():
+    class Scaled(Toy):
+        def initialize(self, model, batch):
+            model[0].weight.mul_(batch[0].std())
+
+    for folder, steps in (("whole", 4), ("run", 2), ("run", 4)):
+        onward.train(
+            Scaled(frozen=True), dir=folder, seed=0, steps=steps, checkpoint={"leave_out_frozen": True}
+        )
+
+    assert tensors("run") == tensors("whole")
+    assert ("model", "0.weight") in tensors("run")
+    assert ("model", "0.bias") not in tensors("run")

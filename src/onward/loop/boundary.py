@@ -84,7 +84,9 @@ class Boundary:
         with ExitStack() as held, explained(folder, "open"):
             self.tracked = Tracked(objects)
             held.callback(self.tracked.close)
-            camera = Camera(self.tracked, options.leave_out_frozen, link.changed_only_by_updates)
+            camera = Camera(
+                self.tracked, options.leave_out_frozen, link.changed_only_by_updates, link.never_left_out
+            )
             group.on_leader("the start", lambda: self._take_folder(held))
             identity = {**({} if options.seed is None else {"seed": options.seed}), **link.identity}
             self.resume = Resume(group, folder, self.tracked, identity, options)

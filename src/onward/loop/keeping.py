@@ -95,7 +95,7 @@ def _only(snapshot: Snapshot, owners: list[str]) -> Snapshot:
 def _differs(now: Captured, stored: ObjectEntry | None) -> bool:
     """Of a sharded tensor, process 0 holds the first piece."""
     entries = stored.tensors if stored else {}
-    sums = {name: (entry.pieces or [entry])[0].checksum for name, entry in entries.items()}
+    sums = {name: (entry.pieces[0] if entry.pieces else entry).checksum for name, entry in entries.items()}
     return any(describe(tensor).checksum != sums.get(name) for name, tensor in now.tensors.items())
 
 

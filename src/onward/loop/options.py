@@ -26,6 +26,8 @@ class TrainerLink:
     scores_at_end: bool = False
     seeds_around_slices: bool = False
     """The trainer seeds what it runs before and after the slices, since mostly there is nothing."""
+    never_left_out: Collection[Any] = ()
+    """Parameters that a restart would not build the same, frozen or not."""
     changed_only_by_updates: Collection[str] = ()
     """Tracked objects that stand still until the trainer has called `Saver.await_copy`."""
 

@@ -9,7 +9,6 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 _STEPS = 2**16
-_CUDNN_DEVICE = "cuda"
 _SHORT = 256  # positions. Up to here, torch's fused attention is slower on a CPU than its parts.
 
 
@@ -36,7 +35,7 @@ def use_fast_dropout(model: nn.Module) -> None:
 
 
 class Lstm(nn.LSTM):
-    """Computes in its weights' type where autocast would give it one that is wrong or that has no kernel."""
+    """Computes in its weights' type where autocast would give it one that has no kernel."""
 
     def forward(self, input: PackedSequence) -> Any:  # type: ignore[override]
         if not _must_leave_autocast(input):
@@ -46,13 +45,9 @@ class Lstm(nn.LSTM):
 
 
 def _must_leave_autocast(packed: PackedSequence) -> bool:
-    device = packed.data.device.type
-    if device not in ("cpu", _CUDNN_DEVICE) or not torch.is_autocast_enabled(device):
+    if not (packed.data.is_cpu and torch.is_autocast_enabled("cpu")):
         return False
-    is_bf16 = torch.get_autocast_dtype(device) is torch.bfloat16
-    if device == _CUDNN_DEVICE:
-        # cuDNN's LSTM gets fp16 whichever was asked for, and under bf16 no loss scale protects its gradients.
-        return is_bf16
+    is_bf16 = torch.get_autocast_dtype("cpu") is torch.bfloat16
     # Sequences of one length go to oneDNN, which fails where the processor lacks the type.
     if not torch.backends.mkldnn.is_available() or packed.batch_sizes[0] != packed.batch_sizes[-1]:
         return False

@@ -45,7 +45,13 @@ class Snapshot:
 class Camera:
     """Takes snapshots into the same host buffers each time. Only the newest one is valid."""
 
-    def __init__(self, tracked: Tracked, leave_out_frozen: bool, still: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        tracked: Tracked,
+        leave_out_frozen: bool,
+        still: Collection[str] = (),
+        never_left_out: Collection[Tensor] = (),
+    ) -> None:
         """The objects named in `still` are copied only by a snapshot's `finish_copying`."""
         self._tracked, self._still = tracked, still
         self._buffers: dict[tuple[str, str], Tensor] = {}
@@ -54,7 +60,7 @@ class Camera:
             memory_key(parameter): describe(parameter)
             for module in (tracked.modules.values() if leave_out_frozen else ())
             for parameter in module.parameters()
-            if not parameter.requires_grad and not is_sharded(parameter)
+            if not parameter.requires_grad and not is_sharded(parameter) and parameter not in never_left_out
         }
 
     def look(self) -> Snapshot:

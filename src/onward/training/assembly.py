@@ -18,6 +18,7 @@ from onward.loop.stream_feed import stream_batch_size
 from onward.parallel.group import Group
 from onward.record.progress import say
 from onward.store.checkpoint import readable, saved_steps
+from onward.store.division import contents
 from onward.store.folder import open_folder
 from onward.store.layout import ASSETS, CONFIG
 from onward.store.manifest import Manifest
@@ -162,11 +163,18 @@ class Assembly:
         """In one order: the run's own checkpoint, which is restored later; else `init`; else fresh ones."""
         settings = self._settings
         self.model.to(device).train()
+        self.initialized: set[nn.Parameter] = set()
+        """What `Task.initialize` has set, which is not called again at a restart."""
         if self.is_new and type(self._task).initialize is not Task.initialize:
+            watched = self.model.parameters() if settings.checkpoint.leave_out_frozen else ()
+            built = {p: contents(p.detach()) for p in watched if not nn.parameter.is_lazy(p)}
             batch = to_device(self._first_batch(), device)
             seeds.seed_globals(settings.seed, "initialize")
             with torch.no_grad():
                 self._task.initialize(self.model, batch)
+            self.initialized = {
+                p for p in self.model.parameters() if p in built and contents(p.detach()) != built[p]
+            }
         if not settings.init:
             return None
         if self.is_new:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from onward.errors import OnwardError
 from onward.parallel.buffers import Buffers
@@ -49,8 +50,19 @@ def compile_model(model: nn.Module, by_block: bool) -> None:
         _replace_forward(module, torch.compile(partial(_call, module.forward), dynamic=False))
 
 
+def spare_recurrent_layers(model: nn.Module) -> bool:
+    """Keep them out of autocast, and say whether there are any.
+
+    For bf16 on a GPU: cuDNN's layers would compute in fp16, where no loss scale protects their gradients.
+    """
+    layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for layer in layers:
+        _replace_forward(layer, partial(_without_autocast, layer, layer.forward))
+    return bool(layers)
+
+
 def restore_forwards(model: nn.Module) -> None:
-    """Undo the two above, so that the model can be copied and pickled as before."""
+    """Undo the three above, so that the model can be copied and pickled as before."""
     for module in model.modules():
         if _OWN_FORWARD in vars(module):
             del module.forward
@@ -104,6 +116,15 @@ def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
 
 def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
+
+
+def _without_autocast(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    weight = next(layer.parameters())
+    args, kwargs = tree_map_only(
+        Tensor, lambda t: t.to(weight.dtype) if t.is_floating_point() else t, (args, kwargs)
+    )
+    with torch.autocast(weight.device.type, enabled=False):
+        return forward(*args, **kwargs)
 
 
 def _checkpointed(block: nn.Module, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

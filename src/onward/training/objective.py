@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from onward.data.loading import Collate
 from onward.errors import OnwardError
+from onward.training.blocks import spare_recurrent_layers
 from onward.training.devices import autocast, to_device
 from onward.training.task import Loss, Task
 
@@ -21,6 +22,10 @@ class Objective:
     device: torch.device
     precision: str
     through_fsdp: Callable[[Callable[[], Any]], Any] | None = None
+
+    def __post_init__(self) -> None:
+        is_bf16_on_gpu = self.device.type == "cuda" and self.precision == "bf16"
+        self.spares_recurrent_layers = is_bf16_on_gpu and spare_recurrent_layers(self.model)
 
     @property
     def is_sharded(self) -> bool:

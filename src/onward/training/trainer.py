@@ -170,6 +170,10 @@ class Trainer:
                 say(f"`{learner.tracked_as}` starts afresh: its new settings need other state.")
         if parts.average:
             parts.average.catch_up()
+        if manifest and manifest.format == 1 and parts.objective.spares_recurrent_layers:
+            self.run._boundary.journal.note_inexact(
+                self.run.step, "its recurrent layers now compute in float32"
+            )
         if not parts.is_new:
             parts.freezer.resume(parts.phases.number(), bool(sections & {"freeze", "phases", "task"}))
 
@@ -224,6 +228,7 @@ class Trainer:
             is_sharded=parts.objective.is_sharded,
             scores_at_end="test" in parts.data,
             seeds_around_slices=True,
+            never_left_out=parts.initialized,
             # Not the weights: a forward pass may write to them, as Embedding(max_norm=...) does.
             changed_only_by_updates=[EMA, *(each.tracked_as for each in parts.learners if each.is_built_in)],
         )

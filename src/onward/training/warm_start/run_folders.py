@@ -14,7 +14,7 @@ from onward.training.warm_start.contents import Contents, Slot, Weight
 
 def run_contents(folder: Folder, which: str | None, with_state: bool) -> Contents:
     # The moments belong to the weights that were trained, and not to their average.
-    checkpoint = pick(folder, which or ("last" if with_state else None))
+    checkpoint = pick(folder, which or ("last" if with_state else None), "all" if with_state else "weights")
     objects = checkpoint.manifest.objects
     if not (modules := [name for name, stored in objects.items() if stored.kind == "module"]):
         raise OnwardError(f"init.from is {folder}, which tracks no module, so it has no weights to give.")
