@@ -90,7 +90,7 @@ def train(folder, objects, steps, kill_at=None):
         loss.backward()
         return loss
 
-    with onward.Run(folder, save_every=1 if kill_at else "1h", **objects) as run:
+    with onward.Run(folder, seed=0, save_every=1 if kill_at else "1h", **objects) as run:
         for step in run.batches(steps=steps):
             die_at(run, kill_at)
             optimizer.step(compute)
