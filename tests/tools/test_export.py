@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,7 @@ def test_the_best_weights_and_the_tasks_files_are_written(best):
 
 
 def test_any_checkpoint_can_replace_an_earlier_export(best):
+    shutil.copytree(Path(__file__).parents[1] / "formats/1/export", "out")  # which has no checksums
     files = set()
     for which, step in [("last", 10), ("best", 7), ("00000009", 9)]:
         export_run("run", "out", which)
@@ -50,6 +52,12 @@ def test_any_checkpoint_can_replace_an_earlier_export(best):
 def test_a_refused_export_writes_nothing(best):
     Path("mine").mkdir()
     Path("mine/model.safetensors").write_text("precious")
+    for out, only in [("tuned", []), ("part", ["0"]), ("linked", ["0"])]:
+        export_run("run", out, None, only)
+    flip_a_bit(Path("tuned/model.safetensors"))
+    Path("part/notes").mkdir()
+    Path("part/notes/classes.txt").write_text("precious")
+    Path("linked/notes").symlink_to("../mine")
     flip_a_bit(checkpoint("run", 7) / "model.safetensors")
     before = contents(".")
 
@@ -57,6 +65,10 @@ def test_a_refused_export_writes_nothing(best):
         ("mine", "last", "mine is in use"),
         ("mine/model.safetensors", "last", "is in use"),
         ("run", "last", "run is in use"),
+        ("run/checkpoints/step-00000011", "last", "checkpoints belongs to the run"),
+        ("tuned", "last", "tuned/model.safetensors would be replaced"),
+        ("part", "last", "part/notes/classes.txt would be replaced"),
+        ("linked", "last", "linked/notes/classes.txt would be replaced"),
         ("out", "8", "Choose from: last, best, 7, 9, 10"),
         ("out", None, "(?s)does not match its checksum.*choose one with --checkpoint"),
     ]:

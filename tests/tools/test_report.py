@@ -14,11 +14,13 @@ from sklearn.datasets import load_diabetes
 from torch import nn
 
 import toy
-from onward import OnwardError, Task
+from onward import OnwardError, Task, train
 from onward.record.jsonl import to_line
+from onward.tools.report import write_report
 from onward.tools.report.curves import read_curves
 from processes import call, onward
 from runs import contents, metrics
+from tools.line import Line
 from training.toy import Toy, trained
 
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\">{{ 7*7 }}<!--"
@@ -220,3 +222,19 @@ def test_bad_input_is_refused_and_nothing_is_written():
     assert "ends in .html" in onward("report", "run", "--out", "run/metrics.jsonl").refused()
     assert "is not a run folder" in onward("report", "run", "nowhere").refused()
     assert os.listdir() == ["run"]
+
+
+def test_only_an_earlier_report_is_replaced():
+    train(Line(), dir="run")
+    Path("mine.html").write_text("<!doctype html><title>Onward</title>")
+    write_report(["run"], "a.html")
+    first = Path("a.html").read_bytes()
+    train(Line(), dir="run", epochs=2)
+
+    write_report(["run"], "a.html")
+    with pytest.raises(OnwardError, match="is not as `onward report` wrote it"):
+        write_report(["run"], "mine.html")
+
+    assert Path("a.html").read_bytes() != first
+    assert Path("mine.html").read_text() == "<!doctype html><title>Onward</title>"
+    assert sorted(os.listdir()) == ["a.html", "mine.html", "run"]

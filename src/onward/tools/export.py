@@ -1,16 +1,19 @@
 """Writes a model's weights for use outside Onward, with what is needed to load them."""
 
 import json
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from onward.errors import OnwardError
-from onward.store.folder import PARTIAL, Folder, open_folder
-from onward.store.layout import EXPORT_NOTE, is_run
+from onward.store.folder import Folder, open_folder
+from onward.store.layout import EXPORT_NOTE, contents, is_run
+from onward.store.manifest import checksum
 from onward.tools.from_export import read_note
 from onward.tools.opening import opened
-from onward.tools.staging import staged, writing
+from onward.tools.outputs import checksum_of, real_location, require_apart_from_runs, stored_checksum
+from onward.tools.staging import is_local, staged, writing
 from onward.tools.trained import SETTINGS, WEIGHTS, Trained, files_under
 from onward.tools.weight_files import Weight, write_weights
 from onward.training.config import to_yaml
@@ -34,32 +37,35 @@ def write_export(
 ) -> str:
     """Returns where the main weights now are."""
     target = open_folder(out)
-    earlier = _earlier_files(target, trained)
+    require_apart_from_runs(out)
     # The task's files describe the whole model. With them, from_pretrained would make up what a part lacks.
     assets = {} if note.get("only") else trained.assets()
     assets = {name: path for name, path in assets.items() if name not in (EXPORT_NOTE, SETTINGS, *files)}
-    config = trained.config()
-    note = note | {"weights": list(files), "assets": list(assets)}
+    others = {name: trained.folder.read(path) for name, path in assets.items()}
+    if (config := trained.config()) is not None:
+        others[SETTINGS] = to_yaml(config).encode()
+    checksums = {name: checksum(content) for name, content in others.items()}
 
     with writing(out), ExitStack() as pending:
+        earlier = _earlier_files(target, trained)
+        _require_free(target, {*files, *others}, earlier)
         # The weights come first, since reading them may show damage, and take their names last.
         for name, weights in files.items():
-            write_weights(pending.enter_context(staged(target, name)), weights)
+            write_weights(file := pending.enter_context(staged(target, name)), weights)
+            checksums[name] = checksum_of(file)
         for name in earlier:  # so that a kill leaves no old weights beside a new description
             target.remove(name)
+        note = note | {"weights": list(files), "assets": list(assets), "checksums": checksums}
         target.write(EXPORT_NOTE, [json.dumps(note, indent=2).encode(), b"\n"])
-        for name, path in assets.items():
-            target.write(name, [trained.folder.read(path)])
-        if config is not None:
-            target.write(SETTINGS, [to_yaml(config).encode()])
+        for name, content in others.items():
+            target.write(name, [content])
     return target.where(WEIGHTS)
 
 
 def _earlier_files(target: Folder, trained: Trained) -> list[str]:
-    """Those of an earlier export. Whatever else the user has put there stays."""
+    """Those of an earlier export that are still as it wrote them. Whatever else is there stays."""
     note = read_note(target)
-    is_empty = target.size("") is None and all(name.endswith(PARTIAL) for name in target.names())
-    if is_run(target) or (note is None and not is_empty):
+    if is_run(target) or (note is None and (target.size("") is not None or contents(target))):
         raise OnwardError(
             f"{target} is in use, and not by an earlier export. Give --out a new or empty folder."
         )
@@ -67,5 +73,22 @@ def _earlier_files(target: Folder, trained: Trained) -> list[str]:
         raise OnwardError(f"--out is {target}, the export that is being read. Choose another folder.")
     if note is None:
         return []
-    listed = {WEIGHTS, SETTINGS, *note.get("weights", ()), *note.get("assets", trained.assets())}
-    return [name for name in files_under(target) if name in listed - {EXPORT_NOTE}]
+    listed = {WEIGHTS, SETTINGS, *note.get("weights", ()), *note.get("assets", ())} - {EXPORT_NOTE}
+    found = [name for name in files_under(target) if name in listed and not _is_linked(target, name)]
+    if not isinstance(checksums := note.get("checksums"), dict):  # the first release wrote none
+        return found
+    return [name for name in found if checksums.get(name) == stored_checksum(target, name)]
+
+
+def _require_free(target: Folder, names: Collection[str], earlier: Collection[str]) -> None:
+    for name in sorted(names):
+        directory, _, file = name.rpartition("/")
+        if _is_linked(target, name) or (file in target.names(directory) and name not in earlier):
+            raise OnwardError(
+                f"{target.where(name)} would be replaced, and is not as an earlier export wrote it. Nothing "
+                "was written. Move it away, or give --out a new folder."
+            )
+
+
+def _is_linked(target: Folder, name: str) -> bool:
+    return is_local(target) and real_location(target.root / name) != os.path.join(target.key, name)

@@ -2,11 +2,11 @@
 
 import base64
 import hashlib
-import os
+import re
 from collections.abc import Sequence
 from datetime import timedelta
 from importlib.resources import files
-from typing import Any
+from typing import IO, Any
 
 from jinja2 import Environment, StrictUndefined
 
@@ -15,13 +15,26 @@ from onward.record.jsonl import METRICS
 from onward.record.progress import format_values
 from onward.store.folder import Folder, open_folder
 from onward.store.layout import runs_in
+from onward.tools.outputs import OutputFile
 from onward.tools.pace import ACTIVITIES
 from onward.tools.report.curves import MOST_CURVES, read_curves
 from onward.tools.report.facts import Facts, facts_of
-from onward.tools.staging import staged, writing
+from onward.tools.staging import writing
 from onward.tools.status_text import progress_of, state_of
 
 MOST_RUNS = 50
+_OPENING = re.compile(r"<!doctype html>.*<title>[^<]* · Onward</title>".encode(), re.DOTALL)
+
+
+class _ReportFile(OutputFile):
+    """Known by its title, so it needs no checksum beside it."""
+
+    def _is_own(self) -> bool:
+        with self.folder.open(self.name) as file:
+            return bool(_OPENING.match(file.read(2**12)))
+
+    def _claim(self, file: IO[bytes]) -> None:
+        pass
 
 
 def write_report(locations: Sequence[str], out: str) -> str:
@@ -32,8 +45,10 @@ def write_report(locations: Sequence[str], out: str) -> str:
     folders = list({folder.key: folder for folder in found}.values())
     if len(folders) > MOST_RUNS:
         raise OnwardError(f"That is {len(folders)} runs, and a report holds {MOST_RUNS}. Name some of them.")
-    page, (directory, name) = _page(folders), os.path.split(out)
-    with writing(out), staged(open_folder(directory or "."), name) as file:
+    target = _ReportFile(out, "report")
+    target.require_replaceable()
+    page = _page(folders)
+    with writing(out), target.replacing() as file:
         file.write(page.encode(errors="replace"))
     return f"Wrote {out}, on {len(folders)} run{'s' * (len(folders) > 1)}."
 
