@@ -11,8 +11,9 @@ from torch import nn
 from onward import OnwardError, Run, load, train
 from onward.tools.average import average_run
 from onward.tools.evaluate import evaluate
+from onward.tools.fork import fork_run
 from processes import call, onward
-from runs import checkpoint, contents, manifest
+from runs import checkpoint, contents, manifest, saved
 from training.toy import Toy, flip_a_bit
 
 
@@ -42,8 +43,21 @@ def test_the_mean_is_numpys(choice, steps, ema):
     assert evaluate("out")["loss"] != evaluate("run", which=str(steps[-1]))["loss"]
 
 
+def test_the_last_are_never_filled_up_with_an_old_best_or_the_first_weights():
+    train(Toy(peak=10), dir="run", steps=21, eval={"every": 10}, checkpoint={"keep": 2})
+    fork_run("run", "fork", "18", {})
+    train(Toy(peak=4), dir="seldom", steps=20, eval={"every": 4}, checkpoint={"every": "1h"})
+    assert [saved(folder) for folder in ("run", "fork", "seldom")] == [[10, 18, 21], [10, 18], [0, 4, 20]]
+
+    assert "steps 18, 21 of" in average_run("run", "out", last=2)
+    for folder, count, old in [("run", 3, 10), ("fork", 2, 10), ("seldom", 2, 4)]:
+        with pytest.raises(OnwardError, match=rf"only {count - 1} of the {count} .* older one \({old}\)"):
+            average_run(folder, "out", last=count)
+    assert "steps 10, 21 of" in average_run("run", "out", named=["last", "best"])
+
+
 def test_frozen_weights_that_were_left_out_are_built_again():
-    model = train(Toy(frozen=True), dir="run", steps=6, checkpoint={"leave_out_frozen": True}).model
+    model = train(Toy(frozen=True), dir="run", steps=9, checkpoint={"leave_out_frozen": True}).model
     average_run("run", "out", last=3)
 
     assert torch.equal(load("out")[0].weight, model[0].weight)
@@ -56,8 +70,8 @@ def test_a_refusal_names_the_cure_and_writes_nothing():
     before = contents(".")
 
     for choice, message in [
-        ({}, "either --last N or --best N"),
-        ({"last": 1, "best": 1}, "either --last N or --best N"),
+        ({}, "one of --last, --best and --checkpoint"),
+        ({"last": 1, "best": 1}, "one of --last, --best and --checkpoint"),
         ({"last": 9}, "checkpoint.keep=9"),
         ({"last": 2}, "does not match its checksum"),
     ]:
@@ -82,8 +96,9 @@ def peak_growth():
 def test_memory_holds_one_tensor_and_not_the_model():
     tensor_bytes, count = 2**20, 64
     for folder, size in (("small", 1), ("large", tensor_bytes // 4)):
-        with Run(folder, model=nn.ParameterList(torch.ones(size) for _ in range(count))) as run:
-            list(run.batches(steps=1))
+        model = nn.ParameterList(torch.ones(size) for _ in range(count))
+        with Run(folder, model=model, save_every=1, keep=2) as run:
+            list(run.batches(steps=2))
 
     assert call(peak_growth).ok().value < 16 * tensor_bytes
     assert Path("out/model.safetensors").stat().st_size > count * tensor_bytes

@@ -199,7 +199,7 @@ def test_the_wait_for_a_slow_writer_is_not_counted_as_training(ending):
 
 
 def test_a_start_with_no_readable_time_is_left_out_of_the_times():
-    edited = event("start", 0, 0, time="yesterday")
+    edited = {"event": "start", "step": 0}
 
     assert seconds_by_activity([edited, event("start", 10, 0), event("finish", 30, 100)])["training"] == 20
 

@@ -77,13 +77,16 @@ def export(
 def average(
     run: Annotated[str, Argument(metavar="RUN", help="A run folder.")],
     out: OutFolder,
-    last: Annotated[int | None, Option(min=1, metavar="N", help="The newest N checkpoints.")] = None,
+    last: Annotated[int | None, Option(min=1, metavar="N", help="The last N that were saved.")] = None,
     best: Annotated[int | None, Option(min=1, metavar="N", help="The N that eval.top keeps.")] = None,
+    checkpoint: Annotated[
+        list[str] | None, Option(metavar="last|best|N|NAME", help="One to take. Repeat it for each.")
+    ] = None,
 ) -> None:
     """Export the mean of several checkpoints."""
     from onward.tools.average import average_run
 
-    print(average_run(run, out, last, best))
+    print(average_run(run, out, last, best, checkpoint or ()))
 
 
 COMMANDS = (eval, predict, export, average)

@@ -13,17 +13,23 @@ from onward.store.folder import Folder, open_folder
 from onward.store.layout import require_run
 from onward.tools.export import write_export
 from onward.tools.from_run import FromRun
+from onward.tools.history import events_of, saves_in
 from onward.tools.opening import damage_explained
 from onward.tools.weight_files import Weight
 from onward.training.records import BEST, ranked_name
 
 
-def average_run(location: str, out: str, last: int | None = None, best: int | None = None) -> str:
-    if (last is None) == (best is None):
-        raise OnwardError("Say which checkpoints to average, with either --last N or --best N.")
+def average_run(
+    location: str, out: str, last: int | None = None, best: int | None = None, named: Sequence[str] = ()
+) -> str:
+    if sum(map(bool, (last, best, named))) != 1:
+        raise OnwardError("Say which checkpoints to average, with one of --last, --best and --checkpoint.")
     folder = open_folder(location)
     require_run(folder)
-    steps = _last(folder, last) if last else _best(folder, best or 1)
+    if named:
+        steps = sorted({pick(folder, which).step for which in named})
+    else:
+        steps = _last(folder, last) if last else _best(folder, best or 1)
     with damage_explained(folder, cure=""), ExitStack() as held:
         checkpoints = [held.enter_context(Checkpoint(folder, step)) for step in steps]
         newest = FromRun(checkpoints[-1], held)
@@ -33,12 +39,29 @@ def average_run(location: str, out: str, last: int | None = None, best: int | No
 
 
 def _last(folder: Folder, count: int) -> list[int]:
-    if len(steps := saved_steps(folder)) < count:
+    steps = saved_steps(folder)
+    if len(recent := _recent(folder, steps)) < count:
+        older = ", ".join(map(str, steps[-count : -len(recent)]))
         raise OnwardError(
-            f"{folder} holds only {len(steps)} of the {count} checkpoints asked for. Average fewer, or train "
-            f"with checkpoint.keep={count} (keep={count} in your own loop), and save often enough."
+            f"{folder} holds only {len(recent)} of the {count} recent checkpoints asked for. Average fewer, "
+            f"or train with checkpoint.keep={count} (keep={count} in your own loop), and save often enough."
+            + (f" To mix in an older one ({older}), name each with --checkpoint." if older else "")
         )
-    return steps[-count:]
+    return recent[-count:]
+
+
+def _recent(folder: Folder, steps: list[int]) -> list[int]:
+    """The newest saves in a row. One with under half the steps of the next is too unlike it to average."""
+    folder.fetch_logs()
+    saves, named = saves_in(events_of(folder)), pick(folder, "last").manifest.kept.values()
+    recent = steps[-1:]
+    for step in reversed(steps[:-1]):
+        is_past_a_gap = any(step < save < recent[0] for save in saves)
+        is_copied = step in named and step not in saves  # by a fork, which knows no saves before its own
+        if is_past_a_gap or is_copied or recent[0] > 2 * step:
+            break
+        recent.insert(0, step)
+    return recent
 
 
 def _best(folder: Folder, count: int) -> list[int]:

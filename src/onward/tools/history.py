@@ -1,22 +1,65 @@
-"""The settings that a run had at an earlier step. `config.yaml` holds the latest, and the events the rest."""
+"""A run's events, and the settings that it had at an earlier step. `config.yaml` holds only the latest."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from onward.record.jsonl import EVENTS, read_rows
 from onward.store.folder import Folder
 
 Event = dict[str, Any]
+_MOST_SECONDS = 1e10
+
+
+def _is_step(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _is_duration(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < _MOST_SECONDS
+
+
+def _is_time(value: Any) -> bool:
+    try:
+        return _is_duration(datetime.fromisoformat(value).timestamp())
+    except (TypeError, ValueError, OverflowError, OSError):
+        return False
+
+
+def _is_change(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() >= {"was", "now"}
+
+
+def _table_of(is_entry: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(map(is_entry, value.values()))
+
+
+# The fields that something is computed from. Any other is only shown.
+_IS_SOUND: dict[str, Callable[[Any], bool]] = {
+    "event": lambda value: isinstance(value, str),
+    "time": _is_time,
+    **dict.fromkeys(("step", "reached", "origin"), _is_step),
+    **dict.fromkeys(("stall_seconds", "write_seconds"), _is_duration),
+    "seconds": _table_of(_is_duration),
+    "changes": _table_of(_is_change),
+    "dropped": _table_of(lambda _: True),
+}
 
 
 def events_of(folder: Folder, last_bytes: int | None = None) -> list[Event]:
-    return [row for row in read_rows(folder.local / EVENTS, last_bytes) if isinstance(row.get("step"), int)]
+    """The rows that have an `event` and a `step`, without the fields that an edit has made unusable."""
+    rows = (
+        {key: value for key, value in row.items() if key not in _IS_SOUND or _IS_SOUND[key](value)}
+        for row in read_rows(folder.local / EVENTS, last_bytes)
+    )
+    return [row for row in rows if row.keys() >= {"event", "step"}]
 
 
 def last_turn(events: Iterable[Event]) -> Event:
     """How the run last began or ended, or nothing. A save that was under way may be logged after it."""
-    turns = [event for event in events if event.get("event") in ("start", "stop", "fail", "finish", "fork")]
+    turns = [event for event in events if event["event"] in ("start", "stop", "fail", "finish", "fork")]
     return turns[-1] if turns else {}
 
 
@@ -24,20 +67,31 @@ def changes_in(events: Iterable[Event]) -> list[Event]:
     """The changes that hold, oldest first. A start from an earlier checkpoint undoes those after it."""
     held: list[Event] = []
     for event in events:
-        if event.get("event") == "start":
+        if event["event"] == "start":
             held = [change for change in held if change["step"] <= event["step"]]
-        elif event.get("event") in ("change", "fork") and _is_table(event.get("changes")):
+        elif event["event"] in ("change", "fork") and "changes" in event:
             held.append(event)
     return held
+
+
+def saves_in(events: Iterable[Event]) -> set[int]:
+    """The steps that were saved. A start from an earlier checkpoint undoes those after it."""
+    steps: set[int] = set()
+    for event in events:
+        if event["event"] == "start":
+            steps = {step for step in steps if step <= event["step"]}
+        elif event["event"] == "save":
+            steps.add(event["step"])
+    return steps
 
 
 def origin_of(events: Iterable[Event]) -> int:
     """The step that the run began at: 0, unless a warm start took over another's."""
     for event in events:
-        if event.get("event") == "start" and not event.get("resumed"):
+        if event["event"] == "start" and not event.get("resumed"):
             return int(event["step"])
-        if event.get("event") == "fork" and isinstance(origin := event.get("origin"), int):
-            return origin
+        if event["event"] == "fork" and "origin" in event:
+            return int(event["origin"])
     return 0
 
 
@@ -46,7 +100,7 @@ def undone_since(step: int, changes: list[Event]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for event in reversed(changes):
         if event["step"] > step:
-            values |= dropped if isinstance(dropped := event.get("dropped"), dict) else {}
+            values |= event.get("dropped", {})
             values |= {key: change["was"] for key, change in event["changes"].items()}
     return values
 
@@ -63,12 +117,8 @@ def config_at(step: int, config: Mapping[str, Any], changes: list[Event]) -> dic
     return earlier
 
 
-def _is_table(changes: Any) -> bool:
-    return isinstance(changes, dict) and all(
-        isinstance(change, dict) and change.keys() >= {"was", "now"} for change in changes.values()
-    )
-
-
 def _as_setting(key: str, value: Any) -> Any:
-    are_pairs = key == "eval.best" and isinstance(value, list) and all(isinstance(v, list) for v in value)
-    return dict(value) if are_pairs else value
+    if key == "eval.best" and isinstance(value, list):
+        with suppress(TypeError, ValueError):
+            return dict(value) if all(isinstance(pair, list) for pair in value) else value
+    return value

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -44,8 +43,8 @@ def seconds_by_activity(events: list[Event]) -> dict[str, float]:
     seconds: Counter[str] = Counter()
     steps = redone = 0
     for start in _by_start(events):
-        with suppress(LookupError, TypeError, AttributeError):  # of a row that someone has edited
-            seconds.update(_seconds_of(start))
+        if spent := _seconds_of(start):
+            seconds.update(spent)
             steps += max(event["step"] for event in start) - start[0]["step"]
             redone += max(0, start[0].get("reached", 0) - start[0]["step"])
     lost = redone * seconds.total() / steps if steps else 0.0
@@ -53,10 +52,12 @@ def seconds_by_activity(events: list[Event]) -> dict[str, float]:
 
 
 def _seconds_of(start: list[Event]) -> dict[str, float]:
-    if timings := [event for event in start if event.get("event") == "timing"]:
-        return {activity: float(spent) for activity, spent in timings[-1]["seconds"].items()}
+    if timings := [event for event in start if event["event"] == "timing" and "seconds" in event]:
+        return dict(timings[-1]["seconds"])
     # A loop of the user's own tells only of its saves.
     seen, saving = list(_sightings(start)), sum(event.get("stall_seconds", 0) for event in start)
+    if not seen:
+        return {}
     # Once it has arrived at its last step, the loop only waits for the writer.
     first, arrival = seen[0], max(seen, key=lambda each: (each.step, -each.time))
     return {"training": max(0.0, arrival.time - first.time - saving), "saving": saving}
@@ -65,9 +66,9 @@ def _seconds_of(start: list[Event]) -> dict[str, float]:
 def _by_start(events: list[Event]) -> list[list[Event]]:
     starts: list[list[Event]] = [[]]
     for event in events:
-        if event.get("event") == "fork":  # what came before was its source's doing
+        if event["event"] == "fork":  # what came before was its source's doing
             starts = [[]]
-        elif event.get("event") == "start":
+        elif event["event"] == "start":
             starts.append([event])
         else:
             starts[-1].append(event)
@@ -77,6 +78,6 @@ def _by_start(events: list[Event]) -> list[list[Event]]:
 def _sightings(start: list[Event]) -> Iterator[_Sighting]:
     """Not always in order: a save is logged once it is written, when training has gone on."""
     for event in start:
-        with suppress(KeyError, TypeError, ValueError):
+        if "time" in event:
             logged = datetime.fromisoformat(event["time"]).timestamp()
             yield _Sighting(logged - event.get("write_seconds", 0), event["step"])

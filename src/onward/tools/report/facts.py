@@ -64,7 +64,7 @@ def facts_of(folder: Folder) -> Facts:
 def _restarts(events: list[Event]) -> Iterator[Mark]:
     cause = None
     for event in events:
-        match event.get("event"):
+        match event["event"]:
             case "start":
                 if cause:
                     yield Mark("restart", event["step"], f"restarted after {cause}")
