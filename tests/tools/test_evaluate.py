@@ -73,7 +73,11 @@ def test_a_run_and_an_export_may_be_in_a_bucket(monkeypatch):
     buckets.upload(Path("run"), f"{place}/run")
 
     export_run(f"{place}/run", f"{place}/out", None)
-    predict(f"{place}/out", "words.txt", f"{place}/a.csv")
+    export_run(f"{place}/run", f"{place}/out", None)
+    for source in ("run/assets/letters.txt", "words.txt"):
+        predict(f"{place}/out", source, f"{place}/a.csv")
+    with pytest.raises(OnwardError, match="is there already"):
+        predict("run", "words.txt", f"{place}/out/letters.txt")
     predict("run", "words.txt", "a.csv")
 
     assert buckets.get(f"{place}/a.csv") == Path("a.csv").read_bytes()

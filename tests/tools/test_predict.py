@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from onward import OnwardError, load, train
+from onward.tools.outputs import OutputFile
 from onward.tools.predict import predict
 from onward.tools.predictions import format_of
 from processes import command, onward, together
@@ -72,6 +74,11 @@ def test_a_refusal_leaves_every_file_as_it_was(run):
     Path("link.csv").symlink_to("old.csv")
     Path("folder.csv").mkdir()
     Path("empty.txt").touch()
+    Path("to-checkpoint.csv").symlink_to("run/checkpoints/step-00000004/a.csv")
+    os.mkfifo("pipe.csv")
+    for out in ("own.csv", "edited.csv"):
+        predict("run", "new.txt", out)
+    Path("edited.csv").write_text(Path("edited.csv").read_text().replace("a", "b"))
     Path("late.txt").write_text("a\n" * 9 + "!")
     before = contents(".")
 
@@ -80,14 +87,39 @@ def test_a_refusal_leaves_every_file_as_it_was(run):
         ("link.csv", "old.csv", "is the input"),
         ("new.txt", "a.xlsx", "ends in .csv, .tsv, .jsonl"),
         ("new.txt", "folder.csv", "is a folder"),
-        ("new.txt", "run/metrics.jsonl", "is a log of the run"),
-        ("missing.txt", "old.csv", "does not exist"),
-        ("empty.txt", "old.csv", "is empty"),
-        ("late.txt", "old.csv", "each with one entry per example"),
+        ("new.txt", "pipe.csv", "is no ordinary file"),
+        ("new.txt", "old.csv", "is there already"),
+        ("new.txt", "link.csv", "is there already"),
+        ("new.txt", "edited.csv", "is not as `onward predict` wrote it"),
+        ("new.txt", "run/metrics.jsonl", "metrics.jsonl belongs to the run"),
+        ("new.txt", "run/assets/new.txt", "assets belongs to the run"),
+        ("new.txt", "to-checkpoint.csv", "checkpoints belongs to the run"),
+        ("missing.txt", "own.csv", "does not exist"),
+        ("empty.txt", "own.csv", "is empty"),
+        ("late.txt", "own.csv", "each with one entry per example"),
     ]:
         with pytest.raises(OnwardError, match=message):
             predict("run", source, out)
+    with pytest.raises(OnwardError, match=r"the run's task\.train"):
+        predict("run", "new.txt", "own.csv", overrides={"task": {"train": "own.csv"}})
     assert contents(".") == before
+
+
+def test_earlier_predictions_and_an_empty_file_are_replaced_also_through_a_link(run):
+    Path("run/a.txt").touch()
+    Path("link.txt").symlink_to("run/a.txt")
+
+    for word, out in [("a", "run/a.txt"), ("b", "run/a.txt"), ("c", "link.txt")]:
+        Path("in.txt").write_text(word)
+        predict("run", "in.txt", out)
+        assert Path("link.txt").read_text() == Path("run/a.txt").read_text() == f"{word}\n"
+
+
+def test_a_file_that_appears_during_the_work_is_left():
+    with pytest.raises(OnwardError, match="is there already"), OutputFile("a.csv", "predict").replacing():
+        Path("a.csv").write_text("mine")
+
+    assert contents(".") == {Path("a.csv"): b"mine"}
 
 
 def test_digits_reads_rows_of_pixels():

@@ -9,7 +9,7 @@ import onward
 from onward import OnwardError
 from onward.tools.export import export_run
 from processes import together
-from runs import assert_same_run, metrics, saved, starts, tensors
+from runs import assert_same_run, manifest, metrics, saved, starts, tensors
 from training.toy import Toy, train, trained
 
 KEEP_ALL = {"every": 3, "keep": 99}
@@ -69,6 +69,34 @@ def test_with_state_a_run_goes_on_as_its_source_did(pretrained):
         assert stored("a", 12, owner) == stored(pretrained, 12, owner)
 
 
+@pytest.mark.parametrize("step", [12, 13], ids=["on the schedule", "off it"])
+def test_with_state_the_plateau_the_average_and_the_loss_scale_go_on_too(step):
+    schedule = {"name": "plateau", "patience": 1, "factor": 0.5}
+    settings = {"schedule": schedule, "ema": 0.9, "precision": "fp16", "eval.every": 2, "log.every": 1}
+    for folder, steps in [("whole", 22), ("a", step)]:
+        onward.train(Toy(peak=2), dir=folder, steps=steps, **settings)
+
+    onward.train(Toy(peak=2), dir="b", steps=22, init={"from": "a", "state": True}, **settings)
+
+    rows = metrics("whole", "train")
+    assert metrics("b", "train") == rows[step:] and rows[-1]["lr"] < rows[step]["lr"] < 0.02
+    for owner in ("model", "optimizer", "ema", "scaler"):
+        assert manifest("b")["objects"][owner]["digest"] == manifest("whole")["objects"][owner]["digest"]
+
+
+@pytest.mark.parametrize(("init", "editions"), [({"skip": "3"}, {}), ({}, {"valid": 1})])
+def test_with_a_fresh_head_or_other_data_the_drops_stay_and_the_record_goes(init, editions):
+    settings = {"schedule": {"name": "plateau", "patience": 0}, "ema": 0.9, "eval.every": 2, "log.every": 1}
+    onward.train(Toy(peak=4), dir="a", steps=6, **settings)
+
+    # Its scores rise, but stay far below the source's.
+    task = Toy(peak=99, editions=editions)
+    onward.train(task, dir="b", steps=10, init={"from": "a", "state": True} | init, **settings)
+
+    assert [row["lr"] for row in metrics("b", "train")] == [0.02 * 0.1] * 4
+    assert manifest("b")["objects"]["ema"]["state"]["updates"] == (4 if init else 10)
+
+
 def test_what_a_source_left_out_must_be_in_the_model_already():
     onward.train(Toy(frozen=True), dir="a", steps=2, checkpoint={"leave_out_frozen": True})
     onward.train(Toy(), dir="b", steps=0, init="a")
@@ -110,10 +138,11 @@ def test_two_processes_start_as_one_does(pretrained):
     assert_same_run("a", "b")
 
 
-def test_sharded_parameters_get_their_own_rows_of_the_moments(pretrained):
-    init = {"from": pretrained, "state": True}
-    on_two("a", steps=14, parallel="fsdp", checkpoint=KEEP_ALL, init=init)
+def test_sharded_parameters_get_their_own_rows_of_the_moments_and_the_average():
+    onward.train(Toy(), dir="source", steps=12, ema=0.9)
+    init = {"from": "source", "state": True}
+    on_two("a", steps=14, parallel="fsdp", checkpoint=KEEP_ALL, init=init, ema=0.9)
     assert saved("a") == [12, 14]
-    for owner in ("model", "optimizer"):  # the head has three rows, which two processes share unevenly
-        assert stored("a", 12, owner) == stored(pretrained, 12, owner)
+    for owner in ("model", "optimizer", "ema"):  # the head has three rows, which two processes share unevenly
+        assert stored("a", 12, owner) == stored("source", 12, owner)
     assert stored("a", 14) != stored("a", 12)

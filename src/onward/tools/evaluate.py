@@ -7,6 +7,7 @@ from onward.errors import OnwardError, suggestion
 from onward.parallel.launch import join
 from onward.record.progress import mute
 from onward.tools.opening import opened, ready_to_use
+from onward.tools.overrides import SCORING
 from onward.training.assembly import data_of
 from onward.training.blocks import compile_model
 from onward.training.evaluation import Evaluation
@@ -24,7 +25,7 @@ def evaluate(
     if split not in _SPLITS:
         raise OnwardError(f"--split is {split!r}. {suggestion(split, _SPLITS)}")
     with opened(location, which, group) as trained:
-        job = trained.job(overrides or {})
+        job = trained.job(overrides or {}, SCORING, split)
         if (data := data_of(job.task, split, job.settings.seed)) is None:
             raise OnwardError(
                 f"The task of {location} has no {split} data. Choose another --split, or name the data "

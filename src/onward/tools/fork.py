@@ -37,6 +37,7 @@ from onward.tools.trust import require_code_outside
 from onward.training.config import merged, to_yaml
 from onward.training.job import Job, job_from_tree, stored_config
 from onward.training.skips import Skips
+from onward.training.unused import newly_chosen, refuse_unused, unused_by_settings, unused_by_task
 
 _NOT_INHERITED = ("id", "length", "command")  # of run.json
 _BUILD_THE_FIRST_WEIGHTS = {"seed", "init", "task"}
@@ -143,6 +144,7 @@ def _plan(
         checkpoint = None
     config = config_at(step, config, changes_in(events))
     job = job_from_tree(merged(config, overrides))
+    refuse_unused(newly_chosen(job, [*unused_by_settings(job), *unused_by_task(job)], config))
     # The task may be found only where the overrides say.
     name = {"task": {"name": job.config()["task"]["name"]}}
     before = job_from_tree(merged(config, name))

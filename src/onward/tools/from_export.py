@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from onward.errors import OnwardError, OnwardWarning
 from onward.store.folder import Folder
 from onward.store.layout import EXPORT_NOTE
 from onward.store.manifest import DTYPES, require_known_format
+from onward.tools.overrides import BUILDING
 from onward.tools.staging import is_local
 from onward.tools.trained import SETTINGS, WEIGHTS, Trained, files_under
 from onward.tools.weight_files import Weight
@@ -62,13 +63,15 @@ class FromExport(Trained):
     def weight_files(self) -> dict[str, dict[str, Weight]]:
         return {name: self._weights(name) for name in self.note.get("weights", [WEIGHTS])}
 
-    def job(self, overrides: Mapping[str, Any]) -> Job:
+    def job(
+        self, overrides: Mapping[str, Any], read: Sequence[str] = BUILDING, split: str | None = None
+    ) -> Job:
         if only := self.note.get("only"):
             raise OnwardError(
                 f"{self.folder} holds only a part of a model ({', '.join(only)}). Start a run from it with "
                 f"init.from={self.folder}, or export the whole model, without --only."
             )
-        return super().job(overrides)
+        return super().job(overrides, read, split)
 
     def fill(self, model: nn.Module) -> None:
         weights = {key: weight.value() for key, weight in self._weights(WEIGHTS).items()}

@@ -15,16 +15,16 @@ from onward.data.plan import size_of
 from onward.data.streams import is_stream
 from onward.errors import OnwardError
 from onward.parallel.launch import join
-from onward.record.jsonl import EVENTS, METRICS
 from onward.record.progress import Progress, mute, say
-from onward.store.folder import Folder, open_folder
-from onward.store.layout import is_run
 from onward.tools.opening import opened, ready_to_use
+from onward.tools.outputs import OutputFile, real_location
+from onward.tools.overrides import PREDICTING
 from onward.tools.predictions import Format, format_of
-from onward.tools.staging import is_local, staged, writing
+from onward.tools.staging import writing
 from onward.training.devices import autocast, to_device
 from onward.training.evaluation import Evaluation, evaluating
-from onward.training.task import say_what_was_read
+from onward.training.task import Task, say_what_was_read
+from onward.training.task_fields import task_paths
 
 
 class _Predicted(NamedTuple):
@@ -39,10 +39,12 @@ def predict(
     group = join()
     mute(not group.is_leader)
     form, path = format_of(out), Path(os.path.expanduser(source))
-    target, name = open_folder(os.path.dirname(out) or "."), os.path.basename(out)
-    _require_usable(path, target, name)
+    _require_input(path, out)
+    target = OutputFile(out, "predict")
+    group.on_leader("the output", target.require_replaceable)
     with opened(location, which, group) as trained, ExitStack() as held:
-        job = trained.job(overrides or {})
+        job = trained.job(overrides or {}, PREDICTING)
+        _require_unread(out, job.task)
         seeds.seed_globals(job.settings.seed, "data")
         data = job.task.inputs(path)
         total = None if is_stream(data) else size_of(data, f"The input {source}")
@@ -50,9 +52,7 @@ def predict(
         prediction = _Prediction(group, ready_to_use(trained, job, group), data, job.settings)
 
         with writing(out):
-            output = (
-                _Output(held.enter_context(staged(target, name)), form, total) if group.is_leader else None
-            )
+            output = _Output(held.enter_context(target.replacing()), form, total) if group.is_leader else None
         with Progress(0, prediction.batches) as progress, closing(prediction.rounds(form)) as rounds:
             for batches in rounds:
                 if output:
@@ -67,18 +67,20 @@ def predict(
         say(f"Wrote {output.rows} {'row' if output.rows == 1 else 'rows'} to {out}.")
 
 
-def _require_usable(source: Path, target: Folder, name: str) -> None:
+def _require_input(source: Path, out: str) -> None:
     if not os.path.exists(source):
         raise OnwardError(
             f"{source} does not exist. Give a local path: a relative one starts from {Path.cwd()}."
         )
-    out = target.root / name
-    if is_local(target) and os.path.isdir(out):
-        raise OnwardError(f"--out is {out}, which is a folder. Name a file.")
-    if is_local(target) and os.path.exists(out) and out.samefile(source):
+    if real_location(source) == real_location(out):
         raise OnwardError(f"--out is the input, {source}, which would be lost. Choose another name.")
-    if name in (METRICS, EVENTS) and is_run(target):
-        raise OnwardError(f"--out is a log of the run {target}, which would be lost. Choose another name.")
+
+
+def _require_unread(out: str, task: Task) -> None:
+    """Earlier predictions may have become a run's data."""
+    for key, paths in task_paths(task).items():
+        if os.path.exists(real_location(out)) and real_location(out) in map(real_location, paths):
+            raise OnwardError(f"--out is {out}, the run's {key}, which would be lost. Choose another name.")
 
 
 class _Prediction(Evaluation):

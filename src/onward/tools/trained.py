@@ -6,7 +6,7 @@
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from torch import nn
 from onward import seeds
 from onward.errors import OnwardError
 from onward.store.folder import PARTIAL, Folder
+from onward.tools.overrides import BUILDING, require_effect_in_use
 from onward.tools.trust import require_code_outside
 from onward.tools.weight_files import Weight
 from onward.training.config import merged
@@ -67,17 +68,20 @@ class Trained(ABC):
     def moment(self) -> seeds.Moment:
         return seeds.Moment(self.note["step"], self.note.get("epoch", 0))
 
-    def job(self, overrides: Mapping[str, Any]) -> Job:
-        """Its task is reopened, and the thread count is the run's."""
+    def job(
+        self, overrides: Mapping[str, Any], read: Sequence[str] = BUILDING, split: str | None = None
+    ) -> Job:
+        """Its task is reopened, and the thread count is the run's. `read` is what may be overridden."""
         if (config := self.config()) is None:
             raise OnwardError(
                 f"A loop of your own made {self.folder}, so it names no task that could build the model. "
                 "Build it in your script, and load the model.safetensors that `onward export` writes."
             )
-        require_code_outside(self.folder, self._used_part(config), overrides)
-        job = job_from_tree(merged(self._used_part(config), overrides))
+        require_code_outside(self.folder, used := self._used_part(config), overrides)
+        job = job_from_tree(merged(used, overrides))
         torch.set_num_threads(job.settings.threads or torch.get_num_threads())
         self._reopen(job)
+        require_effect_in_use(job, config, overrides, [*read, "init"] if used.get("init") else read, split)
         return job
 
     def model(self, job: Job) -> nn.Module:

@@ -48,8 +48,15 @@ class Learner:
         peak = (
             own if lr is None else lr if own == top_level_lr or not top_level_lr else own * lr / top_level_lr
         )
-        plateaus = state.get(_PLATEAUS, {}).get(self.name, {}).get("drops", 0)
-        return peak * self._schedule.factor(position.step, plateaus, position.examples)
+        return peak * self._schedule.factor(position.step, self.drops(state), position.examples)
+
+    def drops(self, state: Mapping[Any, Any]) -> int:
+        """How often a plateau has lowered the rate."""
+        return int(state.get(_PLATEAUS, {}).get(self.name, {}).get("drops", 0))
+
+    @property
+    def watches_for_plateaus(self) -> bool:
+        return self._settings.schedule.name == "plateau"
 
     def clear_gradients(self) -> None:
         if type(self.optimizer).zero_grad is not Optimizer.zero_grad:
@@ -69,7 +76,7 @@ class Learner:
 
     def watched_metric(self, records: Records) -> str | None:
         schedule, own = self._settings.schedule, getattr(self._settings, "best", None)
-        return schedule.metric or own or records.first.metric if schedule.name == "plateau" else None
+        return schedule.metric or own or records.first.metric if self.watches_for_plateaus else None
 
     def hear(self, state: dict[Any, Any], scores: Mapping[str, Any], records: Records) -> bool:
         """Whether a validation's scores make the rate drop."""
@@ -89,6 +96,17 @@ class Learner:
 def forget_plateau_records(state: dict[Any, Any]) -> None:
     for own in state.get(_PLATEAUS, {}).values():
         own.pop("best", None)
+
+
+def carried_plateaus(source: Mapping[Any, Any], learners: list[Learner]) -> dict[Any, Any]:
+    """From another run's state. A model that had no schedule of its own there followed the top level's."""
+    there = source.get(_PLATEAUS, {})
+    found = {
+        learner.name: dict(own)
+        for learner in learners
+        if learner.watches_for_plateaus and (own := there.get(learner.name, there.get("")))
+    }
+    return {_PLATEAUS: found} if found else {}
 
 
 def learners_of(model: nn.Module, settings: Settings) -> list[Learner]:

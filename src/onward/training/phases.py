@@ -5,7 +5,8 @@ The phase is a function of the step or the epoch, so a resume lands in the right
 
 import dataclasses
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -70,6 +71,14 @@ class Phases:
         number = self.number()
         vars(self._task).update(self._unchanged | self.changes[number])
         return number
+
+    @contextmanager
+    def applying(self, number: int) -> Iterator[None]:
+        vars(self._task).update(self.changes[number])
+        try:
+            yield
+        finally:
+            self.leave()
 
     def leave(self) -> None:
         """Scores are taken with the task's own settings, so that those of all phases compare."""

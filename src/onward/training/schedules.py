@@ -38,6 +38,14 @@ def parse_stretch(name: str, value: float | str) -> Stretch:
 
 Length = Annotated[float | str, BeforeValidator(not_a_switch)]
 Name = Literal["constant", "linear", "cosine", "inverse_sqrt", "step", "wsd", "plateau"]
+READERS = {
+    "floor": ("linear", "cosine", "inverse_sqrt", "step", "wsd", "plateau"),
+    "decay": ("wsd",),
+    "factor": ("step", "plateau"),
+    "patience": ("plateau",),
+    "metric": ("plateau",),
+}
+"""The settings that some schedules ignore, each with those that read it."""
 
 
 class ScheduleSettings(Section):

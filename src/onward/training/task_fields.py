@@ -53,6 +53,27 @@ def task_values(task: Task) -> dict[str, Any]:
     }
 
 
+def default_values(task: Task) -> dict[str, Any]:
+    """As `task_values` would give them. A field that has no default counts with its value."""
+    hints, values = _hints(type(task)), task_values(task)
+    for field in (field for field in _fields(type(task)) if not _is_required(field)):
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        values[_key(field)] = _plain(_as_path(default, hints[field.name]))
+    return values
+
+
+def setting_keys(task: Task) -> dict[str, str]:
+    """By the fields' names."""
+    return {field.name: f"task.{_key(field)}" for field in _fields(task)}
+
+
+def task_paths(task: Task) -> dict[str, list[str]]:
+    """What each setting of type `Path` names."""
+    hints, values = _hints(type(task)), task_values(task)
+    found = {_key(field): values[_key(field)] for field in _fields(task) if _holds_paths(hints[field.name])}
+    return {f"task.{key}": _texts_in(value) for key, value in found.items()}
+
+
 def task_identity_keys(task: type[Task]) -> dict[str, str]:
     """Each with the name of its field."""
     hints = _hints(task)
@@ -98,6 +119,16 @@ def _is_required(field: dataclasses.Field[Any]) -> bool:
 
 def _holds_paths(hint: Any) -> bool:
     return hint is Path or any(map(_holds_paths, typing.get_args(hint)))
+
+
+def _texts_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list):
+        return [
+            text
+            for item in (value.values() if isinstance(value, dict) else value)
+            for text in _texts_in(item)
+        ]
+    return [value] if isinstance(value, str) else []
 
 
 def _as_path(value: Any, hint: Any) -> Any:

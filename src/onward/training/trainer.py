@@ -19,6 +19,7 @@ from onward.record.window import Latest
 from onward.run import Run
 from onward.store.weights import EMA
 from onward.training.assembly import Assembly
+from onward.training.carrying import Carried
 from onward.training.conclusion import Result, conclude, whole_best
 from onward.training.config import nested
 from onward.training.job import Job, job_from_name, job_from_task
@@ -26,6 +27,7 @@ from onward.training.memory import keeping_freed_memory
 from onward.training.sampling import Sampling
 from onward.training.task import Task, say_what_was_read
 from onward.training.timing import Timing
+from onward.training.unused import require_effect_in_training
 from onward.training.update import Update
 from onward.training.validation import Validation
 
@@ -52,10 +54,12 @@ class Trainer:
         self.parts = parts = Assembly(group, job)
         self.model, self.collate = parts.model, parts.phases.around(parts.objective.collate)
         self.validation = Validation(group, parts, settings)
+        group.on_leader("the settings", self._require_effect)
         self.sampling = Sampling(parts, settings)
         self.update = Update(
             group, parts.objective, parts.learners, settings, self.validation.needs_train_loss
         )
+        self._carried = Carried(parts, settings, self.update.scaler)
         milestones = settings.checkpoint.milestones
         self._milestones = (
             Moments.of(None, milestones) if isinstance(milestones, list) else Moments.of(milestones)
@@ -86,6 +90,9 @@ class Trainer:
             finally:
                 parts.phases.leave()
             return conclude(run, parts, settings, self.validation.records.best(run.state))
+
+    def _require_effect(self) -> None:
+        require_effect_in_training(self.job, self.parts, self.validation.is_wanted)
 
     def _learn(self, step: Step) -> None:
         run, parts = self.run, self.parts
@@ -175,7 +182,8 @@ class Trainer:
             boundary.position = parts.first_position()
             boundary.journal.start_at(run.step)
             if parts.start:
-                say(parts.start.report)
+                run.state.update(self._carried.state)
+                say(parts.start.report + self._carried.report)
         elif changes:  # with more patience, a run that stopped early goes on
             boundary.ended_for_good = False
         total = parts.last_step(boundary.position)

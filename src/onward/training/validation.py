@@ -1,6 +1,6 @@
 """When to validate, and what follows from the scores. All that must survive a kill is in `run.state`."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,11 +13,25 @@ from onward.record.progress import format_values, say
 from onward.run import Run
 from onward.training.assembly import Assembly
 from onward.training.evaluation import Evaluation
-from onward.training.learners import forget_plateau_records
+from onward.training.learners import Learner, carried_plateaus, forget_plateau_records
 from onward.training.records import TRAIN_LOSS, Records
 from onward.training.settings import Settings
 
 _VALIDATED, _LOSSES = "validated", "losses_since_validation"
+_SOURCE_VALIDATED = "source_validated"
+
+
+def carried_validation_state(
+    source: Mapping[Any, Any], learners: list[Learner], is_comparable: bool
+) -> dict[Any, Any]:
+    """From another run's state. Its best checkpoints stay there, so records and patience start anew."""
+    state = carried_plateaus(source, learners)
+    if not is_comparable:
+        forget_plateau_records(state)
+    elif state:
+        state[_SOURCE_VALIDATED] = source.get(_VALIDATED)
+        state |= {_LOSSES: source[_LOSSES]} if _LOSSES in source else {}
+    return state
 
 
 class Validation:
@@ -75,9 +89,14 @@ class Validation:
             scores[TRAIN_LOSS] = losses[0] / losses[1]
         notes = [f"{yardstick} so far" for yardstick in self.records.enter(run.state, run.step, scores)]
         # One that is due only because the run ends must not steer it, in case it is made longer.
-        if _VALIDATED not in run.state or self._moments.include(run.step, run.epoch, run.batch_index):
-            run.state.pop(_LOSSES, None)
+        is_scheduled = self._moments.include(run.step, run.epoch, run.batch_index)
+        steers = is_scheduled or _VALIDATED not in run.state
+        if steers:
             self.records.wait(run.state, scores)
+        if _SOURCE_VALIDATED in run.state:  # a plateau that is carried on counts each validation once
+            steers = run.state.pop(_SOURCE_VALIDATED) != run.step and is_scheduled
+        if steers:
+            run.state.pop(_LOSSES, None)
             dropping = [
                 learner for learner in self._parts.learners if learner.hear(run.state, scores, self.records)
             ]

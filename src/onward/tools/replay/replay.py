@@ -7,7 +7,7 @@ from typing import Any
 
 from onward.errors import OnwardError
 from onward.parallel.launch import join
-from onward.record.jsonl import METRICS, read_rows
+from onward.record.jsonl import METRICS, is_number, read_rows
 from onward.record.progress import hushed
 from onward.store.checkpoint import Checkpoint, readable, saved_steps
 from onward.store.folder import Folder, open_folder
@@ -18,12 +18,15 @@ from onward.tools.copying import copy_checkpoint, while_kept
 from onward.tools.history import changes_in, config_at, events_of, last_turn, origin_of, undone_since
 from onward.tools.log_search import training_rows_around
 from onward.tools.opening import damage_explained
+from onward.tools.overrides import keys_under
 from onward.tools.replay.findings import Findings, Row
 from onward.tools.replay.retrainer import Retrainer
 from onward.tools.staging import writing
 from onward.tools.trust import require_code_outside
 from onward.training.config import merged
 from onward.training.job import job_from_tree, stored_config
+from onward.training.setting_types import flattened
+from onward.training.unused import refuse_unused
 
 # None of these changes a step. With `skip`, one that is not finite is logged instead of raised.
 # Validations and samples stay, since a forward pass may write to the weights.
@@ -41,6 +44,8 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
     """`step` is counted from 1, as in the log."""
     if join().size > 1:
         raise OnwardError("A replay runs in one process, however many trained. Give it without torchrun.")
+    ignored = keys_under([*flattened(_IN_SCRATCH), "dir", "steps", "epochs"], flattened(overrides))
+    refuse_unused((key, "a replay trains a scratch copy, in one process and up to --step") for key in ignored)
     folder = open_folder(location)
     require_run(folder)
     if folder.size(CONFIG) is None:
@@ -111,7 +116,7 @@ def _compare(
     findings.loss = shown.get(findings.step)
     findings.losses = {step: loss for step, loss in sorted(shown.items()) if step >= first}
     start = checkpoint.step if checkpoint else 0
-    if not logged or "loss" not in logged or logged["step"] <= start:
+    if not logged or not is_number(logged.get("loss")) or logged["step"] <= start:
         return
     previous, _ = training_rows_around(folder.local / METRICS, logged["step"])
     opens = (previous["step"] if previous else origin) + 1

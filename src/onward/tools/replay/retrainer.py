@@ -46,6 +46,9 @@ class Retrainer(Trainer):
         with suppress(_Halt):
             self.train(accept_changes=True, began=time.monotonic())
 
+    def _require_effect(self) -> None:
+        """The settings are the original's, which were accepted when it ran."""
+
     def _take_up(self) -> int:
         if unexpected := changes_between(self._identity, self.run._boundary.resume.identity):
             raise OnwardError(

@@ -31,6 +31,8 @@ class WarmStart:
     report: str
     step: int = 0
     _states: list[tuple[Selection, dict[str, Slot]]] = field(default_factory=list)
+    is_whole: bool = False
+    """No tensor is left fresh."""
 
     def give_state(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Called once the model is on its device, or sharded, and the optimizers are built."""
@@ -65,7 +67,7 @@ def warm_start(model: nn.Module, sources: Sequence[InitSettings]) -> WarmStart:
     filled = {_place(targets[name]) for selection in selections for name in selection.taken.values()}
     fresh = dict.fromkeys(name for name, target in targets.items() if _place(target) not in filled)
     with_state = {name for _, slots in states for name, slot in slots.items() if slot.read}
-    return WarmStart(describe_start(selections, targets, fresh, with_state), step, states)
+    return WarmStart(describe_start(selections, targets, fresh, with_state), step, states, not fresh)
 
 
 def _parameters(model: nn.Module) -> dict[str, Tensor]:

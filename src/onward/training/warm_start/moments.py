@@ -53,7 +53,7 @@ class Moments:
                         f"init.state: {key} of {what} is {found}, but {name} needs {needed}, and state is "
                         "never cast. Build the model in the type that it had, or leave out init.state."
                     )
-                state[key] = _laid_out(value, parameter) if is_moment else value.to(like.device, copy=True)
+                state[key] = laid_out(value, parameter) if is_moment else value.to(like.device, copy=True)
         if trial:
             optimizer.state[parameter] = state
 
@@ -62,7 +62,7 @@ def _described(value: Any) -> str:
     return f"{dtype_name(value)}{list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
 
-def _laid_out(whole: Tensor, parameter: Tensor) -> Tensor:
+def laid_out(whole: Tensor, parameter: Tensor) -> Tensor:
     """On the parameter's device, with its strides, and sharded as it is."""
     moment = torch.empty_like(parameter, dtype=whole.dtype)
     local = local_part(moment)

@@ -1,0 +1,58 @@
+"""The settings that each use of a trained model reads. Giving it any other is refused."""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from onward.training.job import Job
+from onward.training.setting_types import flattened
+from onward.training.task_fields import task_paths
+from onward.training.unused import Unused, newly_chosen, refuse_unused, unused_by_task
+
+_CUT_BATCHES = ("batch_size", "max_tokens", "slices")
+BUILDING = ("task", "seed", "threads")
+PREDICTING = (*BUILDING, *_CUT_BATCHES, "eval.batch_size", "precision", "deterministic", "device", "workers")
+SCORING = (*PREDICTING, "compile")
+
+
+def require_effect_in_use(
+    job: Job,
+    stored: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    read: Collection[str],
+    split: str | None,
+) -> None:
+    """`read` are the keys and sections that the command reads, and `split` is the one that it scores."""
+    given = flattened(overrides)
+    unused = [*_unread(job, given, read)]
+    if any(key.startswith("task.") and key != "task.name" for key in given):
+        unused += newly_chosen(job, [*unused_by_task(job), *_other_splits(job, stored, split)], stored)
+    refuse_unused(unused)
+
+
+def keys_under(sections: Collection[str], given: Mapping[str, Any]) -> list[str]:
+    return [key for key in given if any(f"{key}.".startswith(f"{section}.") for section in sections)]
+
+
+def _unread(job: Job, given: Mapping[str, Any], read: Collection[str]) -> Unused:
+    for key in given:
+        if key == "device" and key not in read:
+            if job.settings.device != "cpu":
+                yield key, "the model is loaded on the CPU, and .to() moves it"
+        elif key not in keys_under(read, given):
+            yield key, f"the model is already trained, and here only {', '.join(read)} are read"
+        elif key in _CUT_BATCHES and job.settings.eval.batch_size:
+            yield key, f"eval.batch_size is {job.settings.eval.batch_size}, and decides the batches here"
+
+
+def _other_splits(job: Job, stored: Mapping[str, Any], split: str | None) -> Unused:
+    """Where the old file is gone, the task may need to know where it has moved."""
+    for other in ("valid", "test") if split else ():
+        was = stored["task"].get(other) if isinstance(stored.get("task"), Mapping) else None
+        paths = was if isinstance(was, list) else [was] * bool(was)
+        if (
+            other != split
+            and f"task.{other}" in task_paths(job.task)
+            and all(map(os.path.exists, map(str, paths)))
+        ):
+            yield f"task.{other}", f"the {split} split is being scored, and only --split {other} reads it"

@@ -1,0 +1,142 @@
+"""Refuses a setting that has no effect, since whoever gave it expects one.
+
+Each rule yields settings by key, with the reason. A value that is a default, or that the run folder
+already holds, is never refused: the user has not just chosen it, and a stored run must go on.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from onward.data.streams import is_stream
+from onward.errors import OnwardError
+from onward.store.checkpoint import saved_steps
+from onward.store.folder import open_folder
+from onward.store.layout import CONFIG
+from onward.training.assembly import Assembly
+from onward.training.config import merged, parse_config, to_yaml
+from onward.training.job import Job
+from onward.training.phases import Phases
+from onward.training.schedules import READERS
+from onward.training.setting_types import flattened, validated
+from onward.training.settings import ModelSettings, Settings
+from onward.training.task import Task, defaults_of
+from onward.training.task_fields import default_values, setting_keys
+
+Unused = Iterator[tuple[str, str]]
+
+
+def refuse_unused(unused: Iterable[tuple[str, str]]) -> None:
+    if faults := [f"{key} has no effect: {reason}." for key, reason in dict(unused).items()]:
+        raise OnwardError("\n".join([*faults, f"Leave {'them' if faults[1:] else 'it'} out."]))
+
+
+def require_effect_in_training(job: Job, parts: Assembly, validates: bool) -> None:
+    unused = [*unused_by_settings(job), *_unused_by_parts(job, parts, validates), *unused_by_task(job)]
+    if not (chosen := list(newly_chosen(job, unused, {}))) and (parts.is_new or not job.settings.init):
+        return
+    folder = open_folder(job.settings.dir)
+    try:
+        stored = parse_config(folder.read(CONFIG).decode(errors="replace"), CONFIG)
+    except (OSError, OnwardError):
+        if saved_steps(folder):  # what is new cannot be told
+            return
+        stored = {}
+    # Another path may be the same source, moved.
+    if stored and not (parts.is_new or stored.get("init") or job.settings.checkpoint.leave_out_frozen):
+        chosen.append(("init", f"{folder} has a checkpoint to go on from, so a warm start needs a new dir"))
+    refuse_unused(newly_chosen(job, chosen, stored))
+
+
+def newly_chosen(job: Job, unused: Iterable[tuple[str, str]], stored: Mapping[str, Any]) -> Unused:
+    """Those of `unused` that are set to something other than a default, or what the `stored` config has."""
+    if not (unused := list(unused)):
+        return
+    config, plain = job.config(), Settings(dir="-")
+    try:
+        suited = validated(Settings, merged(defaults_of(job.task), {"dir": "-"}), "", [])
+    except OnwardError:  # they are whole only with the user's
+        suited = job.settings
+    usual = [{"task": default_values(job.task), **each.model_dump(mode="json")} for each in (plain, suited)]
+    for key, reason in unused:
+        value = _at(config, key)
+        is_usual = value in (None, [], {}) or any(value == _at(tree, key) for tree in (*usual, stored))
+        if not is_usual and _as_read_back(value) != _at(stored, key):
+            yield key, reason
+
+
+def unused_by_settings(job: Job) -> Unused:
+    """What can be told without the data."""
+    settings = job.settings
+    owners: dict[str, Settings | ModelSettings] = {
+        f"models.{name}.": own for name, own in settings.models.items()
+    }
+    for prefix, owner in {"": settings, **owners}.items():
+        heirs = [owner] if prefix else [owner, *owners.values()]
+        for key, names in READERS.items():
+            value = getattr(owner.schedule, key)
+            if not any(
+                each.schedule.name in names and getattr(each.schedule, key) == value for each in heirs
+            ):
+                yield f"{prefix}schedule.{key}", f"{prefix}schedule.name is {owner.schedule.name}"
+        for number, rule in enumerate(owner.optimizer.groups):
+            if rule.lr_scale is None and rule.weight_decay is None:
+                yield f"{prefix}optimizer.groups.{number}", "it sets neither lr_scale nor weight_decay"
+    if isinstance(best := settings.eval.best, dict) and settings.eval.mode != next(iter(best.values())):
+        yield "eval.mode", "eval.best gives another direction"
+    if settings.phases and all(phase.freeze is not None for phase in settings.phases):
+        yield "freeze", "every phase has its own"
+    if settings.phases and not settings.models and all(phase.lr is not None for phase in settings.phases):
+        yield "optimizer.lr", "every phase has its own lr"
+    if type(job.task).sample is Task.sample:
+        for key in ("samples.every", "samples.at"):
+            yield key, f"{type(job.task).__name__} has no sample()"
+
+
+def unused_by_task(job: Job) -> Unused:
+    """A field counts as used if any phase uses it."""
+    phases, keys = Phases(job.settings.phases, job.task), setting_keys(job.task)
+    found = [job.task.unused_fields()]
+    for number, changes in enumerate(phases.changes):
+        if changes:
+            with phases.applying(number):
+                found.append(own := job.task.unused_fields())
+            for name in changes.keys() & own.keys() & found[0].keys():
+                yield f"phases.{number}.{keys[name]}", own[name]
+    for name, reason in found[0].items():
+        if all(name in each for each in found):
+            yield keys.get(name, f"task.{name}"), reason
+
+
+def _unused_by_parts(job: Job, parts: Assembly, validates: bool) -> Unused:
+    settings = job.settings
+    if not validates:
+        keys = [f"eval.{key}" for key in ("every", "at", "best", "mode", "top")]
+        for key in [*keys, *(f"models.{name}.best" for name in settings.models)]:
+            yield key, "the task has no validation data"
+    if all(map(is_stream, parts.data.values())):
+        yield "workers", "the data is a stream, which the training process reads itself"
+    if all(parameter.requires_grad for parameter in parts.model.parameters()):
+        yield "checkpoint.leave_out_frozen", "no parameter is frozen from the start"
+    if all(learner.name for learner in parts.learners):
+        own = [flattened(model) for model in settings.dump()["models"].values()]
+        has_phase_rates = any(phase.lr is not None for phase in settings.phases)  # which are relative to it
+        for key in sorted(set.intersection(*map(set, own)) - {"best"}):
+            if key != "optimizer.lr" or not has_phase_rates:
+                yield key, "every model has its own, and no parameter is left over"
+    # Another package's optimizer may read a group's weight_decay without having a default for it.
+    optimizers = [learner.optimizer for learner in parts.learners]
+    if all(type(o).__module__.startswith("torch.") and "weight_decay" not in o.defaults for o in optimizers):
+        for number in range(len(settings.optimizer.groups)):
+            yield f"optimizer.groups.{number}.weight_decay", f"{settings.optimizer.name} has no weight decay"
+
+
+def _at(tree: Any, key: str) -> Any:
+    for part in key.split("."):
+        entries = {str(number): item for number, item in enumerate(tree)} if isinstance(tree, list) else tree
+        tree = entries.get(part) if isinstance(entries, Mapping) else None
+    return tree
+
+
+def _as_read_back(value: Any) -> Any:
+    """As it would come out of config.yaml, where dotted keys are opened."""
+    return parse_config(to_yaml({"value": value}), CONFIG)["value"]
