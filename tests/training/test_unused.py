@@ -114,6 +114,14 @@ def test_a_stored_run_keeps_what_it_has_and_takes_nothing_new(monkeypatch):
     assert contents(".") == before
 
 
+def test_a_greater_length_is_refused_where_the_other_length_has_ended_the_run():
+    train(Line(), dir="run")
+
+    assert refused(train, "run", steps=8) == ["steps"]
+    assert train("run", steps=8, epochs=None).step == 8
+    assert refused(train, "run", epochs=3) == ["epochs"]
+
+
 def test_a_trained_model_takes_only_what_its_use_reads():
     train_words("run", eval={"batch_size": 2})
     Path("other.txt").write_text("ab")

@@ -84,7 +84,7 @@ def test_a_plain_script_goes_on_with_its_moments_at_the_new_rate(kind, options, 
     optimizer.param_groups[0]["lr"] = 0.05
     learn(model, [optimizer], 1)
 
-    settings = {"name": kind, "lr": 0.05, "groups": {"match": "*.bias"}, **options}
+    settings = {"name": kind, "lr": 0.05, "groups": {"match": "*.bias", "lr_scale": 1}, **options}
     result = onward.train(Fit(), dir="b", steps=4, optimizer=settings, init={"from": "a.pt", "state": True})
 
     assert saved("b") == [3, 4]

@@ -143,8 +143,12 @@ def _plan(
     if step <= origin_of(events) and overrides.keys() & _BUILD_THE_FIRST_WEIGHTS:
         checkpoint = None
     config = config_at(step, config, changes_in(events))
+    require_code_outside(source, config, overrides)  # the events may name other code
     job = job_from_tree(merged(config, overrides))
-    refuse_unused(newly_chosen(job, [*unused_by_settings(job), *unused_by_task(job)], config))
+    unused = list(unused_by_settings(job))
+    with suppress(OnwardError, OSError):  # the task may need its data to tell, and a fork needs none
+        unused += unused_by_task(job) if "task" in overrides else ()
+    refuse_unused(newly_chosen(job, unused, config))
     # The task may be found only where the overrides say.
     name = {"task": {"name": job.config()["task"]["name"]}}
     before = job_from_tree(merged(config, name))

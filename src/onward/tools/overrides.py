@@ -26,7 +26,8 @@ def require_effect_in_use(
     given = flattened(overrides)
     unused = [*_unread(job, given, read)]
     if any(key.startswith("task.") and key != "task.name" for key in given):
-        unused += newly_chosen(job, [*unused_by_task(job), *_other_splits(job, stored, split)], stored)
+        idle = [*unused_by_task(job), *_other_splits(job, stored, split)]
+        unused += newly_chosen(job, [each for each in idle if keys_under(each[:1], given)], stored)
     refuse_unused(unused)
 
 

@@ -57,7 +57,7 @@ def default_values(task: Task) -> dict[str, Any]:
     """As `task_values` would give them. A field that has no default counts with its value."""
     hints, values = _hints(type(task)), task_values(task)
     for field in (field for field in _fields(type(task)) if not _is_required(field)):
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        default = field.default_factory() if callable(field.default_factory) else field.default
         values[_key(field)] = _plain(_as_path(default, hints[field.name]))
     return values
 

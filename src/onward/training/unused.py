@@ -9,9 +9,10 @@ from typing import Any
 
 from onward.data.streams import is_stream
 from onward.errors import OnwardError
-from onward.store.checkpoint import saved_steps
+from onward.store.checkpoint import readable, saved_steps
 from onward.store.folder import open_folder
 from onward.store.layout import CONFIG
+from onward.store.manifest import Progress
 from onward.training.assembly import Assembly
 from onward.training.config import merged, parse_config, to_yaml
 from onward.training.job import Job
@@ -32,7 +33,7 @@ def refuse_unused(unused: Iterable[tuple[str, str]]) -> None:
 
 def require_effect_in_training(job: Job, parts: Assembly, validates: bool) -> None:
     unused = [*unused_by_settings(job), *_unused_by_parts(job, parts, validates), *unused_by_task(job)]
-    if not (chosen := list(newly_chosen(job, unused, {}))) and (parts.is_new or not job.settings.init):
+    if not (chosen := list(newly_chosen(job, unused, {}))) and parts.is_new:
         return
     folder = open_folder(job.settings.dir)
     try:
@@ -41,9 +42,8 @@ def require_effect_in_training(job: Job, parts: Assembly, validates: bool) -> No
         if saved_steps(folder):  # what is new cannot be told
             return
         stored = {}
-    # Another path may be the same source, moved.
-    if stored and not (parts.is_new or stored.get("init") or job.settings.checkpoint.leave_out_frozen):
-        chosen.append(("init", f"{folder} has a checkpoint to go on from, so a warm start needs a new dir"))
+    if stored and not parts.is_new and (newest := next(readable(folder), None)):
+        chosen += _unused_on_resume(job.settings, stored, newest.manifest.progress)
     refuse_unused(newly_chosen(job, chosen, stored))
 
 
@@ -128,6 +128,17 @@ def _unused_by_parts(job: Job, parts: Assembly, validates: bool) -> Unused:
     if all(type(o).__module__.startswith("torch.") and "weight_decay" not in o.defaults for o in optimizers):
         for number in range(len(settings.optimizer.groups)):
             yield f"optimizer.groups.{number}.weight_decay", f"{settings.optimizer.name} has no weight decay"
+
+
+def _unused_on_resume(settings: Settings, stored: Mapping[str, Any], reached: Progress) -> Unused:
+    # Where the run had a source, another path may be the same one, moved.
+    if not (stored.get("init") or settings.checkpoint.leave_out_frozen):
+        yield "init", "the run has a checkpoint to go on from, so a warm start needs a new dir"
+    if settings.steps is not None and settings.epochs is not None:
+        if reached.epoch >= settings.epochs and reached.step < settings.steps:
+            yield "steps", f"epochs={settings.epochs} has ended the run, and stays until you give epochs=null"
+        if reached.step >= settings.steps and reached.epoch < settings.epochs:
+            yield "epochs", f"steps={settings.steps} has ended the run, and stays until you give steps=null"
 
 
 def _at(tree: Any, key: str) -> Any:

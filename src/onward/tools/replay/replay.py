@@ -55,7 +55,6 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
         )
     folder.fetch_logs()
     config, events = stored_config(location), events_of(folder)
-    require_code_outside(folder, config, overrides)
     before, holding = training_rows_around(folder.local / METRICS, step)
     origin = origin_of(events)
     first, last = (before["step"] if before else origin) + 1, holding["step"] if holding else step
@@ -86,6 +85,7 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
     turns = sorted({start, last, *(change["step"] for change in changes if start < change["step"] < last)})
     for here, there in pairwise(turns):
         tree = merged(merged(config_at(here, config, changes), overrides), _IN_SCRATCH)
+        require_code_outside(folder, tree, overrides)  # the events may name other code than the config
         with hushed():
             retrainer = Retrainer(job_from_tree(tree | {"dir": scratch.location}), findings, location)
             retrainer.train_until(there, latest | undone_since(here, changes), saves=there < last)
@@ -123,7 +123,7 @@ def _compare(
     # Summed as the run did: from what the checkpoint had not written yet, one step after another.
     unwritten = checkpoint.manifest.log.window if checkpoint and opens <= start else {}
     total, steps = unwritten.get("loss", (0.0, 0))
-    for step in range(opens, logged["step"] + 1):
-        if step in losses:
-            total, steps = total + losses[step], steps + 1
+    for step, loss in losses.items():
+        if opens <= step <= logged["step"]:
+            total, steps = total + loss, steps + 1
     findings.row = Row(opens, logged["step"], float(logged["loss"]), total / steps if steps else math.nan)

@@ -50,7 +50,7 @@ class InitSettings(Section):
     """From the source's names to the model's. Each `*` carries over, and the first rule that matches
     applies."""
     state: bool = False
-    """Also take the optimizer's state of each parameter, and the step."""
+    """Also [take](warm-starts.md#taking-the-state) the optimizer's state, the step and a plateau's drops."""
 
     @model_validator(mode="before")
     @classmethod
