@@ -41,7 +41,7 @@ def _unread(job: Job, given: Mapping[str, Any], read: Collection[str]) -> Unused
             if job.settings.device != "cpu":
                 yield key, "the model is loaded on the CPU, and .to() moves it"
         elif key not in keys_under(read, given):
-            yield key, f"the model is already trained, and here only {', '.join(read)} are read"
+            yield key, "the model is already trained, and this use of it does not read the setting"
         elif key in _CUT_BATCHES and job.settings.eval.batch_size:
             yield key, f"eval.batch_size is {job.settings.eval.batch_size}, and decides the batches here"
 

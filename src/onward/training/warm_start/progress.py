@@ -17,7 +17,7 @@ from onward.store.tracked import STATE
 from onward.store.values import Decoder
 from onward.store.weights import EMA
 from onward.training.averaging import MovingAverage
-from onward.training.warm_start.contents import reading
+from onward.training.warm_start.contents import Weight, reading
 from onward.training.warm_start.moments import laid_out
 from onward.training.warm_start.selection import Selection
 from onward.training.warm_start.settings import InitSettings
@@ -60,7 +60,8 @@ class SourceRuns:
             plain(key): value for key, value in model.state_dict().items() if isinstance(value, Tensor)
         }
         with ExitStack() as files:
-            found, counts = {}, set()
+            found: dict[str, tuple[InitSettings, Weight]] = {}
+            counts = set()
             for source, checkpoint in self._checkpoints:
                 stored = checkpoint.manifest.objects.get(EMA)
                 if stored and stored.kind == MovingAverage.__name__:
