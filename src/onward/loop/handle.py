@@ -1,9 +1,11 @@
 """The iterator that the user's `for` gets. Python tells it of a `break` only by letting go of it."""
 
+import sys
 from collections.abc import Generator, Iterator
 from typing import Any
 
 from onward.loop.boundary import Boundary
+from onward.loop.unwinding import is_unwinding
 
 Loop = Generator[Any, None, None]
 
@@ -26,8 +28,12 @@ class Handle:
                 yield item
         except GeneratorExit:
             self.was_left = True
+            self._boundary.was_interrupted |= is_unwinding(sys._getframe().f_back)
             if self._boundary.ended_for_good:
                 self.close()
+            raise
+        except Exception:
+            self._boundary.was_interrupted = True
             raise
 
     def close(self) -> None:

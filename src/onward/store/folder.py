@@ -5,7 +5,7 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -60,6 +60,9 @@ class Folder:
         path = self.root / name
         return path.stat().st_size if path.is_file() else None
 
+    def is_link(self, name: str) -> bool:
+        return "://" not in self.location and (self.root / name).is_symlink()
+
     def bytes_used(self) -> int:
         total = 0
         for directory, _, files in os.walk(self.root):
@@ -74,6 +77,11 @@ class Folder:
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()
+
+    def read_range(self, name: str, start: int, length: int) -> bytes:
+        with self.open(name) as file:
+            file.seek(start)
+            return file.read(length)
 
     def read_if_there(self, name: str) -> bytes | None:
         try:
@@ -110,6 +118,10 @@ class Folder:
         _make_directory((self.root / to).parent)
         os.rename(self.root / directory, self.root / to)
         _sync_directory((self.root / directory).parent)
+
+    def hold(self, holder: Holder, say: Callable[[str], None]) -> None:
+        """This process has become the folder's one writer."""
+        self.holder = holder
 
     def fetch_logs(self) -> None:
         """Bring the logs to `local`. Here there is work only in a copy of a killed run from a bucket."""

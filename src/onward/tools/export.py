@@ -8,7 +8,7 @@ from typing import Any
 
 from onward.errors import OnwardError
 from onward.store.folder import Folder, open_folder
-from onward.store.layout import EXPORT_NOTE, contents, is_run
+from onward.store.layout import ASSETS, EXPORT_NOTE, contents, is_run
 from onward.store.manifest import checksum
 from onward.tools.from_export import read_note
 from onward.tools.opening import opened
@@ -38,8 +38,9 @@ def write_export(
     """Returns where the main weights now are."""
     target = open_folder(out)
     require_apart_from_runs(out)
-    # The task's files describe the whole model. With them, from_pretrained would make up what a part lacks.
-    assets = {} if note.get("only") else trained.assets()
+    assets = trained.assets()
+    if note.get("only"):  # a warm start reads them, but from_pretrained would make up what the part lacks
+        assets = {f"{ASSETS}/{name.removeprefix(f'{ASSETS}/')}": path for name, path in assets.items()}
     assets = {name: path for name, path in assets.items() if name not in (EXPORT_NOTE, SETTINGS, *files)}
     others = {name: trained.folder.read(path) for name, path in assets.items()}
     if (config := trained.config()) is not None:

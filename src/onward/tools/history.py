@@ -48,13 +48,14 @@ _IS_SOUND: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def events_of(folder: Folder, last_bytes: int | None = None) -> list[Event]:
+def events_of(folder: Folder) -> list[Event]:
+    return sound_events(read_rows(folder.local / EVENTS))
+
+
+def sound_events(rows: Iterable[dict[str, Any]]) -> list[Event]:
     """The rows that have an `event` and a `step`, without the fields that an edit has made unusable."""
-    rows = (
-        {key: value for key, value in row.items() if key not in _IS_SOUND or _IS_SOUND[key](value)}
-        for row in read_rows(folder.local / EVENTS, last_bytes)
-    )
-    return [row for row in rows if row.keys() >= {"event", "step"}]
+    events = ({k: v for k, v in row.items() if k not in _IS_SOUND or _IS_SOUND[k](v)} for row in rows)
+    return [event for event in events if event.keys() >= {"event", "step"}]
 
 
 def last_turn(events: Iterable[Event]) -> Event:

@@ -21,9 +21,10 @@ from onward.tools.outputs import OutputFile, real_location
 from onward.tools.overrides import PREDICTING
 from onward.tools.predictions import Format, format_of
 from onward.tools.staging import writing
+from onward.training.caching import storing_nothing
 from onward.training.devices import autocast, to_device
 from onward.training.evaluation import Evaluation, evaluating
-from onward.training.task import Task, say_what_was_read
+from onward.training.task import Task, refuse_data_faults, say_what_was_read
 from onward.training.task_fields import task_paths
 
 
@@ -42,12 +43,13 @@ def predict(
     _require_input(path, out)
     target = OutputFile(out, "predict")
     group.on_leader("the output", target.require_replaceable)
-    with opened(location, which, group) as trained, ExitStack() as held:
+    with opened(location, which, group) as trained, ExitStack() as held, storing_nothing():
         job = trained.job(overrides or {}, PREDICTING)
         _require_unread(out, job.task)
         seeds.seed_globals(job.settings.seed, "data")
         data = job.task.inputs(path)
         total = None if is_stream(data) else size_of(data, f"The input {source}")
+        refuse_data_faults(job.task)
         say_what_was_read(job.task)
         prediction = _Prediction(group, ready_to_use(trained, job, group), data, job.settings)
 

@@ -20,6 +20,7 @@ from onward.record.progress import say
 from onward.store.checkpoint import readable, saved_steps
 from onward.store.folder import open_folder
 from onward.store.layout import ASSETS, CONFIG
+from onward.store.manifest import Manifest
 from onward.training.averaging import MovingAverage
 from onward.training.blocks import compile_model, recompute_activations, shard
 from onward.training.config import to_yaml
@@ -29,7 +30,7 @@ from onward.training.learners import learners_of
 from onward.training.objective import Objective
 from onward.training.phases import Freezer, Phases
 from onward.training.schedules import Span, Stretch
-from onward.training.task import Task, exported_files
+from onward.training.task import Task, exported_files, refuse_data_faults
 from onward.training.warm_start.loading import WarmStart, warm_start
 
 
@@ -43,6 +44,8 @@ class Assembly:
         self.phases = Phases(settings.phases, task)
         splits = {split: data_of(task, split, settings.seed) for split in ("train", "valid", "test")}
         self.data = {split: data for split, data in splits.items() if data is not None}
+        if self.is_new:
+            refuse_data_faults(task)
         self.lengths, self.plan = self._plan()
         self.training_data = self.data["train"]
         if self.plan:
@@ -167,7 +170,7 @@ class Assembly:
         if not settings.init:
             return None
         if self.is_new:
-            return warm_start(self.model, settings.init)
+            return warm_start(self.model, settings.init, self._task)
         if settings.checkpoint.leave_out_frozen:  # what the checkpoint leaves out came from there
             warm_start(self.model, settings.init)
         return None
@@ -194,3 +197,8 @@ def data_of(task: Task, split: str, seed: int) -> Any:
     if (data is not None or split == "train") and not is_stream(data):
         size_of(data, f"The {split} data")
     return data
+
+
+def newest_manifest(location: str) -> Manifest | None:
+    newest = next(readable(open_folder(where_to_run(location))), None)
+    return newest.manifest if newest else None

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, create_model
 from pydantic_core import to_jsonable_python
 
+from onward.redaction import declare
 from onward.training.setting_types import keys_of, validated
 from onward.training.task import Task
 
@@ -72,6 +73,13 @@ def task_paths(task: Task) -> dict[str, list[str]]:
     hints, values = _hints(type(task)), task_values(task)
     found = {_key(field): values[_key(field)] for field in _fields(task) if _holds_paths(hints[field.name])}
     return {f"task.{key}": _texts_in(value) for key, value in found.items()}
+
+
+def declare_secrets(task: Task) -> None:
+    for field in _fields(type(task)):
+        value = getattr(task, field.name)
+        if isinstance(value, SecretStr) or (field.metadata.get("secret") and isinstance(value, str)):
+            declare(_plain(value))
 
 
 def task_identity_keys(task: type[Task]) -> dict[str, str]:
@@ -148,6 +156,8 @@ def _resolved(value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     """As JSON holds it. An object is known by its name, since its repr may hold an address."""
+    if isinstance(value, SecretStr):  # declared, and so hidden like any other secret
+        return value.get_secret_value()
     if isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
     return to_jsonable_python(

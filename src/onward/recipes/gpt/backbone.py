@@ -6,13 +6,23 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
 from onward.errors import OnwardError
+from onward.recipes.checks import TokenCounts
 from onward.recipes.extras import needed
 from onward.recipes.gpt.settings import GptSettings
-from onward.recipes.pretrained import config_fingerprint, load_pretrained, load_tokenizer, quiet
+from onward.recipes.pretrained import (
+    config_fingerprint,
+    load_pretrained,
+    load_tokenizer,
+    quiet,
+    token_names,
+    unknown_id,
+)
 from onward.store.layout import CONFIG
+from onward.training.vocabulary import Vocabulary
 
 END_OF_TEXT = "<|endoftext|>"
 _NEW_CONTEXT = 256
@@ -99,6 +109,9 @@ class Backbone:
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [each.ids for each in self.encoder.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def counts(self, ids: NDArray[Any]) -> TokenCounts:
+        return TokenCounts(ids, unknown_id(self.tokenizer), lambda number: self.encoder.decode([number]))
+
     def build(self, transfer: int | None = None) -> Any:
         """With `transfer`, only the embeddings and that many of the lowest blocks are pretrained."""
         if (blocks := self.config.num_hidden_layers) < (transfer or 0):
@@ -145,6 +158,11 @@ class Backbone:
                 "start at random. Check that its weights and its config.json belong together."
             )
         return model
+
+
+def tokens_of(embeddings: nn.Module, output: nn.Module) -> Vocabulary:
+    cure = "To keep its tokenizer, give an export of it as task.model in place of init.from."
+    return Vocabulary("tokens", [embeddings, output], token_names, cure)
 
 
 def learn_tokenizer(texts: Iterable[str], size: int) -> str:
