@@ -72,7 +72,14 @@ def test_with_state_a_run_goes_on_as_its_source_did(pretrained):
 @pytest.mark.parametrize("step", [12, 13], ids=["on the schedule", "off it"])
 def test_with_state_the_plateau_the_average_and_the_loss_scale_go_on_too(step):
     schedule = {"name": "plateau", "patience": 1, "factor": 0.5}
-    settings = {"schedule": schedule, "ema": 0.9, "precision": "fp16", "eval.every": 2, "log.every": 1}
+    settings = {
+        "schedule": schedule,
+        "ema": 0.9,
+        "precision": "fp16",
+        "eval.every": 2,
+        "log.every": 1,
+        "seed": 0,
+    }
     for folder, steps in [("whole", 22), ("a", step)]:
         onward.train(Toy(peak=2), dir=folder, steps=steps, **settings)
 

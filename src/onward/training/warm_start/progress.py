@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from onward.store.checkpoint import Checkpoint
 from onward.store.folder import open_folder
 from onward.store.layout import is_run
+from onward.store.manifest import STATE
 from onward.store.modules import PlainNames
 from onward.store.tensor_files import read_into
-from onward.store.tracked import STATE
 from onward.store.values import Decoder
 from onward.store.weights import EMA
 from onward.training.averaging import MovingAverage
