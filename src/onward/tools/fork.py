@@ -36,6 +36,7 @@ from onward.tools.trust import require_code_outside
 from onward.training.config import merged, to_yaml
 from onward.training.job import Job, job_from_tree, stored_config
 from onward.training.skips import Skips
+from onward.training.unused import newly_chosen, refuse_unused, unused_by_settings, unused_by_task
 
 _NOT_INHERITED = ("id", "length", "command")  # of run.json
 _BUILD_THE_FIRST_WEIGHTS = {"seed", "init", "task"}
@@ -143,7 +144,12 @@ def _plan(
     if step <= origin_of(events) and overrides.keys() & _BUILD_THE_FIRST_WEIGHTS:
         checkpoint = None
     config = config_at(step, config, changes_in(events))
+    require_code_outside(source, config, overrides)  # the events may name other code
     job = job_from_tree(merged(config, overrides))
+    unused = list(unused_by_settings(job))
+    with suppress(OnwardError, OSError):  # the task may need its data to tell, and a fork needs none
+        unused += unused_by_task(job) if "task" in overrides else ()
+    refuse_unused(newly_chosen(job, unused, config))
     # The task may be found only where the overrides say.
     name = {"task": {"name": job.config()["task"]["name"]}}
     before = job_from_tree(merged(config, name))

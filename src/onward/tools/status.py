@@ -11,7 +11,7 @@ from onward.store.checkpoint import readable, saved_steps
 from onward.store.folder import Folder, open_folder
 from onward.store.layout import CONFIG, FORKING, LEASE, read_run_file, runs_in
 from onward.store.manifest import Manifest
-from onward.tools.history import Event, last_turn
+from onward.tools.history import Event, last_turn, sound_events
 from onward.tools.log_search import last_rows, open_log, rows_at
 from onward.tools.pace import last_step_of, seconds_a_step
 
@@ -37,7 +37,7 @@ def status_of(folder: Folder) -> Status:
     with open_log(folder, METRICS) as log:
         rows, scores = last_rows(log, _TAIL_BYTES), _scores_of(log, manifests[::-1])
     with open_log(folder, EVENTS) as log:
-        events = last_rows(log, _TAIL_BYTES)
+        events = sound_events(last_rows(log, _TAIL_BYTES))
     facts = read_run_file(folder)
 
     finished = _is_finished(newest, rows)
