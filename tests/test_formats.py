@@ -18,8 +18,11 @@ from torch import nn
 import onward
 from formats import programs
 from onward.store.manifest import FORMAT
+from onward.tools.export import export_run
+from onward.tools.fork import fork_run
+from onward.tools.report import write_report
 from processes import onward as onward_command
-from runs import metrics, starts, tensors
+from runs import contents, metrics, starts, tensors
 
 FOLDERS = Path(__file__).with_name("formats")
 each_format = pytest.mark.parametrize("version", range(1, FORMAT + 1))
@@ -102,3 +105,17 @@ def test_an_export_holds_the_weights_of_its_run(version):
         }
     scored = json.loads(onward_command("eval", export, "--json").ok().out)
     assert (scored["step"], scored["closeness"]) == (2, 0)
+
+
+def test_the_token_in_a_run_of_format_1_reaches_nothing_that_is_made_from_it():
+    shutil.copytree(FOLDERS / "1" / "trainer", "run")
+    token = json.loads(Path("run/checkpoints/step-00000008/manifest.json").read_text())["identity"][
+        "task.api_token"
+    ]
+
+    export_run("run", "made/export", None)
+    fork_run("run", "made/fork", None, {})
+    write_report(["run"], "made/report.html")
+
+    assert len(token) > 8
+    assert [path for path, data in contents("made").items() if token.encode() in data] == []

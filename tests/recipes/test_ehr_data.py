@@ -344,7 +344,7 @@ def test_the_data_tells_which_settings_are_unused():
     for task in tasks:
         task.data("train")
 
-    assert [set(task.unused_fields()) for task in tasks] == [
+    assert [set(task.unused_fields()) - {"compile"} for task in tasks] == [
         set(),
         {"long_stay"},
         {"patient", "header", "separator", "quoted", "encoding"},

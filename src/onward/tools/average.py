@@ -26,19 +26,20 @@ def average_run(
         raise OnwardError("Say which checkpoints to average, with one of --last, --best and --checkpoint.")
     folder = open_folder(location)
     require_run(folder)
-    if named:
-        steps = sorted({pick(folder, which).step for which in named})
-    else:
-        steps = _last(folder, last) if last else _best(folder, best or 1)
+    chosen = named or (_last(folder, last) if last else _best(folder, best or 1))
     with damage_explained(folder, cure=""), ExitStack() as held:
-        checkpoints = [held.enter_context(Checkpoint(folder, step)) for step in steps]
+        picked = [pick(folder, which, "weights") for which in chosen]
+        distinct = {(each.step, each.manifest.digest): each for each in picked}
+        checkpoints = [held.enter_context(distinct[key]) for key in sorted(distinct)]
+        steps = [checkpoint.step for checkpoint in checkpoints]
         newest = FromRun(checkpoints[-1], held)
         note = {key: value for key, value in newest.note.items() if key != "digest"}
         written = write_export(newest, out, _means(newest, checkpoints), note | {"averaged": steps})
     return f"Wrote the mean of steps {', '.join(map(str, steps))} of {folder} to {written}."
 
 
-def _last(folder: Folder, count: int) -> list[int]:
+def _last(folder: Folder, count: int) -> list[str]:
+    pick(folder, "last", "weights")  # which refuses a run that has gone wrong
     steps = saved_steps(folder)
     if len(recent := _recent(folder, steps)) < count:
         older = ", ".join(map(str, steps[-count : -len(recent)]))
@@ -47,7 +48,7 @@ def _last(folder: Folder, count: int) -> list[int]:
             f"or train with checkpoint.keep={count} (keep={count} in your own loop), and save often enough."
             + (f" To mix in an older one ({older}), name each with --checkpoint." if older else "")
         )
-    return recent[-count:]
+    return list(map(str, recent[-count:]))
 
 
 def _recent(folder: Folder, steps: list[int]) -> list[int]:
@@ -64,15 +65,15 @@ def _recent(folder: Folder, steps: list[int]) -> list[int]:
     return recent
 
 
-def _best(folder: Folder, count: int) -> list[int]:
+def _best(folder: Folder, count: int) -> list[str]:
     kept = pick(folder, "last").manifest.kept
-    names = (ranked_name(BEST, place) for place in range(1, min(count, len(kept)) + 1))
+    names = [ranked_name(BEST, place) for place in range(1, min(count, len(kept)) + 1)]
     if len(steps := sorted({kept[name] for name in names if name in kept})) < count:
         raise OnwardError(
             f"{folder} keeps only {len(steps)} of the {count} best checkpoints asked for. Average fewer, or "
             f"train with eval.top={count}, and validate often enough."
         )
-    return steps
+    return names
 
 
 def _means(newest: FromRun, checkpoints: Sequence[Checkpoint]) -> dict[str, dict[str, Weight]]:

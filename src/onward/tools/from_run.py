@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from onward.errors import OnwardError
+from onward.redaction import HIDDEN
 from onward.store.checkpoint import Checkpoint
 from onward.store.layout import ASSETS, CONFIG
 from onward.store.manifest import FORMAT
@@ -19,7 +20,7 @@ from onward.tools.trained import WEIGHTS, Trained, files_under
 from onward.tools.weight_files import Weight
 from onward.training.assembly import data_of
 from onward.training.averaging import apply_stored_average
-from onward.training.config import merged, nested, parse_config
+from onward.training.config import merged, nested, parse_config, with_secrets
 from onward.training.job import Job
 from onward.training.warm_start.loading import warm_start
 
@@ -52,7 +53,9 @@ class FromRun(Trained):
         task = config["task"] if isinstance(config.get("task"), dict) else {}
         keys = [*_DECIDE_THE_SCORES, *(f"task.{key}" for key in task if key != "name")]
         identity = self._checkpoint.manifest.identity
-        return merged(config, nested({key: identity[key] for key in keys if key in identity}))
+        return merged(
+            config, nested({key: identity[key] for key in keys if identity.get(key, HIDDEN) != HIDDEN})
+        )
 
     def assets(self) -> dict[str, str]:
         return {name.removeprefix(f"{ASSETS}/"): name for name in files_under(self.folder, ASSETS)}
@@ -87,7 +90,9 @@ class FromRun(Trained):
 
     def _used_part(self, config: dict[str, Any]) -> dict[str, Any]:
         """What a checkpoint leaves out may have come from `init`."""
-        return super()._used_part(config) | {"init": config.get("init", []) if self._leaves_out else []}
+        return dict(with_secrets(super()._used_part(config))) | {
+            "init": config.get("init", []) if self._leaves_out else []
+        }
 
     def _fresh_model(self, job: Job) -> nn.Module:
         model = super()._fresh_model(job)

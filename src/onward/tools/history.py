@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from onward.record.jsonl import EVENTS, read_rows
+from onward.redaction import redacted
 from onward.store.folder import Folder
 
 Event = dict[str, Any]
@@ -53,9 +54,12 @@ def events_of(folder: Folder) -> list[Event]:
 
 
 def sound_events(rows: Iterable[dict[str, Any]]) -> list[Event]:
-    """The rows that have an `event` and a `step`, without the fields that an edit has made unusable."""
+    """The rows that have an `event` and a `step`, without the fields that an edit has made unusable.
+
+    Those of format 1 may hold secrets.
+    """
     events = ({k: v for k, v in row.items() if k not in _IS_SOUND or _IS_SOUND[k](v)} for row in rows)
-    return [event for event in events if event.keys() >= {"event", "step"}]
+    return list(redacted([event for event in events if event.keys() >= {"event", "step"}]))
 
 
 def last_turn(events: Iterable[Event]) -> Event:

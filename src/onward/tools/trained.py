@@ -16,11 +16,13 @@ from torch import nn
 
 from onward import seeds
 from onward.errors import OnwardError
+from onward.record.progress import say
+from onward.redaction import PLACEHOLDER
 from onward.store.folder import PARTIAL, Folder
 from onward.tools.overrides import BUILDING, require_effect_in_use
 from onward.tools.trust import require_code_outside
 from onward.tools.weight_files import Weight
-from onward.training.config import merged
+from onward.training.config import hidden_in, merged
 from onward.training.job import Job, job_from_tree
 
 WEIGHTS = "model.safetensors"
@@ -78,7 +80,7 @@ class Trained(ABC):
                 "Build it in your script, and load the model.safetensors that `onward export` writes."
             )
         require_code_outside(self.folder, used := self._used_part(config), overrides)
-        job = job_from_tree(merged(used, overrides))
+        job = job_from_tree(_without_hidden(merged(used, overrides)))
         torch.set_num_threads(job.settings.threads or torch.get_num_threads())
         self._reopen(job)
         require_effect_in_use(job, config, overrides, [*read, "init"] if used.get("init") else read, split)
@@ -110,6 +112,17 @@ class Trained(ABC):
             with self.folder.open(stored_as) as source, open(directory / name, "wb") as copy:
                 shutil.copyfileobj(source, copy)
         return directory
+
+
+def _without_hidden(tree: dict[str, Any]) -> dict[str, Any]:
+    """A secret that was not stored, and is not given again, is left to the task's default."""
+    for key in hidden_in(tree):
+        say(f"{key} held a secret, which was not stored. If it is needed here, add {key}=VALUE.")
+    if isinstance(task := tree.get("task"), dict):
+        tree["task"] = {
+            k: v for k, v in task.items() if not (isinstance(v, str) and PLACEHOLDER.fullmatch(v))
+        }
+    return tree
 
 
 def files_under(folder: Folder, directory: str = "") -> Iterator[str]:

@@ -89,7 +89,8 @@ class Task(ABC):
     def unused_fields(self) -> Mapping[str, str]:
         """The fields that have no effect as the others are set, each with the reason ("mode is pretrain").
 
-        A new run that gives one of them anything but its default is refused.
+        A new run that gives one of them anything but its default is refused. A key may also name one of
+        the trainer's settings.
         """
         return {}
 

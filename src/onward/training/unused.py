@@ -104,7 +104,7 @@ def unused_by_task(job: Job) -> Unused:
                 yield f"phases.{number}.{keys[name]}", own[name]
     for name, reason in found[0].items():
         if all(name in each for each in found):
-            yield keys.get(name, f"task.{name}"), reason
+            yield keys.get(name, name), reason
 
 
 def _unused_by_parts(job: Job, parts: Assembly, validates: bool) -> Unused:

@@ -78,7 +78,7 @@ class Ehr(Task, EhrSettings):
         """Only the training data tells. A trained model may be given a table, whatever it was trained on."""
         if self._reopened or "_splits" not in vars(self):
             return {}
-        unused: dict[str, str] = {}
+        unused = {"compile": "the recipe calls the parts of its model, and never the whole"}
         if not self.labels and all(map(is_pickle, self._files.values())):
             unused |= dict.fromkeys(("patient", *self._layout), "only pickled records are read")
         train = self._splits["train"]
