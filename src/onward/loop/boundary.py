@@ -20,6 +20,7 @@ from onward.errors import OnwardError, RunFailure, headline
 from onward.loop import slurm, team
 from onward.loop.environment import deterministic_cpu_kernels
 from onward.loop.exits import Exit
+from onward.loop.hub_kernels import drop_hub_kernels
 from onward.loop.journal import Journal, SilentJournal, explained
 from onward.loop.logbook import Logbook
 from onward.loop.options import Options, TrainerLink
@@ -74,6 +75,7 @@ class Boundary:
         with ExitStack() as held, explained(folder, "open"):
             self.tracked = Tracked(objects)
             held.callback(self.tracked.close)
+            drop_hub_kernels(self.tracked.modules.values())
             camera = Camera(self.tracked, options.leave_out_frozen, link.changed_only_by_updates)
             group.on_leader("the start", lambda: self._take_folder(held))
             identity = {"seed": options.seed, **link.identity}

@@ -16,6 +16,7 @@ from torch import nn
 
 from onward import seeds
 from onward.errors import OnwardError
+from onward.loop.hub_kernels import drop_hub_kernels
 from onward.store.folder import PARTIAL, Folder
 from onward.tools.trust import require_code_outside
 from onward.tools.weight_files import Weight
@@ -90,7 +91,8 @@ class Trained(ABC):
 
     def _fresh_model(self, job: Job) -> nn.Module:
         seeds.seed_globals(job.settings.seed, "model")
-        return job.task.model()
+        drop_hub_kernels([model := job.task.model()])  # as in training, so that the scores are the same
+        return model
 
     def _used_part(self, config: dict[str, Any]) -> dict[str, Any]:
         tree = {key: config[key] for key in _USED if key in config}

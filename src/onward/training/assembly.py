@@ -13,6 +13,7 @@ from onward.data.loading import Loader, Request, one_thread
 from onward.data.plan import Batching, Plan, Position, size_of
 from onward.data.streams import Cursor, is_stream
 from onward.errors import OnwardError
+from onward.loop.hub_kernels import drop_hub_kernels
 from onward.loop.orders import where_to_run
 from onward.loop.stream_feed import stream_batch_size
 from onward.parallel.group import Group
@@ -57,6 +58,7 @@ class Assembly:
             raise OnwardError("A task's model() must return an nn.Module. Put several in an nn.ModuleDict.")
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise OnwardError(f"{type(task).__name__}.model() has no parameter that can be trained.")
+        drop_hub_kernels([model])
         self.model = model
         self.objective = Objective(task, model, device, settings.precision)
         is_sharded = settings.parallel == "fsdp" and group.size > 1
