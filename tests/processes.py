@@ -190,7 +190,7 @@ def _child(job, environment, files):
     for descriptor, name in enumerate(("out", "err"), start=1):
         os.dup2(os.open(files / name, os.O_WRONLY | os.O_APPEND), descriptor)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method(None, force=True)  # as in a new interpreter
     torch.set_num_threads(1)
     try:
         function, args, kwargs = cloudpickle.loads(job)

@@ -21,6 +21,7 @@ from onward.loop.importing import require_no_import_under_way
 from onward.loop.intervals import parse_duration, parse_interval
 from onward.loop.loops import Course, Loops
 from onward.loop.options import Options, TrainerLink
+from onward.loop.spawned import SpawnedBoundary
 from onward.loop.stream_feed import StreamFeed
 from onward.parallel.slices import Step
 from onward.parallel.wrappers import prepare_wrappers, require_unwrapped
@@ -191,6 +192,10 @@ class Run:
             self._boundary.exit.raise_put_off()
         finally:
             self._boundary.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a data set that reads `run.step` or `run.epoch` in a spawned loader worker."""
+        return {"_boundary": SpawnedBoundary(self.dir)}
 
     def __enter__(self) -> Self:
         return self

@@ -2,19 +2,26 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
+import sys
+import tempfile
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing import resource_tracker
+from types import ModuleType
 from typing import Any
 
 import torch
+from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, Dataset
 
+from onward.data.sending import Parcel, pack_result
 from onward.errors import OnwardError
 
 # Schedulers and terminals signal the whole process group. A worker that died of it would take the
@@ -23,14 +30,44 @@ _LEFT_TO_PARENT = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 
 
 @dataclass
-class _Calls(Dataset[Any]):
+class _Calls(Dataset[bytes]):
+    """It pickles for itself, since the loader waits for ever for a result that its queue could not pickle."""
+
     function: Callable[[Any], Any]
 
-    def __getitem__(self, argument: Any) -> Any:
+    def __getitem__(self, argument: Any) -> bytes:
         try:
-            return self.function(argument)
+            result = self.function(argument)
         except OnwardError as refusal:  # the loader would bury its message in a traceback
-            return refusal
+            result = refusal
+        except Exception:
+            result = ExceptionWrapper(where="in a loader worker")
+        try:
+            return pack_result(result)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            if isinstance(result, ExceptionWrapper):  # of a class that is local to a function
+                result.exc_type = RuntimeError
+                return pack_result(result)
+            cure = "Make it of tensors, plain values and classes from a file's top level, or set workers=0."
+            return pack_result(OnwardError(f"A batch cannot be sent from its loader worker: {error}. {cure}"))
+
+
+@dataclass
+class _Sent:
+    """A function on its way to a spawned worker. It is unpacked at the first call, whose errors are shown."""
+
+    unpack: Any
+    default_dtype: torch.dtype
+    function: Callable[[Any], Any] | None = None
+
+    def __call__(self, argument: Any) -> Any:
+        if self.function is None:
+            torch.set_default_dtype(self.default_dtype)
+            try:
+                self.function = self.unpack()
+            except Exception as error:
+                raise _cannot_be_sent(error) from None
+        return self.function(argument)
 
 
 @contextmanager
@@ -38,35 +75,92 @@ def map_in_workers(
     function: Callable[[Any], Any], arguments: Iterable[Any], workers: int
 ) -> Iterator[Iterator[Any]]:
     """Like `map`, with results in order, computed ahead by `workers` processes."""
-    dismissed = multiprocessing.RawValue("b", 0)
-    loader = DataLoader(
-        _Calls(function),
-        batch_size=None,
-        sampler=arguments,
-        num_workers=workers,
-        collate_fn=_unchanged,
-        worker_init_fn=partial(_start_worker, dismissed),
-        generator=torch.Generator(),  # or starting the loader would draw from the global one
-    )
-    # Workers inherit the mask, so they are covered from their first instruction.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_PARENT)
-    try:
-        results = iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    context = _context()
+    dismissed = context.RawValue("b", 0)
+    with ExitStack() as starting:
+        if context.get_start_method() != "fork":
+            function = _Sent(starting.enter_context(closing(_packed(function))), torch.get_default_dtype())
+            starting.enter_context(_main_hidden())
+            with _signals_blocked():  # apart, because starting it unblocks them
+                resource_tracker.ensure_running()
+        loader = DataLoader(
+            _Calls(function),
+            batch_size=None,
+            sampler=arguments,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            worker_init_fn=partial(_start_worker, dismissed),
+            multiprocessing_context=context,
+            generator=torch.Generator(),  # or starting the loader would draw from the global one
+        )
+        with _signals_blocked():  # workers inherit the mask, so they are covered from their first instruction
+            results = iter(loader)
     # Also runs at exit, where multiprocessing would send SIGTERM and wait for ever.
     dismiss = weakref.finalize(loader, setattr, dismissed, "value", 1)
     try:
-        yield map(_raise_refusal, results)
+        yield map(_unpacked, results)
     finally:
         dismiss()
+
+
+def _context() -> Any:
+    """Linux forks on every Python, unless the program has chosen otherwise: it is quick and copies nothing.
+
+    A fork server is never used, since a signal to the process group would end it, and its workers with it.
+    """
+    default = multiprocessing.get_all_start_methods()[0]
+    chosen = multiprocessing.get_start_method(allow_none=True) or default
+    forks = chosen == "fork" or (sys.platform == "linux" and chosen == default)
+    return multiprocessing.get_context("fork" if forks else "spawn")
+
+
+def _packed(function: Callable[[Any], Any]) -> Parcel:
+    try:
+        return Parcel(function)
+    except OSError as error:
+        raise OnwardError(
+            f"The data set cannot be written to {tempfile.gettempdir()} for its loader workers: "
+            f"{error.strerror or error}. Set TMPDIR to a folder with room for it, or set workers=0."
+        ) from None
+    except Exception as error:  # an object's own __reduce__ may raise anything
+        raise _cannot_be_sent(error) from None
+
+
+def _cannot_be_sent(error: Exception) -> OnwardError:
+    return OnwardError(
+        f"The data set or collate cannot be sent to a loader worker ({type(error).__name__}: {error}). "
+        "Workers are spawned here, so all that they use must be pickled. Open files and connections at "
+        "the first read and leave them out in __getstate__, or set workers=0, which gives the same batches."
+    )
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    """Or each worker would run the script again, and a script with no `__main__` guard would train there."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+@contextmanager
+def _signals_blocked() -> Iterator[None]:
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_PARENT)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _unchanged(result: Any) -> Any:
     return result
 
 
-def _raise_refusal(result: Any) -> Any:
+def _unpacked(packed: bytes) -> Any:
+    result = pickle.loads(packed)
+    if isinstance(result, ExceptionWrapper):
+        result.reraise()
     if isinstance(result, OnwardError):
         raise result
     return result

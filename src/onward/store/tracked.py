@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
@@ -122,8 +122,11 @@ class Tracked:
         others = {STATE: _mark(self.state, False), "An optimizer": self._gradients.optimizer_steps}
         return self.generator_marks() | others
 
-    def generator_marks(self) -> dict[str, Any]:
-        return {f"The generator `{name}`": _mark(part.get(), True) for name, part in self._generators.items()}
+    @property
+    def generator_marks(self) -> Callable[[], dict[str, Any]]:
+        """Not a method, or a spawned loader worker would be sent all that is tracked."""
+        parts = self._generators
+        return lambda: {f"The generator `{name}`": _mark(part.get(), True) for name, part in parts.items()}
 
     def close(self) -> None:
         self._gradients.close()
@@ -175,7 +178,8 @@ def _has_plain_state(optimizer: Optimizer) -> bool:
 def _mark(value: Any, whole: bool) -> Any:
     """Cheap to take at every step. Unless `whole`, a long history counts by its length and its end."""
     if isinstance(value, Tensor):
-        return describe(value).checksum if whole else (id(value), value._version)
+        # Not describe(), which asks CUDA whether the memory is pinned. A forked worker must not.
+        return checksum(value.numpy().tobytes()) if whole else (id(value), value._version)
     if isinstance(value, np.ndarray):
         return checksum(value.tobytes())
     if isinstance(value, dict | list | tuple | deque):

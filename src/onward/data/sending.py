@@ -1,0 +1,158 @@
+"""Pickles a data set for a spawned worker, and a worker's batches for the training process.
+
+What a script, a notebook or a task's file defines goes by value, with its globals as they are now. So
+the worker sees what a forked one would, and need not run the script again.
+"""
+
+import functools
+import io
+import mmap
+import os
+import pickle
+import threading
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.reduction import DupFd, ForkingPickler
+from tempfile import TemporaryFile
+from typing import Any
+from weakref import WeakValueDictionary
+
+import cloudpickle
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_ALIGNMENT = 64  # torch's own. A kernel may add in another order on other addresses.
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_CACHED_FUNCTION = type(functools.cache(len))
+
+# A class that went by value has no name to come back under, so it goes by its id in the training process.
+_classes: WeakValueDictionary[int, type] = WeakValueDictionary()
+_ids: dict[type, int] = {}
+_shared: list[Any] = []
+
+
+class Parcel:
+    """A value in a file with no name, which no kill can leave behind. All workers map the same arrays."""
+
+    def __init__(self, value: Any) -> None:
+        self._file = TemporaryFile()  # noqa: SIM115
+        self._spans: list[tuple[int, int]] = []
+        try:
+            pickler = _ToWorker(stream := io.BytesIO(), self._append)
+            pickler.dump(value)
+            pickler.dump({kind: id(kind) for kind in pickler.classes})
+            self._append(stream.getbuffer())
+            self._file.flush()
+        except BaseException:
+            with suppress(OSError):
+                self.close()
+            raise
+        self._shared = pickler.shared
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a worker it is a function that returns the value."""
+        return functools.partial, (_unpack, DupFd(self._file.fileno()), self._spans, self._shared)
+
+    def _append(self, data: Any) -> None:
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        raw = pickle.PickleBuffer(data).raw()
+        self._spans.append((self._file.tell(), self._file.tell() + self._file.write(raw)))
+
+
+def pack_result(result: Any) -> bytes:
+    """For `pickle.loads`. Tensors go through shared memory, as from any loader worker."""
+    _FromWorker(stream := io.BytesIO()).dump(result)
+    return stream.getvalue()
+
+
+def _unpack(descriptor: Any, spans: list[tuple[int, int]], shared: list[Any]) -> Any:
+    _shared[:] = shared
+    whole = memoryview(mmap.mmap(descriptor.detach(), 0, access=mmap.ACCESS_COPY))
+    *buffers, stream = (whole[start:end] for start, end in spans)
+    unpickler = pickle.Unpickler(io.BytesIO(stream), buffers=buffers)
+    value = unpickler.load()
+    _ids.update(unpickler.load())
+    return value
+
+
+class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: io.BytesIO, write_buffer: Callable[[Any], None]) -> None:
+        super().__init__(stream, protocol=5, buffer_callback=write_buffer)
+        self.classes: list[type] = []
+        self.shared: list[Any] = []
+        """Such as a `multiprocessing.Value`, which only multiprocessing can send."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, type):
+            self.classes.append(_classes.setdefault(id(value), value))
+        elif kind in (np.ndarray, np.memmap) and not value.dtype.hasobject and value.size:
+            return _reduce_array(value)
+        elif kind is torch.TypedStorage and value._untyped_storage.device.type == "cpu":
+            return _typed_storage, (value._untyped_storage, value.dtype)
+        elif kind is torch.UntypedStorage and value.device.type == "cpu":
+            as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value)
+            return _storage, (np.from_dlpack(as_bytes),)  # .numpy() would forbid it ever to be resized
+        elif kind in _LOCKS:
+            return _LOCKS[kind], ()
+        elif kind is _CACHED_FUNCTION and _goes_by_value(value.__module__):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        elif kind is zipfile.ZipFile and value.mode == "r" and value.filename:
+            return zipfile.ZipFile, (value.filename,)
+        elif str(kind.__module__).startswith("multiprocessing."):
+            self.shared.append(value)
+            return _shared_object, (len(self.shared) - 1,)
+        return super().reducer_override(value)
+
+
+class _FromWorker(ForkingPickler):
+    def reducer_override(self, value: Any) -> Any:
+        return (_class_of, (_ids[value],)) if isinstance(value, type) and value in _ids else NotImplemented
+
+
+def _goes_by_value(module: str) -> bool:
+    return module == "__main__" or module in cloudpickle.list_registry_pickle_by_value()
+
+
+def _reduce_array(array: NDArray[Any]) -> Any:
+    """NumPy would read a mapped file whole, and copy each view, with other strides and so other sums."""
+    root, base = array, array.base
+    while base is not None:
+        root, base = base if isinstance(base, np.ndarray) else root, getattr(base, "base", None)
+    if root is not array and root.flags.forc and not root.dtype.hasobject:
+        offset = array.ctypes.data - root.ctypes.data
+        return _view, (root, array.shape, array.dtype, offset, array.strides)
+    if root is array and isinstance(array, np.memmap) and os.path.isfile(array.filename or ""):
+        mode, order = "r" if array.mode == "r" else "r+", "C" if array.flags.c_contiguous else "F"
+        if array.mode != "c":  # whose changes are not in the file
+            return np.memmap, (array.filename, array.dtype, mode, array.offset, array.shape, order)
+    return NotImplemented
+
+
+def _view(root: NDArray[Any], shape: Any, dtype: Any, offset: int, strides: Any) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, root.ravel("K").view(np.uint8), offset, strides)
+
+
+def _storage(array: NDArray[Any]) -> Any:
+    return torch.from_numpy(array)._typed_storage()
+
+
+def _typed_storage(storage: Any, dtype: torch.dtype) -> Any:
+    return torch.TypedStorage(wrap_storage=storage._untyped_storage, dtype=dtype, _internal=True)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _shared_object(number: int) -> Any:
+    return _shared[number]
+
+
+def _class_of(number: int) -> type:
+    return _classes[number]
