@@ -24,6 +24,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from onward.errors import OnwardWarning, RunFailure, headline
 from onward.parallel.group import FIRST_ERROR, Group, PeerLost
+from onward.parallel.interface import choose_interface
 
 _POLL_SECONDS = 0.1
 _joined: tuple[Any, Group] | None = None
@@ -86,6 +87,7 @@ def _connect() -> None:
     try:
         store, rank, size = next(rendezvous("env://"))
         store = PrefixStore(_fresh_prefix(store, rank, size), store)
+        choose_interface(store, rank, size)
         # Left to choose, a CUDA build would take NCCL alone, even for a model on the CPU.
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
@@ -123,10 +125,12 @@ def _disconnect() -> None:
 
 def _form_group() -> Group:
     rank, size = dist.get_rank(), dist.get_world_size()
+    store = dist.distributed_c10d._get_default_store()
+    choose_interface(store, rank, size)  # the user may have joined the processes, with NCCL alone
     channels = [dist.new_group(backend="gloo", timeout=_LONGEST_WAIT) for _ in range(2)]
     prefix = [f"onward/{uuid.uuid4().hex}"]
     dist.broadcast_object_list(prefix, 0, channels[0])
-    notes = PrefixStore(prefix[0], dist.distributed_c10d._get_default_store())
+    notes = PrefixStore(prefix[0], store)
     if rank:
         warnings.filterwarnings("ignore", category=OnwardWarning)
     # Gloo's threads need the GIL to let go of the last tensors, and abort if Python has ended by then.
