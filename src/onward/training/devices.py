@@ -14,10 +14,13 @@ from torch import Tensor
 from onward.errors import OnwardError
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def choose_device(name: str, is_deterministic: bool, processes: int) -> torch.device:
     found = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto" and processes > 1 and found and found.type == "mps":  # which Gloo cannot read from
+        return torch.device("cpu")
     device = torch.device(name) if name != "auto" else found or torch.device("cpu")
     if device.type == "cpu":
         return device
@@ -56,6 +59,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """The host runs ahead of a GPU, so on a side stream a batch travels while the last is computed."""
     if device.type == "cpu":
         return batch
+    if device.type == "mps":
+        return _mapped(batch, lambda part: _in_single_precision(part).to(device))
     if device.type != "cuda":
         return _mapped(batch, lambda part: part.to(device))
     main, side = torch.cuda.current_stream(device), _side_stream(device)
@@ -71,6 +76,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
     moved = _mapped(batch, send)
     main.wait_stream(side)
     return moved
+
+
+def _in_single_precision(part: Any) -> Any:
+    """MPS has no float64, which is what Python's and NumPy's numbers are collated to."""
+    return part.to(_SINGLE[part.dtype]) if isinstance(part, Tensor) and part.dtype in _SINGLE else part
 
 
 @cache

@@ -118,14 +118,14 @@ class Update:
             self.scaler.unscale_(learner.optimizer)
         norm: Any
         if self._objective.is_sharded or len({(g.dtype, g.device) for g in gradients}) > 1:
-            norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+            norm = torch.nn.utils.get_total_norm(gradients)
         else:  # the same, without the sorting by type
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         return norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # type: ignore[no-any-return]
 
     def _step(self, learner: Learner, rate: float, norm: Tensor) -> None:
         if learner.clip and (self._watch or norm > learner.clip):
-            torch.nn.utils.clip_grads_with_norm_(learner.parameters, learner.clip, norm, foreach=True)
+            torch.nn.utils.clip_grads_with_norm_(learner.parameters, learner.clip, norm)
         for group in learner.optimizer.param_groups:
             group["lr"] = rate * group["lr_scale"]
         if self._watch:
