@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Mapping
 from dataclasses import is_dataclass
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -161,6 +162,17 @@ def test_a_task_from_a_file_trains_through_phases_and_validates(not_forked):
         onward.train("signal.py:Mine", dir=str(count), workers=count, **settings)
 
     assert_same_run("1", "0")
+
+
+def test_a_file_of_the_users_goes_as_it_is_now_or_else_is_imported_again(not_forked, monkeypatch):
+    Path("my_config.py").write_text("size = 32\ndef ask(): return size")
+    Path("my_table.py").write_text("file = open('my_config.py', 'rb')\ndef ask(): return file.read(4)")
+    monkeypatch.syspath_prepend(Path.cwd())
+    config, table = import_module("my_config"), import_module("my_table")
+    config.size = 64
+
+    with table.file:
+        assert [loaded(Asking(module.ask), 1) for module in (config, table)] == [[64], [b"size"]]
 
 
 def recipe_settings(name):

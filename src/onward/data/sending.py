@@ -1,7 +1,7 @@
 """Pickles a data set for a spawned worker, and a worker's batches for the training process.
 
-What a script, a notebook or a task's file defines goes by value, with its globals as they are now. So
-the worker sees what a forked one would, and need not run the script again.
+What a script, a notebook or the user's other files define goes by value, with their globals as they are
+now. So the worker sees what a forked one would, and need not run the script again.
 """
 
 import functools
@@ -9,12 +9,16 @@ import io
 import mmap
 import os
 import pickle
+import sys
+import sysconfig
 import threading
 import zipfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.reduction import DupFd, ForkingPickler
+from pathlib import Path
 from tempfile import TemporaryFile
+from types import ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -26,6 +30,7 @@ from numpy.typing import NDArray
 _ALIGNMENT = 64  # torch's own. A kernel may add in another order on other addresses.
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _CACHED_FUNCTION = type(functools.cache(len))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 # A class that went by value has no name to come back under, so it goes by its id in the training process.
 _classes: WeakValueDictionary[int, type] = WeakValueDictionary()
@@ -38,18 +43,16 @@ class Parcel:
 
     def __init__(self, value: Any) -> None:
         self._file = TemporaryFile()  # noqa: SIM115
-        self._spans: list[tuple[int, int]] = []
         try:
-            pickler = _ToWorker(stream := io.BytesIO(), self._append)
-            pickler.dump(value)
-            pickler.dump({kind: id(kind) for kind in pickler.classes})
-            self._append(stream.getbuffer())
-            self._file.flush()
+            try:
+                with _own_files_by_value():
+                    self._write(value)
+            except Exception:  # a global of theirs, such as a connection, which an import would make anew
+                self._write(value)
         except BaseException:
             with suppress(OSError):
                 self.close()
             raise
-        self._shared = pickler.shared
 
     def close(self) -> None:
         self._file.close()
@@ -57,6 +60,16 @@ class Parcel:
     def __reduce__(self) -> tuple[Any, ...]:
         """In a worker it is a function that returns the value."""
         return functools.partial, (_unpack, DupFd(self._file.fileno()), self._spans, self._shared)
+
+    def _write(self, value: Any) -> None:
+        self._spans: list[tuple[int, int]] = []
+        self._file.seek(0)
+        pickler = _ToWorker(stream := io.BytesIO(), self._append)
+        pickler.dump(value)
+        pickler.dump({kind: id(kind) for kind in pickler.classes})
+        self._append(stream.getbuffer())
+        self._file.flush()
+        self._shared = pickler.shared
 
     def _append(self, data: Any) -> None:
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
@@ -113,6 +126,26 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
 class _FromWorker(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
         return (_class_of, (_ids[value],)) if isinstance(value, type) and value in _ids else NotImplemented
+
+
+@contextmanager
+def _own_files_by_value() -> Iterator[None]:
+    """Modules that are neither installed nor in a package. A fresh import would undo `config.size = 64`."""
+    with ExitStack() as registered:
+        for name, module in list(sys.modules.items()):
+            if (
+                type(module) is not ModuleType
+                or module.__name__ != name
+                or "." in name
+                or _goes_by_value(name)
+            ):
+                continue
+            path = Path(vars(module).get("__file__") or "")
+            is_installed = path.is_relative_to(_STANDARD_LIBRARY) or path.parent.name.endswith("-packages")
+            if path.suffix == ".py" and not module.__package__ and not is_installed:
+                cloudpickle.register_pickle_by_value(module)
+                registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
 
 
 def _goes_by_value(module: str) -> bool:

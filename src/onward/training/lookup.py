@@ -8,8 +8,6 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-import cloudpickle
-
 from onward.errors import OnwardError, suggestion
 from onward.loop.importing import importing_a_task
 from onward.training.recipe_index import recipe_names, recipes
@@ -72,7 +70,6 @@ def _load_file(path: Path) -> ModuleType:
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    cloudpickle.register_pickle_by_value(module)  # a spawned loader worker could not import it by this name
     return module
 
 
