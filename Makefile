@@ -1,40 +1,53 @@
-# Each target makes the environment that it needs, in .venv.
+# Each target makes the environment that it needs, in VENV.
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 # The release that the tests' pinned figures were taken with. Any from 2.11 on will run Onward.
 TORCH ?= torch==2.13.0
+# What depends most on Python's version: processes, signals, pickling, annotations and stored runs.
+CORE := $(addprefix tests/, test_run.py test_seeds.py test_cli.py test_formats.py \
+	data/test_loading.py data/test_workers.py loop/test_identity.py loop/test_stops.py \
+	store/test_values.py store/test_manifest.py parallel/test_team.py recipes/test_tables.py \
+	training/test_config.py training/test_identity.py training/test_kills.py)
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-core lint docs bench
 
-demo: .venv/demo-ready
+demo: $(VENV)/demo-ready
 	$(BIN)/onward drill digits steps=300 threads=1 --kills 2
 
-test: .venv/dev-ready
+test: $(VENV)/dev-ready
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-lint: .venv/dev-ready
+test-core: $(VENV)/test-ready
+	$(BIN)/pytest -q -n 2 --dist worksteal $(CORE)
+
+lint: $(VENV)/dev-ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-docs: .venv/dev-ready
+docs: $(VENV)/dev-ready
 	$(BIN)/python scripts/settings_reference.py > docs/settings-reference.md
 
 # Needs the data of examples/README.md under ONWARD_DATA. ONLY names some of benchmarks/speed.
-bench: .venv/bench-ready
+bench: $(VENV)/bench-ready
 	$(BIN)/python benchmarks/speed $(ONLY)
 
-.venv/demo-ready: pyproject.toml
-	$(PYTHON) -m venv .venv
+$(VENV)/demo-ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/dev-ready: .venv/demo-ready
+$(VENV)/test-ready: $(VENV)/demo-ready
+	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@
+
+$(VENV)/dev-ready: $(VENV)/demo-ready
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-.venv/bench-ready: .venv/demo-ready
+$(VENV)/bench-ready: $(VENV)/demo-ready
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	touch $@
