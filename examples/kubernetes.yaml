@@ -36,7 +36,7 @@ spec:
     spec:
       subdomain: onward
       restartPolicy: Never
-      terminationGracePeriodSeconds: 300 # for one step and a save; more than --shutdown-timeout
+      terminationGracePeriodSeconds: 300 # for one step and a save; more than the time-out below
       containers:
         - name: train
           image: your-image # with Onward installed
@@ -49,7 +49,6 @@ spec:
             - --master-addr=onward-0.onward
             - --master-port=29500
             - --max-restarts=10
-            - --shutdown-timeout=280
             - -m
             - onward
             - train
@@ -57,6 +56,8 @@ spec:
             - dir=/shared/runs/a # or s3://BUCKET/runs/a, with the keys in env
             - slices=16
           env:
+            - name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT # torch 2.11 ignores it, and allows 30 s
+              value: "280"
             - name: NODE_RANK
               valueFrom:
                 fieldRef:

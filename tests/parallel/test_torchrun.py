@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 import socket
 import sys
@@ -10,9 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import yaml
 
 from processes import KILLED, PATIENCE, Process, call, command, onward, script
-from runs import assert_same_run, events, saved, starts
+from runs import EXAMPLES, assert_same_run, events, saved, starts
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs /proc")
 
@@ -170,6 +172,18 @@ def test_a_save_too_slow_for_torchrun_leaves_the_one_before(monkeypatch):
     onward("check", "run").ok()
     call(script, "train.py", "run").ok()
     assert_exact(resumed_at=6)
+
+
+def test_torchrun_knows_every_option_of_the_examples():
+    from torch.distributed.run import get_args_parser
+
+    job = list(yaml.safe_load_all((EXAMPLES / "kubernetes.yaml").read_text()))[1]
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    batch_line = (EXAMPLES / "slurm.sbatch").read_text().partition("    torchrun ")[2].replace("\\\n", "")
+
+    for words in (container["command"][1:], shlex.split(batch_line)):
+        options = get_args_parser().parse_args([word.replace("$(NODE_RANK)", "0") for word in words])
+        assert (options.training_script, options.training_script_args[0]) == ("onward", "train")
 
 
 def test_a_stop_for_the_time_limit_is_not_restarted():
