@@ -21,6 +21,7 @@ from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, PAD, UNKNOWN, Bluepri
 from onward.recipes.ehr.examples import masked
 from onward.recipes.ehr.objectives import pretraining_loss
 from onward.recipes.stored import read_facts
+from onward.script_seeds import leaving_no_trace
 from onward.tools.evaluate import evaluate
 from onward.tools.export import export_run
 from onward.tools.predict import predict
@@ -61,7 +62,7 @@ def events(tmp_path):
 def pretrained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ehr")
     task = Ehr(write_events(folder), **TINY | {"width": 32}, dropout=0, held_out=(0.2, 0.25))
-    with seeds.leaving_no_trace():
+    with leaving_no_trace():
         onward.train(task, dir=folder / "run", epochs=50, eval={"every": 1000}, device="cpu", **QUICK)
     return folder / "run"
 

@@ -21,6 +21,7 @@ from onward.data.plan import Limits, Position
 from onward.errors import OnwardError, RunFailure, headline
 from onward.loop import slurm, team
 from onward.loop.exits import Exit
+from onward.loop.hub_kernels import drop_hub_kernels
 from onward.loop.intervals import Interval
 from onward.loop.journal import Journal, SilentJournal, explained
 from onward.loop.kernels import Kernels
@@ -87,6 +88,7 @@ class Boundary:
             camera = Camera(
                 self.tracked, options.leave_out_frozen, link.changed_only_by_updates, link.never_left_out
             )
+            drop_hub_kernels(self.tracked.modules.values())
             group.on_leader("the start", lambda: self._take_folder(held))
             identity = {**({} if options.seed is None else {"seed": options.seed}), **link.identity}
             self.resume = Resume(group, folder, self.tracked, identity, options)
