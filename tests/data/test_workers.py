@@ -22,6 +22,7 @@ import processes
 from onward import OnwardError, seeds
 from onward.data import workers
 from onward.data.loading import Loader, Request
+from onward.script_seeds import leaving_no_trace
 from onward.training.lookup import find_task
 from onward.training.recipe_index import recipe_names
 from processes import call, script
@@ -100,7 +101,7 @@ def not_forked(monkeypatch):
     """Workers share nothing with this process, as spawned ones, but come from the tests' quick server."""
     call(int).ok()
     monkeypatch.setattr(workers, "_context", lambda: processes._context)
-    with seeds.leaving_no_trace():
+    with leaving_no_trace():
         yield
 
 
@@ -156,7 +157,12 @@ def test_linux_forks_and_macos_spawns_unless_told_otherwise(monkeypatch, platfor
 
 def test_a_task_from_a_file_trains_through_phases_and_validates(not_forked):
     Path("signal.py").write_text(TASK)  # whose name leads to another module
-    settings = {"batch_size": 4, "threads": 1, "phases": [{"steps": 1}, {"steps": 1, "task": {"noise": 3}}]}
+    settings = {
+        "seed": 0,
+        "batch_size": 4,
+        "threads": 1,
+        "phases": [{"steps": 1}, {"steps": 1, "task": {"noise": 3}}],
+    }
 
     for count in (0, 1):
         onward.train("signal.py:Mine", dir=str(count), workers=count, **settings)
