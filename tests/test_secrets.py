@@ -51,7 +51,10 @@ def test_what_counts_as_a_secret(name, value, stored):
 
 def test_a_command_keeps_its_other_words():
     words = ["--token", "abc", "--api-key=x", "hub.token=y", "--lr", "0.1", "--max-tokens", "9", "a1" * 16]
+    plain = ["--max_token", "512", "--revision", "a1" * 20]
 
+    assert redacted_command(plain) == plain
+    assert redacted_command(["-H", f"X-Api-Key: {OLD}"]) == ["-H", "X-Api-Key: <hidden>"]
     assert redacted_command(words) == [
         *("--token", "<hidden>", "--api-key=<hidden>", "hub.token=<hidden>"),
         *("--lr", "0.1", "--max-tokens", "9", "<hidden>"),
@@ -76,6 +79,25 @@ def test_an_own_loop_gets_the_rotated_token_back_in_its_state(monkeypatch):
 
     assert train(NEW, 4) == sys.argv[1:]
     assert holding(OLD) == holding(NEW) == []
+
+
+def test_secrets_in_the_state_that_have_no_source_are_as_the_script_sets_them():
+    def train(secret, steps):
+        with onward.Run("run") as run:
+            run.state["config"] = config = {
+                "password": secret[:6],
+                "data": f"https://me:{secret}@host",
+                "n": 1,
+            }
+            expected = dict(config)
+            for _ in run.epochs(steps):
+                for _ in run.batches(range(2), 2):
+                    assert run.state["config"] == expected
+
+    train(OLD, 1)
+    train(NEW, 2)
+
+    assert holding(OLD[:6]) == holding(NEW[:6]) == []
 
 
 @dataclasses.dataclass

@@ -27,6 +27,8 @@ _SHAPES = re.compile(
     r"|sk-(?=[\w-]*[A-Z])[\w-]{20,}|xox[abprs]-[\w-]{10,}|(AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{35}|wandb_v1_\w{20,}"
     r"|eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]+|(?<=Bearer )[\w.~+/=-]{8,})"
 )
+_HEADER = re.compile(r"(?i)\b(authorization|[a-z-]{1,30}-(?:key|token)): *(?:[a-z]+ )?[^\s<]{8,}")
+_NAMES_A_VERSION = re.compile(r"(?i)rev|commit|sha|hash|checksum|name|dir|id$")
 _USER_INFO = re.compile(r"(?<=[a-zA-Z0-9]:/)(/?)(?!git@)[^\s/@:]*(:[^\s/]*|[^\s/@:]{12})@(?=[\w\[])")
 _QUERY = re.compile(r"(?<![A-Za-z0-9+.-])([A-Za-z][A-Za-z0-9+.-]{1,20}:/[^\s?]{1,2000}\?)([^\s#'\"]+)")
 _SIGNATURE = re.compile(r"(^|&)(x-amz-|x-goog-)?sig(nature)?=", re.IGNORECASE)
@@ -82,17 +84,22 @@ def redacted(tree: Any, name: str = "", names_sources: bool = False) -> Any:
 
 
 def redacted_command(words: Sequence[str]) -> list[str]:
-    """Here a long random word is hidden even if nothing names it."""
+    """More is hidden here than elsewhere, since nothing is computed from a stored command."""
     known = known_secrets()
-    secrets = {
-        value for name, value in _options(words) if is_secret(name, value) or _kind_of(name) == "token"
-    }
+    secrets = {value for name, value in _options(words) if _may_be_secret(name, value)}
     kept = []
     for word in words:
         name, equals, value = word.partition("=") if re.match(r"[\w.+-]+=[^=]", word) else ("", "", word)
-        is_hidden = value in secrets or value in known or _RANDOM_WORD.fullmatch(value)
+        is_positional = not (name or (kept and kept[-1].startswith("-")))
+        is_hidden = value in secrets or value in known or (is_positional and _may_be_secret("", value))
         kept.append(f"{name}{equals}{HIDDEN if is_hidden else _redacted_text(value, known)}")
     return kept
+
+
+def _may_be_secret(name: str, value: str) -> bool:
+    is_random = _RANDOM_WORD.fullmatch(value.replace("-", "")) and value.count("-") in (0, 4)
+    is_token = _kind_of(name) == "token" and not value.isdigit()
+    return is_secret(name, value) or is_token or bool(is_random and not _NAMES_A_VERSION.search(name))
 
 
 def masked(content: bytes) -> bytes:
@@ -115,6 +122,7 @@ def known_secrets() -> dict[str, str | None]:
 def secrets_by_source() -> dict[str, str]:
     """Those that a restart is given again: by environment variable, or by an option that holds one."""
     found = {name: value for name, value in _options(sys.argv) if _redacted_text(value, {}) != value}
+    found |= {f"${name}": url for name, url in os.environ.items() if "@" in url and _USER_INFO.search(url)}
     return found | {source: secret for secret, source in known_secrets().items() if source}
 
 
@@ -122,6 +130,13 @@ def with_sources(text: str, secrets: Mapping[str, str]) -> str:
     for source, secret in secrets.items():
         text = text.replace(secret, _placeholder(source))
     return text
+
+
+def without_own_secrets(text: str, name: str) -> str:
+    """For a value of the user's that may be a secret from anywhere. Only sure signs count."""
+    if _kind_of(name) == "secret" and is_secret(name, text) and not PLACEHOLDER.search(text):
+        return _placeholder(next((option for option, value in _options(sys.argv) if value == text), None))
+    return text if "<hidden" in text else _redacted_text(text, {})
 
 
 def refilled(text: str) -> str:
@@ -145,7 +160,7 @@ def _redacted_text(text: str, known: Mapping[str, str | None]) -> str:
     if ":/" in text:
         text = _USER_INFO.sub(rf"\1{HIDDEN}@", text)
         text = _QUERY.sub(lambda match: match[1] + _redacted_query(match[2]), text)
-    return _SHAPES.sub(HIDDEN, text)
+    return _SHAPES.sub(HIDDEN, _HEADER.sub(rf"\1: {HIDDEN}", text) if ":" in text else text)
 
 
 def _redacted_query(query: str) -> str:

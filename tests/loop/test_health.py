@@ -43,6 +43,44 @@ def test_finish_saves_after_a_break_and_never_after_an_exception(wrap, error):
     assert saved("run") == ([0] if error else [0, 5])
 
 
+def test_so_it_does_where_a_variable_holds_the_iterator():
+    with onward.Run("left") as run:
+        bar = tqdm(enumerate(run.batches(steps=9)), disable=True)
+        for number, _ in bar:
+            if number == 4:
+                break
+        run.finish()
+        assert saved("left") == [0, 5]
+    with onward.Run("failed") as run:
+        bar = tqdm(enumerate(run.batches(steps=9)), disable=True)
+        try:
+            for number, _ in bar:
+                1 / (4 - number)
+        except ZeroDivisionError:
+            pass
+        with pytest.raises(OnwardError, match="half done"):
+            run.finish()
+
+    assert saved("failed") == [0]
+
+
+@pytest.mark.parametrize("error", [MemoryError, StopIteration])
+def test_a_break_in_an_except_block_is_an_exception(error):
+    with onward.Run("run") as run:
+        for _ in run.batches(steps=9):
+            try:
+                raise error
+            except MemoryError as caught:
+                print(caught)
+                break
+            except StopIteration:
+                break
+        with contextlib.suppress(OnwardError):
+            run.finish()
+
+    assert saved("run") == ([0] if error is MemoryError else [0, 1])
+
+
 def test_so_it_does_after_a_return_or_the_end_of_an_islice():
     def train(run):
         for _ in run.batches(steps=9):
@@ -56,7 +94,11 @@ def test_so_it_does_after_a_return_or_the_end_of_an_islice():
             pass
         run.finish()
 
-    assert (saved("a"), saved("b")) == ([0, 1], [0, 2])
+    with onward.Run("c") as run:
+        (lambda batches: next(batches))(iter(run.batches(steps=9)))
+        run.finish()
+
+    assert (saved("a"), saved("b"), saved("c")) == ([0, 1], [0, 2], [0, 1])
 
 
 def test_an_exception_that_is_caught_inside_the_loops_counts_too():
@@ -81,7 +123,7 @@ def test_an_exception_that_is_caught_inside_the_loops_counts_too():
 
 class Meter:
     def __init__(self):
-        self.values = {"mean": 0.5, "counts": np.ones(3), "lowest": math.inf}
+        self.values = {"mean": 0.5, "counts": np.ones(3), "lowest": math.inf, "total": torch.ones(1)}
 
     def state_dict(self):
         return self.values
@@ -92,12 +134,17 @@ class Meter:
 
 POISONS = {
     "model.0.weight": lambda o: o["model"][0].weight.data.fill_(math.nan),
-    "model.spare": lambda o: o["model"].spare.fill_(math.inf),
+    "model.spare": lambda o: o["model"].spare.fill_(math.nan),
     "optimizer.state.model.0.bias.exp_avg_sq": lambda o: (
         o["optimizer"].state[o["model"][0].bias]["exp_avg_sq"].fill_(math.inf)
     ),
+    "meter.total": lambda o: o["meter"].values["total"].fill_(math.nan),
+}
+HARMLESS = {
+    "run.state.scores": lambda o: o["run"].state.update(scores=[0.5, math.nan]),
     "meter.mean": lambda o: o["meter"].values.update(mean=math.nan),
     "meter.counts": lambda o: o["meter"].values["counts"].fill(math.nan),
+    "model.spare": lambda o: o["model"].spare.fill_(math.inf),
 }
 
 
@@ -140,18 +187,29 @@ def test_such_weights_are_exported_only_by_their_step_and_a_mended_script_goes_b
 
 
 def test_masks_and_first_values_are_healthy():
-    train(lambda _: None)
+    train(lambda objects: objects["model"].spare.fill_(-math.inf))
 
     assert check_run("run", print)
     assert saved("run") == [7, 8]
 
 
-def test_a_nan_among_the_users_own_values_is_reported_and_stops_nothing():
-    train(lambda objects: objects["run"].state.update(scores=[0.5, math.nan]))
+@pytest.mark.parametrize(("place", "change"), HARMLESS.items(), ids=HARMLESS)
+def test_what_training_can_go_on_from_is_reported_and_stops_nothing(place, change):
+    train(change)
     status = read_status("run")
 
-    assert (status["state"], status["unhealthy"]) == ("finished", "run.state.scores is not finite")
+    assert (status["state"], status["unhealthy"]) == ("finished", f"{place} is not finite")
     assert (status["checkpoints"], status["kept"]) == ([2, 3, 7, 8], {"best": 8})
+
+
+def test_statistics_that_go_wrong_before_the_first_save_are_no_design():
+    model = torch.nn.BatchNorm1d(2)
+    with onward.Run("run", model=model) as run:
+        for _ in run.epochs(2):
+            model(torch.full((2, 2), math.nan))
+
+    with pytest.raises(OnwardError, match="No earlier one is healthy"):
+        export_run("run", "out", None)
 
 
 def test_the_trainer_fails():

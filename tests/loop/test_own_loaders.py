@@ -98,3 +98,23 @@ def test_optimizer_steps_before_onwards_own_batches_are_not_the_runs():
                 toy.learn(run, objects, batch)
 
     assert [row["step"] for row in metrics("run")] == [0, 1, 2, 2, 3, 4]
+
+
+def test_one_generator_may_serve_loaders_that_are_built_in_the_loop_in_several_runs():
+    def orders(root, kill_at=None, number=1):
+        onward.seed(0)
+        generator = torch.Generator().manual_seed(number)
+        for fold in range(2):
+            with onward.Run(f"{root}/{fold}") as run:
+                for epoch in run.epochs(3):
+                    run.log(order=next(iter(DataLoader(range(20), 20, True, generator=generator))).tolist())
+                    if (fold, epoch) == kill_at:
+                        toy.settle(run)
+                        die()
+        return [tuple(row["order"]) for fold in range(2) for row in metrics(f"{root}/{fold}")]
+
+    for place in ((0, 2), (1, 0)):
+        call(orders, "run", place).killed()
+
+    assert orders("run") == (whole := orders("whole"))
+    assert len({*whole, *orders("other", number=2)}) == 12

@@ -8,7 +8,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -138,7 +138,8 @@ class Boundary:
         self._has_ended = self._has_failed = False
         self.fault: str | None = None
         _open_by_folder[folder.key] = self
-        self.exit = Exit(self.close, self.note_failure)
+        self.leave_loops: Callable[[], None] = lambda: None
+        self.exit = Exit(self._close_at_exit, self.note_failure)
         self.seed.pass_on(script)
         # The seed may yet change, and the code before the loop must draw the same after a restart.
         origin = self.seed.origin
@@ -287,6 +288,11 @@ class Boundary:
         if self.journal.is_open and not self.is_closed:
             with suppress(OnwardError):
                 self.journal.event("fail", self.position.step, reason=headline(error))
+
+    def _close_at_exit(self) -> None:
+        if not self.is_forked:
+            self.leave_loops()
+        self.close()
 
     def close(self) -> None:
         if self.is_closed or self.is_forked:

@@ -33,12 +33,12 @@ def as_event(changes: Changes, was: Mapping[str, Any], now: Mapping[str, Any]) -
     return listed | ({"dropped": dropped} if dropped else {})
 
 
-def refusal(folder: object, step: int, changes: Changes) -> OnwardError:
+def refusal(folder: object, step: int, changes: Changes, hint: str = "") -> OnwardError:
     return OnwardError(
         f"{folder} cannot resume from step {step}: what decides the result has changed.\n\n"
         f"{table(changes)}\n\n"
         "Nothing was written. Put the old values back, train in another folder, or add --accept-changes\n"
-        f"(accept_changes=True in Python) to use the new ones from step {step} on."
+        f"(accept_changes=True in Python) to use the new ones from step {step} on.{hint}"
     )
 
 

@@ -66,7 +66,7 @@ class Keeper:
         """For a call after the loop, which only process 0 may have made: what differs from `stored`."""
         live = self._camera.look_at_weights()
         owners = [owner for owner, now in live.objects.items() if _differs(now, stored.get(owner))]
-        snapshot, part = Snapshot(), _only(live, owners)
+        snapshot, part = Snapshot(trained=live.trained), _only(live, owners)
         _require_whole(part, name)
         if owners:
             snapshot.add_kept([name], _on_host(part))

@@ -4,7 +4,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +15,14 @@ from onward.loop.boundary import Boundary
 from onward.loop.feed import Feed
 from onward.loop.handle import Handle, Loop
 from onward.loop.intervals import Interval
-from onward.loop.own_loaders import OwnLoaders
+from onward.loop.own_loaders import fresh_loaders
 from onward.loop.stream_feed import StreamFeed
 from onward.parallel.slices import Sliced, Step
 from onward.record.progress import say
 
 _HALF_DONE = (
-    "run.finish() comes after an exception, so the last step may be half done. Nothing was saved, and the "
-    "same command goes on from the last checkpoint."
+    "run.finish() may come after an exception, and the last step be half done. Nothing was saved, and the "
+    "same command goes on from the last checkpoint. To end a run early, call finish() before the `break`."
 )
 
 
@@ -48,7 +48,7 @@ class Loops:
         self._batch_place = (0, 0), 1.0
         self._handled_before: BaseException | None = None
         self._optimizer_steps = Counter[int]()  # as the epoch began
-        self._own_loaders: OwnLoaders | None = None
+        boundary.leave_loops = self.leave
 
     @property
     def step(self) -> int:
@@ -119,7 +119,10 @@ class Loops:
 
     def finish(self) -> None:
         outermost = self._loops[0]() if self._loops else None
-        loop_was_left = bool(self._loops) and (outermost is None or outermost.was_left)
+        loop_was_left = bool(self._loops) and (outermost is None or outermost.was_left())
+        for reference in self._loops[1:]:
+            if inner := reference():
+                inner.was_left()
         error = sys.exception()
         is_handling = error is not self._handled_before and not isinstance(error, StopIteration | None)
         if self._boundary.was_interrupted or (is_handling and (self._in_step or self._epoch_awaits_batches)):
@@ -159,15 +162,14 @@ class Loops:
                     break
                 if had_no_batches:
                     self._between_own_epochs()
-                elif manifest and manifest.progress.ended and not boundary.position.examples:
-                    self._reset_own_loaders()  # a finished run that is made longer
                 boundary.before_epoch()
                 self._epoch_awaits_batches = True
                 self._optimizer_steps = boundary.tracked.optimizer_steps()
                 self._seed_code("epoch start", boundary.position.epoch)
                 self._boundary.was_interrupted, self._handled_before = False, sys.exception()
                 try:
-                    yield boundary.position.epoch
+                    with self._own_loaders():
+                        yield boundary.position.epoch
                 finally:
                     own_steps, had_no_batches = self._own_steps(), self._epoch_awaits_batches
                     if had_no_batches and not (boundary.position.examples or boundary.tracked.optimizers):
@@ -191,12 +193,14 @@ class Loops:
             boundary.resume.identity = manifest.identity | boundary.resume.identity
         boundary.journal.run_file.length = boundary.journal.run_file.length or {"epochs": self._until_epoch}
         boundary.before_step(is_epoch=True)
-        self._reset_own_loaders()
 
-    def _reset_own_loaders(self) -> None:
-        if not self._boundary.position.examples:
-            self._own_loaders = self._own_loaders or OwnLoaders(self._boundary.tracked.objects.values())
-            self._own_loaders.reset(self.seed, self._boundary.position.epoch)
+    def _own_loaders(self) -> AbstractContextManager[None]:
+        """Until an epoch has had batches from Onward. A run of format 1 goes on as it began."""
+        boundary, position = self._boundary, self._boundary.position
+        if position.examples > position.offset or not boundary.seed.origin:
+            return nullcontext()
+        tracked = boundary.tracked.objects.values()
+        return fresh_loaders(self.seed, position.epoch, tracked, lambda: self._epoch_awaits_batches)
 
     def _one_epoch(self, course: Course) -> Loop:
         try:
@@ -259,6 +263,7 @@ class Loops:
         try:
             yield
             boundary.require_open()
+            boundary.was_interrupted = False
             boundary.at_end()
         except GeneratorExit:
             # A `break` may come before the step's work, or mean a pause. Only finish() tells of an end.

@@ -4,9 +4,9 @@ A loader shuffles and seeds its workers from the global generator, which is seed
 Persistent workers and a generator of its own would carry state past that.
 """
 
-import gc
-import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import torch
@@ -14,28 +14,43 @@ from torch.utils.data import DataLoader
 
 from onward import seeds
 
-# Seeding a generator overwrites the seed that the user gave it.
-_first_seeds: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+_SEED_BYTES = 8  # with which a generator's state begins
 
 
-class OwnLoaders:
-    def __init__(self, tracked: Collection[Any]) -> None:
-        self._tracked = {id(each) for each in tracked}
-        self._loaders = weakref.WeakSet(
-            each for each in gc.get_objects() if issubclass(type(each), DataLoader)
-        )
-        for loader in self._loaders:
-            _first_seeds.setdefault(loader, [generator.initial_seed() for generator in _generators(loader)])
+@contextmanager
+def fresh_loaders(
+    seed: int, epoch: int, tracked: Collection[Any], applies: Callable[[], bool]
+) -> Iterator[None]:
+    """Start each pass over a loader afresh. The loader may be built anywhere, so its class is patched."""
+    loaders: Any = DataLoader
+    begin, passes = loaders.__iter__, count()
 
-    def reset(self, seed: int, epoch: int) -> None:
-        for loader in self._loaders:
+    def begin_afresh(loader: Any) -> Any:
+        if applies():
             loader._iterator = None  # which ends its persistent workers
-            for generator, first in zip(_generators(loader), _first_seeds[loader], strict=False):
-                if id(generator) not in self._tracked:
-                    generator.manual_seed(int.from_bytes(seeds.entropy((seed, "loader", epoch, first), 7)))
+            number = next(passes)
+            for generator in _generators(loader):
+                if not any(generator is each for each in tracked):
+                    _reseed(generator, (seed, "loader", epoch, number, generator.initial_seed()))
+        return begin(loader)
+
+    loaders.__iter__ = begin_afresh
+    try:
+        yield
+    finally:
+        if loaders.__iter__ is begin_afresh:
+            loaders.__iter__ = begin
 
 
 def _generators(loader: Any) -> Iterator[torch.Generator]:
-    holders = (loader, loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+    batches = getattr(loader, "batch_sampler", None)
+    holders = (loader, getattr(loader, "sampler", None), batches, getattr(batches, "sampler", None))
     found = (getattr(holder, "generator", None) for holder in holders)
-    return (generator for generator in found if isinstance(generator, torch.Generator))
+    return (each for each in found if isinstance(each, torch.Generator) and each.device.type == "cpu")
+
+
+def _reseed(generator: torch.Generator, key: tuple[int | str, ...]) -> None:
+    """Its `initial_seed()` stays the user's, so that it goes on counting."""
+    state = torch.Generator().manual_seed(int.from_bytes(seeds.entropy(key, 7))).get_state()
+    state[:_SEED_BYTES] = generator.get_state()[:_SEED_BYTES]
+    generator.set_state(state)

@@ -17,6 +17,8 @@ from onward.store.manifest import Manifest, checksum
 from onward.store.optimizers import OptimizerState
 from onward.store.tracked import Tracked
 
+_UNSEEDED = "\nIf the script draws these at random, call onward.seed(0) at its top, and begin again."
+
 
 class Resume:
     def __init__(
@@ -96,6 +98,11 @@ class Resume:
         manifest = checkpoint.manifest
         self._accept |= manifest.is_open_fork
         if self._accept and manifest.is_poisoned():  # no change could mend it
+            if manifest.last_finite_step is None:
+                raise OnwardError(
+                    f"{self._folder} has no healthy checkpoint to go back to: {manifest.fault}. Nothing was "
+                    "changed. Train again in another folder."
+                )
             raise DamageError(f"in {checkpoint}, {manifest.fault}")
         if self._leaves_out_frozen:  # an older checkpoint would need them as built, so none may be spoilt
             checkpoint.verify()
@@ -129,7 +136,9 @@ class Resume:
 
     def _decide(self, checkpoint: Checkpoint, changes: Changes) -> None:
         if changes and not self._accept:
-            raise refusal(self._folder, checkpoint.step, changes)
+            origin = checkpoint.manifest.seed_origin
+            is_unseeded = origin is not None and origin.given is None and "task" not in self.identity
+            raise refusal(self._folder, checkpoint.step, changes, _UNSEEDED * is_unseeded)
         self.changes |= changes
 
     def _groupings(self) -> dict[str, Any]:

@@ -92,9 +92,8 @@ class Saver:
             )
             complete(manifest, snapshot.objects, [part])
             set_kept_weights_apart(manifest, snapshot)
-            is_unfit = (
-                judge(find_nonfinite(snapshot, ()), last, ())[0] if snapshot.kept else last.is_poisoned()
-            )
+            faults, _ = judge(find_nonfinite(snapshot, (), ()), last, is_start=False)
+            is_unfit = any(fault.is_poison for fault in faults) if snapshot.kept else last.is_poisoned()
             manifest.kept = {name: last.step} if name else {}
             self._give_names(manifest, [name] if name and is_unfit else [], names_all_best=False)
             writing.commit(self._folder, manifest)
@@ -136,7 +135,7 @@ class Saver:
             in_use = writers.on_leader("a save", partial(saving, begin))
             write_part = partial(writing.write_part, self._folder, step, writers.rank, snapshot, in_use)
             part = writers.on_each("a save", partial(saving, write_part))
-            reports = writers.collect((part, find_nonfinite(snapshot, self._unjudged)))
+            reports = writers.collect((part, find_nonfinite(snapshot, self._unjudged, self._optimizers)))
             commit = partial(self._commit, manifest, snapshot, reports, stall, began)
             writers.on_leader("a save", partial(saving, commit))
             self.longest_seconds = max(self.longest_seconds, time.monotonic() - began)

@@ -1,7 +1,7 @@
 """What a manifest takes over from the one before: the names held so far, and the run's health."""
 
 from onward.store.health import Finding, judge, tracked_name
-from onward.store.manifest import STATE, KeptWeights, Manifest
+from onward.store.manifest import KeptWeights, Manifest
 from onward.store.snapshot import Snapshot
 
 
@@ -16,18 +16,22 @@ def note_health(
     manifest: Manifest, last: Manifest | None, snapshot: Snapshot, found: list[Finding], optimizers: list[str]
 ) -> list[str]:
     """Return the names that were asked for in vain: unhealthy weights take none."""
-    faults, manifest.nonfinite_by_design = judge(found, last, optimizers)
-    manifest.unhealthy = {owner: names for owner, names in faults.items() if owner == tracked_name(owner)}
+    # A run over the user's own loader first saves after an epoch.
+    is_start = last is None and not (manifest.step and not manifest.progress.examples)
+    faults, manifest.nonfinite_by_design = judge(found, last, is_start)
+    poisoned = {fault.owner for fault in faults if fault.is_poison}
+    for owner, name in sorted({(f.owner, f.name) for f in faults if f.owner == tracked_name(f.owner)}):
+        manifest.unhealthy.setdefault(owner, []).append(name)
+    manifest.poisoned = sorted(poisoned & manifest.unhealthy.keys())
     if manifest.unhealthy and last:
-        manifest.last_finite_step = last.last_finite_step if last.unhealthy else last.step
-        if last.unhealthy and manifest.is_poisoned() and not last.is_poisoned():
-            manifest.last_finite_step = last.step
-    is_unfit = dict.fromkeys(
-        (n for n, step in manifest.kept.items() if step == manifest.step), manifest.is_poisoned()
-    )
+        is_worse = not last.unhealthy or (manifest.poisoned and not last.poisoned)
+        manifest.last_finite_step = last.step if is_worse else last.last_finite_step
+    is_unfit = {
+        name: bool(manifest.poisoned) for name, step in manifest.kept.items() if step == manifest.step
+    }
     for names, owners in snapshot.kept:
-        as_saved = manifest.unhealthy.keys() - {STATE, *optimizers, *owners.values()}
-        is_unfit |= dict.fromkeys(names, bool(as_saved or faults.keys() & owners.keys()))
+        as_saved = {*manifest.poisoned} - {*optimizers, *owners.values()}
+        is_unfit |= dict.fromkeys(names, bool(as_saved or poisoned & owners.keys()))
     return [name for name in is_unfit if is_unfit[name]]
 
 

@@ -151,11 +151,12 @@ def pick(
     manifest = chosen.manifest
     if not number and must_be_finite and manifest.is_poisoned(must_be_finite == "weights"):
         healthy = manifest.last_finite_step
-        cure = "" if healthy is None else f"The last healthy checkpoint is {healthy}. "
-        raise OnwardError(
-            f"{chosen} is unhealthy: {manifest.fault}. Nothing was written. {cure}"
-            f"Choose one by its step, as in --checkpoint {step if healthy is None else healthy}."
+        cure = (
+            "No earlier one is healthy, so train again in another folder."
+            if healthy is None
+            else f"The last healthy checkpoint is {healthy}. Choose it with --checkpoint {healthy}."
         )
+        raise OnwardError(f"{chosen} is unhealthy: {manifest.fault}. Nothing was written. {cure}")
     return chosen
 
 

@@ -1,11 +1,11 @@
 """Finds NaN and infinities in a snapshot, and tells those that are by design from those that are a fault.
 
-A mask of -inf or an observer's first `min = inf` is there from the value's first checkpoint. Whatever turns
-non-finite later is a fault.
+A mask of -inf is by design, and so is what has been non-finite from the start, such as an observer's first
+`min = inf`. A fault poisons the run if training cannot go on from it: see `Finding.is_poison`.
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -27,54 +27,75 @@ _EXPONENTS: dict[torch.dtype, tuple[Any, int]] = {
 _CHUNK = 2**18
 
 
+Worst = Literal["nan", "inf", "-inf"]
+
+
 class Finding(NamedTuple):
     owner: str
     name: str
-    has_nan: bool
+    worst: Worst
+    is_tensor: bool
     is_trained: bool
+    """A weight, a normalization layer's statistic, or an optimizer's state."""
 
     @property
     def key(self) -> str:
         """The same for an object and for the copy of it that `run.keep` made."""
-        return f"{tracked_name(self.owner)}/{self.name}/{'nan' if self.has_nan else 'inf'}"
+        return f"{tracked_name(self.owner)}/{self.name}/{self.worst}"
+
+    @property
+    def is_poison(self) -> bool:
+        """Anything else may be a score that is undefined, or a minimum that was reset."""
+        return self.is_trained or (self.worst == "nan" and self.is_tensor and self.owner != STATE)
 
 
 def tracked_name(owner: str) -> str:
     return owner if owner.startswith("run.") else owner.partition(".")[0]
 
 
-def find_nonfinite(snapshot: Snapshot, skipped: Collection[str]) -> list[Finding]:
+def find_nonfinite(
+    snapshot: Snapshot, skipped: Collection[str], optimizers: Collection[str]
+) -> list[Finding]:
     """Look through this process's share, with NumPy: torch's threads would compete with training."""
     return [
-        Finding(owner, name, has_nan, (owner, name) in snapshot.trained)
+        Finding(
+            owner,
+            name,
+            worst,
+            is_tensor,
+            owner in optimizers or (tracked_name(owner), name) in snapshot.trained,
+        )
         for owner, captured in snapshot.objects.items()
         if owner not in skipped
-        for name, has_nan in dict.fromkeys(_nonfinite_in(captured.state, captured, ""))
+        for name, worst, is_tensor in dict.fromkeys(_nonfinite_in(captured.state, captured, ""))
     ]
 
 
 def judge(
-    findings: Iterable[Finding], last: Manifest | None, optimizers: Collection[str]
-) -> tuple[dict[str, list[str]], list[str]]:
-    """Return the faults by object, and the keys of all that is non-finite by design."""
-    if last and last.format == 1 and not last.unhealthy:  # which did not record what is by design
-        last = None
-    faults: dict[str, set[str]] = {}
-    by_design = set(last.nonfinite_by_design if last else ())
+    findings: Iterable[Finding], last: Manifest | None, is_start: bool
+) -> tuple[list[Finding], list[str]]:
+    """Return the faults, and the keys of what has been non-finite from the start."""
+    if last and last.format == 1 and not last.unhealthy:  # which did not record that
+        last, is_start = None, True
+    faults, by_design = [], set(last.nonfinite_by_design if last else ())
     for found in findings:
         earlier = last.objects.get(tracked_name(found.owner)) if last else None
         is_new = earlier is None or found.name not in earlier.tensors
-        is_known_fault = last is not None and found.name in last.unhealthy.get(tracked_name(found.owner), ())
-        is_suspect = found.owner in optimizers or (found.has_nan and (found.is_trained or last is not None))
-        if is_new and not (is_suspect or is_known_fault):
+        if found.worst == "nan":
+            is_expected = is_start and not found.is_trained
+        elif found.is_trained:
+            is_expected = is_new and (is_start or (last is None and found.worst == "-inf"))
+        else:
+            is_expected = is_new or found.worst == "-inf" or found.owner == STATE  # such as `best = inf`
+        if is_expected:
             by_design.add(found.key)
-        elif found.key not in by_design and (found.has_nan or found.owner != STATE):  # `best = inf` is usual
-            faults.setdefault(found.owner, set()).add(found.name)
-    return {owner: sorted(names) for owner, names in faults.items()}, sorted(by_design)
+        elif found.key not in by_design:
+            faults.append(found)
+    return faults, sorted(by_design)
 
 
-def _nonfinite_in(node: Any, captured: Captured, key: str) -> Iterator[tuple[str, bool]]:
-    """Yield each place, with whether it holds NaN. A plain number is known by its outermost key."""
+def _nonfinite_in(node: Any, captured: Captured, key: str) -> Iterator[tuple[str, Worst, bool]]:
+    """Yield each place, its worst value, and whether it is a tensor. A number has its outermost key."""
     if isinstance(node, list):
         for child in node:
             if isinstance(child, list | dict):
@@ -82,30 +103,32 @@ def _nonfinite_in(node: Any, captured: Captured, key: str) -> Iterator[tuple[str
     elif not isinstance(node, dict):
         return
     elif node.get("$float") == "nan":
-        yield key or "value", True
+        yield key or "value", "nan", False
     elif "$tensor" in node or "$array" in node:
         dtype, _, node = node.get("$array", (None, None, node))
         name = node["$tensor"]["name"]
         if (tensor := captured.tensors.get(name)) is not None:
-            has_nan = _scan_array(np.frombuffer(raw_bytes(tensor), dtype)) if dtype else _scan_tensor(tensor)
-            yield from [] if has_nan is None else [(name, has_nan)]
+            worst = _scan_array(np.frombuffer(raw_bytes(tensor), dtype)) if dtype else _scan_tensor(tensor)
+            yield from [(name, worst, not dtype)] if worst else []
     else:
         for name, child in node.items():
             yield from _nonfinite_in(child, captured, key or ("" if name.startswith("$") else name))
 
 
-def _scan_array(array: Any) -> bool | None:
-    """None if all is finite, and else whether there is a NaN."""
-    return None if array.dtype.kind not in "fc" or np.isfinite(array).all() else bool(np.isnan(array).any())
+def _scan_array(array: Any) -> Worst | None:
+    if array.dtype.kind not in "fc" or np.isfinite(array).all():
+        return None
+    return "nan" if np.isnan(array).any() else "inf" if (array == np.inf).any() else "-inf"
 
 
-def _scan_tensor(tensor: Tensor) -> bool | None:
+def _scan_tensor(tensor: Tensor) -> Worst | None:
     if tensor.dtype not in _EXPONENTS:
         return None
-    kind, exponent = _EXPONENTS[tensor.dtype]
+    kind, infinity = _EXPONENTS[tensor.dtype]
     words = np.frombuffer(raw_bytes(tensor), kind)
     chunks = [words[at : at + _CHUNK] for at in range(0, len(words), _CHUNK)]
-    if not (bad := [chunk for chunk in chunks if (chunk & exponent).max() == exponent]):
+    if not (bad := [chunk for chunk in chunks if (chunk & infinity).max() == infinity]):
         return None
-    magnitude = np.iinfo(kind).max >> 1
-    return any((chunk & magnitude).max() > exponent for chunk in bad)
+    if any((chunk & (np.iinfo(kind).max >> 1)).max() > infinity for chunk in bad):
+        return "nan"
+    return "inf" if any((chunk == infinity).any() for chunk in bad) else "-inf"

@@ -188,6 +188,7 @@ class Manifest(_Part):
     needs_same_processes: bool = False  # to be exact
     is_scored_at_end: bool = False  # so it is not finished until the log has a test row
     unhealthy: dict[str, list[str]] = {}  # what has turned NaN or infinite, by object
+    poisoned: list[str] = []  # those of the objects that training cannot go on from
     last_finite_step: Count | None = None  # the newest checkpoint before that
     nonfinite_by_design: list[str] = []
     fork: ForkMark | None = Field(default=None, exclude_if=not_)
@@ -215,18 +216,18 @@ class Manifest(_Part):
     @property
     def fault(self) -> str | None:
         """What is not finite, in a few words."""
-        by_harm = sorted(self.unhealthy.items(), key=lambda item: item[0] == STATE)
+        by_harm = sorted(self.unhealthy.items(), key=lambda item: item[0] not in self.poisoned)
         places = [f"{owner}.{name}" for owner, names in by_harm for name in names]
         if len(places) > 1:
             return f"{places[0]} and {len(places) - 1} more are not finite"
         return f"{places[0]} is not finite" if places else None
 
     def is_poisoned(self, in_weights: bool = False) -> bool:
-        """Whether training cannot go on from here. A NaN in `run.state` may be a mere score."""
+        """Whether training cannot go on from here, or with `in_weights`, the model cannot be used."""
         if in_weights:
-            kinds = {stored.kind for name, stored in self.objects.items() if name in self.unhealthy}
+            kinds = {stored.kind for name, stored in self.objects.items() if name in self.poisoned}
             return bool(kinds & {"module", "MovingAverage"})
-        return bool(self.unhealthy.keys() - {STATE})
+        return bool(self.poisoned)
 
     def all_objects(self) -> list[ObjectEntry]:
         return [
@@ -241,6 +242,7 @@ class Manifest(_Part):
         changes = {
             "objects": self.objects | kept.objects,
             "kept_weights": [],
+            "poisoned": [owner for owner in self.poisoned if owner not in kept.objects],
             "kept": {
                 name: step for name, step in self.kept.items() if step != self.step or name in kept.names
             },
@@ -263,6 +265,7 @@ class Manifest(_Part):
             self.identity, self.hyperparameters = redacted(self.identity), redacted(self.hyperparameters)
         if self.format == 1 and self.last_finite_step is not None:
             self.unhealthy = {name: ["weights"] for name, o in self.objects.items() if o.kind == "module"}
+            self.poisoned = list(self.unhealthy)
         return self
 
     @model_validator(mode="after")

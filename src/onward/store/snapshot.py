@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase
 
 from onward.store.division import Key
 from onward.store.manifest import TensorEntry
@@ -71,10 +72,13 @@ class Camera:
         return self._look_at(self._tracked.holders_of_weights())
 
     def _look_at(self, owners: Iterable[str]) -> Snapshot:
-        snapshot = Snapshot()
+        snapshot, trained = Snapshot(), self._trained_addresses()
         for owner in owners:
             captured = snapshot.objects[owner] = self._tracked.capture(owner)
             snapshot.left_out[owner] = {}
+            snapshot.trained |= {
+                (owner, name) for name, t in captured.tensors.items() if t.data_ptr() in trained
+            }
             for name, tensor in list(captured.tensors.items() if owner in self._tracked.modules else ()):
                 if (built := self._rebuilt.get(memory_key(tensor))) and describe(tensor) == built:
                     snapshot.left_out[owner][name] = built
@@ -93,7 +97,6 @@ class Camera:
 
         # Stale buffers go first, so that there is never more than one copy of the state.
         self._buffers = {key: b for key, b in self._buffers.items() if key in live and _fits(b, live[key])}
-        trainable = {address(p) for p in self._tracked.parameters() if not torch.nn.parameter.is_lazy(p)}
         from_gpu = []
         for (owner, name), tensor in live.items():
             if owner not in self._tracked.parts:  # kept weights are a copy already
@@ -106,14 +109,22 @@ class Camera:
             buffer = snapshot.objects[owner].tensors[name] = self._buffers[owner, name]
             if tensor.is_cuda:
                 from_gpu.append((buffer, tensor))
-            elif owner in self._still and tensor.is_cpu and tensor.data_ptr() not in trainable:
+            elif owner in self._still and tensor.is_cpu and (owner, name) not in snapshot.trained:
                 snapshot.put_off.append((buffer, tensor))
             else:
                 buffer.copy_(tensor)
-            if tensor.data_ptr() in trainable:
-                snapshot.trained.add((owner, name))
         if from_gpu:
             snapshot.await_copies = _start_copies(from_gpu)
+
+    def _trained_addresses(self) -> set[int]:
+        """An overflow that a GradScaler keeps from the weights still reaches batch norm's statistics."""
+        modules = (sub for module in self._tracked.modules.values() for sub in module.modules())
+        statistics = [buffer for norm in modules if isinstance(norm, _NormBase) for buffer in norm.buffers()]
+        return {
+            address(t)
+            for t in (*self._tracked.parameters(), *statistics)
+            if not torch.nn.parameter.is_lazy(t)
+        }
 
     def close(self) -> None:
         self._buffers = {}

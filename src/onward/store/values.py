@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from onward.errors import OnwardError
-from onward.redaction import refilled, secrets_by_source, with_sources
-from onward.store.manifest import DTYPES, TensorEntry
+from onward.redaction import PLACEHOLDER, refilled, secrets_by_source, with_sources, without_own_secrets
+from onward.store.manifest import DTYPES, STATE, TensorEntry
 from onward.store.shards import Shard, address, is_sharded, local_part, shard_of
 
 _MAX_DEPTH = 32
@@ -52,7 +52,7 @@ class Encoder:
         if value is None or kind in (bool, int):
             return value
         if kind is str:
-            return self._text(value)
+            return self._text(value, path)
         if kind is float:
             return value if math.isfinite(value) else {"$float": repr(value)}
         if isinstance(value, Tensor):
@@ -87,11 +87,14 @@ class Encoder:
             return {f"${kind.__name__}": str(value).removeprefix("torch.")}
         raise self._refusal(path, f"is of type {kind.__qualname__}")
 
-    def _text(self, text: str) -> Any:
+    def _text(self, text: str, path: tuple[Any, ...]) -> Any:
         """A secret is stored as where it came from, so that a restart gets the one that it was given."""
         if self._secrets is None:
             self._secrets = secrets_by_source()
         stored = with_sources(text, self._secrets)
+        if self.owner == STATE:  # not in other objects, whose texts may be training data
+            stored = without_own_secrets(stored, str(path[-1]) if path else "")
+            return {"$secret": stored} if "<hidden" in stored else text
         return text if stored == text else {"$secret": stored}
 
     def _items(self, items: Iterable[Any], path: tuple[Any, ...]) -> list[Any]:
@@ -225,6 +228,9 @@ class Decoder:
             case "$array":
                 array = self.decode(body[2]).numpy().view(np.dtype(body[0]))
                 return array[0] if body[1] is None else self._refill(live, array.reshape(body[1]))
+            case "$secret":  # one with no source stays as the script has just set it
+                text = refilled(body)
+                return live if isinstance(live, str) and PLACEHOLDER.search(text) else text
             case "$scalar":
                 return np.dtype(body[0]).type(self.decode(body[1]))
             case "$dtype":
@@ -296,7 +302,6 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "$complex": complex,
     "$bytes": bytes.fromhex,
     "$path": Path,
-    "$secret": refilled,
     "$device": torch.device,
 }
 
