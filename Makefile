@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 # What depends most on Python's version: processes, signals, pickling, annotations and stored runs.
 CORE := $(addprefix tests/, test_run.py test_seeds.py test_cli.py test_formats.py \
-	data/test_loading.py data/test_workers.py loop/test_identity.py loop/test_stops.py \
+	data/test_loading.py data/test_workers.py loop/test_health.py loop/test_identity.py loop/test_stops.py \
 	store/test_values.py store/test_manifest.py parallel/test_team.py recipes/test_tables.py \
 	training/test_config.py training/test_identity.py training/test_kills.py)
 

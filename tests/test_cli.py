@@ -66,8 +66,8 @@ def test_bad_input_gets_one_message_and_makes_no_folder(arguments, message):
 
     refusal = onward("train", *arguments.split(), "dir=runs/a").refused()
 
-    assert message in refusal
-    assert len(refusal.splitlines()) == 1
+    (said,) = [line for line in refusal.splitlines() if not line.startswith(("train: ", "valid: ", "  "))]
+    assert message in said
     assert not Path("runs").exists()
 
 

@@ -69,7 +69,7 @@ def test_the_goemotions_config_resumes_exports_predicts_and_warm_starts_the_next
         from tiny_encoder import make_tiny_encoder
 
         tiny = {"task.model": str(make_tiny_encoder(Path("tiny"))), "threads": 1, "log.every": 1}
-        tiny["precision"] = "fp32"
+        tiny |= {"precision": "fp32", "seed": 0}
         settings = tiny | {
             "schedule": {"name": "constant", "warmup": 2},
             "eval.every": 3,

@@ -51,10 +51,14 @@ def test_the_members_of_an_ensemble_differ_and_come_again_after_a_kill(options):
 
 
 def test_so_do_the_runs_of_onward_train():
+    class Unseeded(Toy):
+        def defaults(self):
+            return {key: value for key, value in Toy.defaults.items() if key != "seed"}
+
     def search():
         onward.seed(0)
         return [
-            (random.random(), onward.train(Toy(), dir=f"run-{n}", steps=1).model[0].bias.tolist()[0])
+            (random.random(), onward.train(Unseeded(), dir=f"run-{n}", steps=1).model[0].bias.tolist()[0])
             for n in range(3)
         ]
 

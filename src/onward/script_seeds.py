@@ -25,7 +25,7 @@ class ScriptSeed(NamedTuple):
     given: int | None = None
     """The number that the script seeded with, which `value` is or descends from."""
     is_binding: bool = False
-    """It was given to `onward.seed`, so a run that began with another is refused."""
+    """It has just been given to `onward.seed`, so a run that began with another is refused."""
 
 
 _next = ScriptSeed(0)
@@ -68,7 +68,7 @@ def reseeded() -> ScriptSeed | None:
 def pass_on(run_seed: int, script: ScriptSeed) -> None:
     """Note that a run has taken `script`, so that the next gets another seed."""
     global _next
-    _next = script._replace(value=_derived(run_seed, script.value))
+    _next = ScriptSeed(_derived(run_seed, script.value), script.given)
 
 
 def seed_for_script(run_seed: int, purpose: str, *numbers: int) -> None:

@@ -138,7 +138,13 @@ def test_a_fault_refuses_a_new_run_and_one_under_way_goes_on_unchanged(capfd):
     def train(folder, steps, **settings):
         task = spectrogram("a.edf", reference="average", feed_forward=8, **settings)
         onward.train(
-            task, dir=folder, steps=steps, batch_size=2, threads=1, schedule={"name": "constant", "warmup": 0}
+            task,
+            dir=folder,
+            seed=0,
+            steps=steps,
+            batch_size=2,
+            threads=1,
+            schedule={"name": "constant", "warmup": 0},
         )
 
     with refusal("a.edf has the channel 'Status'"):

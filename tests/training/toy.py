@@ -42,6 +42,7 @@ class Toy(onward.Task):
     """Another number gives a split other contents. None removes it."""
 
     defaults: ClassVar = {
+        "seed": 0,
         "epochs": 4,
         "batch_size": 8,
         "threads": 1,
