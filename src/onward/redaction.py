@@ -87,7 +87,7 @@ def redacted_command(words: Sequence[str]) -> list[str]:
     """More is hidden here than elsewhere, since nothing is computed from a stored command."""
     known = known_secrets()
     secrets = {value for name, value in _options(words) if _may_be_secret(name, value)}
-    kept = []
+    kept: list[str] = []
     for word in words:
         name, equals, value = word.partition("=") if re.match(r"[\w.+-]+=[^=]", word) else ("", "", word)
         is_positional = not (name or (kept and kept[-1].startswith("-")))

@@ -33,7 +33,7 @@ class Noisy(torch.optim.SGD):
 
 
 def test_an_update_waits_for_a_writer_that_is_slow_to_copy_the_moments(monkeypatch):
-    settings = {"steps": 6, "threads": 1, "ema": 0.9, "checkpoint": {"every": 2, "keep": 9}}
+    settings = {"seed": 0, "steps": 6, "threads": 1, "ema": 0.9, "checkpoint": {"every": 2, "keep": 9}}
     train("digits", dir="quick", **settings)
     finish, put_off = Snapshot.finish_copying, []
 
@@ -74,7 +74,7 @@ def test_a_count_sees_its_own_step_and_the_same_noise_after_a_resume():
     def counted(folder, steps):
         seen, model = [], torch.nn.Linear(1, 1)
         count = lambda _: seen.append((now().step, torch.rand(()).item())) or 1  # noqa: E731
-        with Run(folder, model=model) as run:
+        with Run(folder, seed=0, model=model) as run:
             for step in run.steps(torch.zeros(8, 1), 2, slices=2, count=count, steps=steps):
                 list(step)
         return seen
@@ -126,9 +126,9 @@ def test_freed_memory_is_reused_and_given_back_at_the_end():
 
 
 def test_an_automatic_precision_is_chosen_at_the_first_start_and_then_kept(monkeypatch):
-    train("digits", dir="whole", steps=4, threads=1, precision="bf16")
+    train("digits", seed=0, dir="whole", steps=4, threads=1, precision="bf16")
     for steps, fastest in ((2, "bf16"), (4, "fp32")):
         monkeypatch.setattr(assembly, "fastest_precision", lambda _, fastest=fastest: fastest)
-        train("digits", dir="run", steps=steps, threads=1, precision="auto")
+        train("digits", seed=0, dir="run", steps=steps, threads=1, precision="auto")
 
     assert tensors("run") == tensors("whole")
