@@ -6,17 +6,20 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 # What depends most on Python's version: processes, signals, pickling, annotations and stored runs.
 CORE := $(addprefix tests/, test_run.py test_seeds.py test_cli.py test_formats.py \
-	data/test_loading.py data/test_workers.py loop/test_health.py loop/test_identity.py loop/test_stops.py \
-	store/test_values.py store/test_manifest.py parallel/test_team.py recipes/test_tables.py \
-	training/test_config.py training/test_identity.py training/test_kills.py)
+	data/test_loading.py data/test_workers.py run/test_health.py run/test_identity.py run/test_stops.py \
+	checkpoint/test_values.py checkpoint/test_manifest.py distributed/test_team.py recipes/test_tables.py \
+	trainer/test_config.py trainer/test_identity.py trainer/test_kills.py)
 
-.PHONY: demo test test-core lint docs bench
+.PHONY: demo test test-quick test-core lint docs bench
 
 demo: $(VENV)/demo-ready
 	$(BIN)/onward drill digits steps=300 threads=1 --kills 2
 
 test: $(VENV)/dev-ready
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-quick: $(VENV)/dev-ready
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'
 
 test-core: $(VENV)/test-ready
 	$(BIN)/pytest -q -n 2 --dist worksteal $(CORE)

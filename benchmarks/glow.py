@@ -11,7 +11,7 @@ import numpy as np
 from scipy import ndimage
 
 from killing import onward, rows, train
-from onward.recipes.arrays import read_arrays
+from onward.recipes.common.arrays import read_arrays
 
 DIGITS = Path(os.environ.get("ONWARD_DATA", "data"), "mnist/t10k-images-idx3-ubyte.gz")
 HELD_OUT = 2000

@@ -23,7 +23,7 @@ STEPS = 400
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        "onward.training.trainer",
+        "onward.trainer.trainer",
         "onward.recipes.digits",
         "torch._dynamo",
         "torch.profiler._cupti_monitor",

@@ -11,11 +11,11 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from onward.training.lookup import find_task
-from onward.training.recipe_index import recipe_names
-from onward.training.setting_types import section_in
-from onward.training.settings import OPERATIONAL, Settings
-from onward.training.task_fields import settings_model, task_identity_keys
+from onward.trainer.config.lookup import find_task
+from onward.trainer.config.recipe_index import recipe_names
+from onward.trainer.config.setting_types import section_in
+from onward.trainer.config.settings import OPERATIONAL, Settings
+from onward.trainer.config.task_fields import settings_model, task_identity_keys
 
 OPENING = """# Settings reference
 

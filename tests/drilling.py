@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from onward.loop.orders import DRILL_VARIABLE, stand_in
+from onward.run.kill_plan import DRILL_VARIABLE, stand_in
 from onward.tools.drill.drill import _Drill
 from onward.tools.drill.starts import Start
 from processes import Outcomes, call, command, script, together

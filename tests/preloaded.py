@@ -30,12 +30,12 @@ for name in (
     "onward.recipes.gpt",
     "onward.recipes.spectrogram",
     "onward.recipes.translate",
-    "onward.training.trainer",
+    "onward.trainer.trainer",
 ):
     with suppress(ImportError):
         import_module(name)
 
-for module in ("onward.store.manifest", "onward.training.settings"):
+for module in ("onward.checkpoint.manifest", "onward.trainer.config.settings"):
     for model in vars(import_module(module)).values():
         if isinstance(model, type) and issubclass(model, BaseModel) and model is not BaseModel:
             model.model_rebuild()

@@ -181,7 +181,7 @@ def _child(job, environment, files):
     import torch
 
     from onward import OnwardError
-    from onward.parallel.launch import is_first_to_tell
+    from onward.distributed.launch import is_first_to_tell
 
     os.setsid()
     os.environ.clear()

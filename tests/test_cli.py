@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from onward.training.job import job_from_command
+from onward.trainer.config.train_config import config_from_command
 from processes import onward
 from runs import metrics, saved
 
@@ -71,9 +71,10 @@ def test_bad_input_gets_one_message_and_makes_no_folder(arguments, message):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_the_printed_config_is_the_recipes_default_and_trains():
     Path("digits.yaml").write_text(onward("init", "digits").ok().out)
-    assert job_from_command("digits.yaml", []).config() == job_from_command("digits", []).config()
+    assert config_from_command("digits.yaml", []).config() == config_from_command("digits", []).config()
 
     trained = onward("train", "digits.yaml", "steps=100").ok()
 
@@ -87,9 +88,9 @@ def test_the_printed_config_is_the_recipes_default_and_trains():
 
 def test_the_printed_classify_config_is_that_recipes_default():
     Path("classify.yaml").write_text(onward("init", "classify").ok().out)
-    by_name = job_from_command("classify", ["task.train=train.csv", "task.valid=valid.csv"])
+    by_name = config_from_command("classify", ["task.train=train.csv", "task.valid=valid.csv"])
 
-    assert job_from_command("classify.yaml", []).config() == by_name.config()
+    assert config_from_command("classify.yaml", []).config() == by_name.config()
 
 
 def test_init_suggests_a_recipe():

@@ -14,12 +14,12 @@ import pytest
 import typer
 
 from onward.cli import app
-from onward.training.config import parse_overrides
-from onward.training.lookup import find_task
-from onward.training.recipe_index import recipe_names
-from onward.training.setting_types import flattened, keys_of
-from onward.training.settings import Settings
-from onward.training.task_fields import settings_model
+from onward.trainer.config.lookup import find_task
+from onward.trainer.config.recipe_index import recipe_names
+from onward.trainer.config.setting_types import flattened, keys_of
+from onward.trainer.config.settings import Settings
+from onward.trainer.config.task_fields import settings_model
+from onward.trainer.config.trees import parse_overrides
 from processes import call, onward, script
 from runs import metrics
 
@@ -55,6 +55,7 @@ def run_command(line):
             subprocess.run(line, shell=True, check=True, capture_output=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
 def test_a_guide_can_be_followed(page, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")

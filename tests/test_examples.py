@@ -6,6 +6,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
 from processes import call, command, die, onward, script
@@ -20,6 +21,7 @@ def script_killed_in_step(step, *arguments):
     script(*arguments)
 
 
+@pytest.mark.slow
 def test_the_own_loop_learns_and_resumes_exactly():
     call(script, EXAMPLES / "own_loop.py").ok()
     call(script_killed_in_step, 130, EXAMPLES / "own_loop.py", "killed").killed()
@@ -30,6 +32,7 @@ def test_the_own_loop_learns_and_resumes_exactly():
     assert_same_run("killed", "runs/own-loop")
 
 
+@pytest.mark.slow
 def test_the_own_task_learns_and_its_script_and_the_command_resume_each_other():
     onward("train", f"{EXAMPLES / 'own_task.py'}:Spirals").ok()
     call(script_killed_in_step, 100, EXAMPLES / "own_task.py", "killed").killed()
@@ -57,6 +60,7 @@ def succeeds(*arguments):
         assert not ending.code
 
 
+@pytest.mark.slow
 @needs_data
 def test_the_goemotions_config_resumes_exports_predicts_and_warm_starts_the_next(monkeypatch):
     warm_config = EXAMPLES / "classify-warm-start.yaml"

@@ -17,8 +17,8 @@ from torch import nn
 
 import onward
 from formats import programs
-from onward.store.manifest import FORMAT
-from onward.tools.export import export_run
+from onward.checkpoint.manifest import FORMAT
+from onward.inference.export import export_run
 from onward.tools.fork import fork_run
 from onward.tools.report import write_report
 from processes import onward as onward_command
@@ -53,6 +53,7 @@ def train(folder, steps):
     return run.state
 
 
+@pytest.mark.slow
 @each_format
 def test_a_finished_run_opens_whole_and_can_be_made_longer(version):
     shutil.copytree(FOLDERS / str(version) / "own-loop", "run")
@@ -72,6 +73,7 @@ def test_a_finished_run_opens_whole_and_can_be_made_longer(version):
     assert starts("run") == [0, 3]
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize(("names", "processes"), [(programs.ALONE, 1), (programs.IN_PAIRS, 2)])
 @pytest.mark.skipif(

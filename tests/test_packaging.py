@@ -52,6 +52,7 @@ def run(site, *arguments, **variables):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_file_of_the_package(wheel):
     files = {path for path in (ROOT / "src/onward").rglob("*.*") if "__pycache__" not in path.parts}
 
@@ -59,6 +60,7 @@ def test_the_wheel_holds_every_file_of_the_package(wheel):
     assert {ROOT / "src" / name for name in zipfile.ZipFile(wheel).namelist()} >= files
 
 
+@pytest.mark.slow
 def test_it_trains_and_reports(site):
     assert "finished at step 3" in run(site, "train", "digits", "steps=3", "threads=1").stderr
     assert run(site, "report", "runs").stdout == "Wrote report.html, on 1 run.\n"
@@ -75,6 +77,7 @@ def test_it_tells_its_version_and_completes_words(site):
     assert completions("init", "g") == ["glow", "gpt"]
 
 
+@pytest.mark.slow
 def test_a_missing_extra_names_the_command_that_installs_it(site, wheel):
     Path("transformers.py").write_text("raise ModuleNotFoundError(name='transformers')")
     Path("rows.csv").write_text("text,label\ngood,a\nbad,b\n")
@@ -85,6 +88,7 @@ def test_a_missing_extra_names_the_command_that_installs_it(site, wheel):
     assert f"pip install 'onward[classify] @ {wheel.as_uri()}'" in outcome.stderr
 
 
+@pytest.mark.slow
 def test_another_package_adds_a_recipe(site):
     Path("plugin/plain").mkdir(parents=True)
     Path("plugin/plain/__init__.py").write_text(PLUGIN)

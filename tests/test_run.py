@@ -229,6 +229,7 @@ def test_a_bare_break_says_what_is_not_saved(capsys):
     assert "left at step 3, and last saved at step 0" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_top_of_an_epoch_comes_to_the_same_after_a_restart():
     def train(folder, kill_at=None):
         objects, rng = toy.parts(), np.random.default_rng(0)

@@ -8,12 +8,12 @@ import pytest
 from pydantic import SecretStr
 
 import onward
+from onward.inference.export import export_run
 from onward.redaction import redacted, redacted_command
-from onward.tools.export import export_run
 from onward.tools.fork import fork_run
 from onward.tools.report import write_report
 from runs import contents, events
-from training.toy import Toy
+from trainer.toy import Toy
 
 OLD, NEW = "Old0secret0value", "New1secret1value"
 

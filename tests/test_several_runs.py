@@ -10,7 +10,7 @@ import onward
 import toy
 from processes import call, die
 from runs import manifest, starts
-from training.toy import Toy
+from trainer.toy import Toy
 
 
 def seed_of(folder):

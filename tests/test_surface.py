@@ -5,11 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import onward
 from onward.cli import app
-from onward.training.recipe_index import recipe_names
-from onward.training.setting_types import keys_of
-from onward.training.settings import OPERATIONAL, Settings
+from onward.trainer.config.recipe_index import recipe_names
+from onward.trainer.config.setting_types import keys_of
+from onward.trainer.config.settings import OPERATIONAL, Settings
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 NAMES = "Loss OnwardError Run Task generator load mix now seed train"
@@ -79,6 +81,7 @@ def test_the_docs_name_each_setting_method_and_command():
         assert [name for name in names if form.format(name) not in text] == [], page
 
 
+@pytest.mark.slow
 def test_importing_onward_loads_no_recipe_dependency():
     code = """
 import sys, onward

@@ -33,9 +33,9 @@ def with_trainer(folder: str, steps: int, is_scored: bool, **options: Any) -> fl
     import transformers
 
     from onward.recipes.classify import losses
-    from onward.training.job import job_from_command
+    from onward.trainer.config.train_config import config_from_command
 
-    task = job_from_command(CONFIG, []).task
+    task = config_from_command(CONFIG, []).task
     train, name = list(task.data("train")), task.pretrained
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         name, num_labels=len(task._counts)
@@ -82,7 +82,7 @@ def measure(train: Callable[..., float | None], steps: int, is_scored: bool) -> 
 
 
 def main(steps: int) -> None:
-    from onward.training.devices import fastest_precision
+    from onward.trainer.devices import fastest_precision
 
     has_bf16 = fastest_precision(torch.device(device())) == "bf16"
     tuned = {"bf16": has_bf16, "train_sampling_strategy": "group_by_length", "optim": "adamw_torch_fused"}

@@ -21,7 +21,7 @@ def train(folder: str, steps: int, leaves_at_once: bool) -> None:
     import torch
 
     import onward
-    import onward.run  # which would otherwise load at its first use
+    import onward.run.run  # which would otherwise load at its first use
 
     began, model = time.perf_counter(), torch.nn.Linear(8, 8)
     with onward.Run(folder, model=model, save_every=LONG // CHECKPOINTS, keep=CHECKPOINTS) as run:
@@ -39,9 +39,9 @@ def timed(*command: object) -> tuple[float, str]:
 
 
 def main(root: Path) -> None:
-    from onward.store.checkpoint import pick
-    from onward.store.folder import open_folder
-    from onward.store.writing import clear_old
+    from onward.checkpoint.reading import pick
+    from onward.checkpoint.writing import clear_old
+    from onward.storage.folder import open_folder
 
     folders = {f"step {steps:,}": root / str(steps) for steps in (SHORT, LONG)}
     for folder in folders.values():

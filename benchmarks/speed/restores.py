@@ -13,7 +13,7 @@ from measuring import device, in_turn, now, peak_megabytes, print_table, spread
 from torch import nn
 
 import onward
-import onward.run
+import onward.run.run
 
 ROUNDS, WIDTH, LAYERS = 25, 1024, 48
 STATE_MEGABYTES = 3 * 4 * LAYERS * (WIDTH + 1) * WIDTH / 1e6

@@ -31,9 +31,9 @@ from torch import nn
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import onward
-from onward.parallel.slices import Step
-from onward.training.job import job_from_task
-from onward.training.trainer import Trainer
+from onward.distributed.slices import Step
+from onward.trainer.config.train_config import config_from_task
+from onward.trainer.trainer import Trainer
 
 ROUNDS = 15
 WIDTH, LAYERS = 1024, 48  # with AdamW's two moments, 605 MB
@@ -208,7 +208,7 @@ def main(root: Path, net: Net, run: onward.Run) -> None:
         "checkpoint": {"every": CYCLE, "keep": 1},
     }
     trainer = TimedTrainer(
-        job_from_task(Layers(), settings | {"dir": root / "trainer", "optimizer.lr": 1e-6})
+        config_from_task(Layers(), settings | {"dir": root / "trainer", "optimizer.lr": 1e-6})
     )
     trainer.measure(partial(one_round, contenders, net, root / "peer", costs), costs)
 

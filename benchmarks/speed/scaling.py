@@ -66,9 +66,9 @@ def spectrogram(folder: Path, times: int) -> Settings:
 
 
 def measure(recipe: str, folder: Path, settings: Settings) -> tuple[float, float, float]:
-    from onward.training.config import nested
-    from onward.training.job import job_from_name
-    from onward.training.trainer import Trainer
+    from onward.trainer.config.train_config import config_from_name
+    from onward.trainer.config.trees import nested
+    from onward.trainer.trainer import Trainer
 
     os.environ["ONWARD_CACHE"] = str(folder / "cache")
     quiet = {
@@ -77,7 +77,7 @@ def measure(recipe: str, folder: Path, settings: Settings) -> tuple[float, float
         "eval.best": "loss",
         "samples": {"every": None, "at": []},
     }
-    job = job_from_name(str(EXAMPLES / f"{recipe}.yaml"), nested(quiet | settings))
+    job = config_from_name(str(EXAMPLES / f"{recipe}.yaml"), nested(quiet | settings))
     began = now()
     trainer = Trainer(job)
     prepared = now() - began

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from measuring import EXAMPLES, device, in_turn, now, print_table, timing_steps
 
-from onward.training.job import job_from_command
+from onward.trainer.config.train_config import config_from_command
 
 ROUNDS, BEAM, LENGTH, SEARCH_BATCH, SEARCHED = 3, 5, 14, 64, 512
 STEPS = 40 if device() == "cpu" else 300
@@ -66,7 +66,7 @@ def train_marian() -> float:
     from onward.data.plan import Batching, Plan, Position
     from onward.recipes.translate.vocabulary import END, PAD
 
-    job, tokens = job_from_command(CONFIG, []), []
+    job, tokens = config_from_command(CONFIG, []), []
     pairs = job.task.data("train")
     batches = Plan(pairs, Batching(None, job.settings.max_tokens, lengths=pairs.lengths), 0).last_step(
         Position(), 1, None
@@ -111,9 +111,9 @@ def train_marian() -> float:
 def search(is_marian: bool) -> float:
     from onward.recipes.translate.batches import Source
     from onward.recipes.translate.search import Rules, beam_search
-    from onward.training.devices import choose_device
+    from onward.trainer.devices import choose_device
 
-    task = job_from_command(CONFIG, []).task
+    task = config_from_command(CONFIG, []).task
     pairs = sorted(list(task.data("test"))[:SEARCHED], key=lambda pair: len(pair.source))
     batches = [
         task.collate(pairs[at : at + SEARCH_BATCH]).source.ids.to(device())

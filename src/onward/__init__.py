@@ -8,26 +8,26 @@ from onward.errors import OnwardError
 
 if TYPE_CHECKING:
     from onward.data.mixtures import mix
-    from onward.run import Run
+    from onward.inference.opening import load
+    from onward.run.run import Run
     from onward.script_seeds import seed
     from onward.seeds import generator, now
-    from onward.tools.opening import load
-    from onward.training.task import Loss, Task
-    from onward.training.trainer import train
+    from onward.trainer.task import Loss, Task
+    from onward.trainer.trainer import train
 
 __all__ = ["Loss", "OnwardError", "Run", "Task", "generator", "load", "mix", "now", "seed", "train"]
 
 # Loaded on first use, so that `onward --help` and `onward status` do not wait for torch.
 _HOMES = {
-    "Loss": "onward.training.task",
-    "Run": "onward.run",
-    "Task": "onward.training.task",
+    "Loss": "onward.trainer.task",
+    "Run": "onward.run.run",
+    "Task": "onward.trainer.task",
     "generator": "onward.seeds",
-    "load": "onward.tools.opening",
+    "load": "onward.inference.opening",
     "mix": "onward.data.mixtures",
     "now": "onward.seeds",
     "seed": "onward.script_seeds",
-    "train": "onward.training.trainer",
+    "train": "onward.trainer.trainer",
 }
 
 

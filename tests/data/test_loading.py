@@ -60,6 +60,7 @@ def seen(folder, after=0):
     return [(row["epoch"], index) for row in metrics(folder, "seen")[after:] for index in row["ids"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "workers"), [*((name, 0) for name in BATCHINGS), ("shuffled", 2)])
 def test_a_resume_reads_no_skipped_example(name, workers):
     train("whole", **BATCHINGS[name])
@@ -146,6 +147,7 @@ class Masked:
         return index + 100 * (onward.now().epoch >= 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("loop", ["flat", "nested"])
 def test_data_that_changes_at_some_epoch_comes_at_the_same_step_after_kills(loop, workers):

@@ -135,6 +135,7 @@ def test_streams_of_nested_mixtures_share_no_random_numbers():
     assert len(set(islice(nested, 20))) == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "size"), [("indexed", None), ("streams", None), ("both", 20), ("both", 18), ("no state", None)]
 )
@@ -152,6 +153,7 @@ def test_a_mixture_resumes_by_seeking(kind, size):
     assert ("3 examples are read again" in outcome.err) == bool(again)
 
 
+@pytest.mark.slow
 def test_a_break_costs_no_reading_and_survives_a_kill():
     def broken_off(folder, kill_at=None):
         data, Indexed.reads = mixture("no state", size=20), 0
@@ -174,6 +176,7 @@ def test_a_break_costs_no_reading_and_survives_a_kill():
     assert_same_run("run", "whole")
 
 
+@pytest.mark.slow
 def test_workers_change_nothing():
     train("alone", mixture("indexed"), epochs=2)
     call(train, "workers", mixture("indexed"), epochs=2, workers=2).ok()
@@ -190,6 +193,7 @@ def test_other_weights_are_refused_and_the_same_ratio_is_not(kind):
         train("run", mixture(kind, (1, 1)), steps=4)
 
 
+@pytest.mark.slow
 def test_accepted_weights_hold_from_then_on_and_each_stream_keeps_its_place():
     new = {"steps": 8, "accept_changes": True}
     for folder in ("whole", "run"):
@@ -217,6 +221,7 @@ class Mixed(onward.Task):
         return (model(batch.float().sin()[:, None]) - 1).square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["indexed", "no state"])
 def test_a_task_trains_on_a_mixture_on_any_number_of_processes(kind):
     def train_task(folder, steps):
@@ -231,6 +236,7 @@ def test_a_task_trains_on_a_mixture_on_any_number_of_processes(kind):
     assert_same_run("run", "whole")
 
 
+@pytest.mark.slow
 def test_the_order_never_changes_between_versions():
     train("indexed", mixture("indexed", size=8), epochs=2)
     train("both", mixture("both"), steps=4)

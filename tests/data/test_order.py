@@ -50,6 +50,7 @@ def examples(steps, epoch):
     return [index for step in steps if step.position.epoch == epoch for index in step.examples]
 
 
+@pytest.mark.slow
 @given(choices())
 def test_each_epoch_holds_every_example_once(choice):
     size, batching, _ = choice
@@ -74,6 +75,7 @@ def test_every_batch_keeps_to_its_limits(choice):
         assert not batching.max_tokens or count * batching.lengths[step.examples].max() <= batching.max_tokens
 
 
+@pytest.mark.slow
 @given(choices() | choices(weighted=True), STOPS)
 def test_the_order_after_a_seek_is_the_undisturbed_order(choice, stop):
     size, batching, seed = choice
@@ -86,6 +88,7 @@ def test_the_order_after_a_seek_is_the_undisturbed_order(choice, stop):
     assert plan.last_step(rest[0].position, EPOCHS, len(whole) - 1) == len(whole) - 1
 
 
+@pytest.mark.slow
 @given(choices(), st.lists(st.tuples(st.integers(1, 5), st.integers(1, 3)), max_size=4), STOPS)
 def test_batch_sizes_changed_in_mid_epoch_lose_and_repeat_no_example(choice, changes, stop):
     size, first, seed = choice
@@ -130,6 +133,7 @@ def test_examples_are_drawn_as_often_as_their_weights_say(lengths):
     assert examples(steps, 0) != examples(steps, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [5, 4097])
 def test_any_example_is_as_likely_at_any_place(size):
     order = Order(size, 0, True, None)

@@ -192,6 +192,7 @@ def survives(make, kills, resumes_at=None, **options):
     return outcome
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "nested"), [(12, False), (10, True)], ids=["full flat", "short nested"])
 @pytest.mark.parametrize("kind", STATEFUL)
 def test_a_stream_with_state_is_not_read_again(kind, size, nested):
@@ -207,6 +208,7 @@ def test_a_stream_with_state_is_not_read_again(kind, size, nested):
         assert seen("run", epoch) == list(iter(partial(next, rows, None), None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "nested"), [(ResetsUnlessLoaded, False), (Buffered, True), (Noisy, False)])
 def test_saving_and_logging_once_an_epoch_that_ends_with_a_full_batch(kind, nested):
     survives(kind, [4, 6], [3, 6], save_every="1epoch", log_every="1epoch", nested=nested)
@@ -215,6 +217,7 @@ def test_saving_and_logging_once_an_epoch_that_ends_with_a_full_batch(kind, nest
     assert saved("run") == [3, 6, 9]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "nested"), [(12, True), (10, False)])
 def test_any_other_stream_is_read_past_with_a_notice(size, nested):
     outcome = survives(partial(Noisy, size), [2, 3, 5], nested=nested)
@@ -224,6 +227,7 @@ def test_any_other_stream_is_read_past_with_a_notice(size, nested):
     assert len(set(seen("run"))) == 3 * size
 
 
+@pytest.mark.slow
 def test_a_shuffle_buffer_survives_five_kills():
     make = partial(Buffered, 1000, 100)
     survives(make, [4, 11, 20, 32, 38], [3, 9, 18, 30, 36], size=25, epochs=1, save_every=3)
@@ -232,6 +236,7 @@ def test_a_shuffle_buffer_survives_five_kills():
     assert sorted(seen("run")) == list(range(1000)) != seen("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [ResetsUnlessLoaded, Noisy])
 def test_drop_last(kind):
     survives(partial(kind, 10), [1, 2, 3], drop_last=True, nested=kind is Noisy)
@@ -239,6 +244,7 @@ def test_drop_last(kind):
     assert [len(seen("run", epoch)) for epoch in range(3)] == [8, 8, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "break_at"),
     [(ResetsAtEnd, 3), (ResetsUnlessLoaded, 2), (ResetsUnlessLoaded, 3), (StateOnIterator, 2), (Noisy, 2)],
@@ -247,6 +253,7 @@ def test_a_break_ends_the_epoch(kind, break_at):
     survives(kind, [break_at, break_at + 1], nested=True, break_at=break_at)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [ResetsUnlessLoaded, StateOnIterator, Noisy])
 def test_a_stop_at_the_first_boundary_keeps_the_place(kind):
     train("whole", kind, nested=True)
@@ -260,6 +267,7 @@ def test_a_stop_at_the_first_boundary_keeps_the_place(kind):
     assert_same_run("run", "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The stream")
 @pytest.mark.parametrize("kind", [*STATEFUL, Noisy])
 def test_a_finished_run_is_made_longer(kind):
@@ -275,6 +283,7 @@ def test_a_finished_run_is_made_longer(kind):
     assert_same_run("nested", "whole nested")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The stream")
 @pytest.mark.parametrize("kind", [Buffered, Noisy])
 def test_a_new_batch_size_is_refused_and_once_accepted_survives_kills(kind):
@@ -293,6 +302,7 @@ def test_a_new_batch_size_is_refused_and_once_accepted_survives_kills(kind):
     assert len(set(seen("run", 0))) == 30
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The stream")
 @pytest.mark.parametrize("kind", [ResetsAtEnd, Plain])
 def test_an_accepted_new_stream_is_read_from_its_start(kind):
@@ -374,13 +384,14 @@ class Streamed(onward.Task):
 
 
 def train_task(folder, kill_at=None, **settings):
-    from onward.training.trainer import Trainer
+    from onward.trainer.trainer import Trainer
 
     start, Streamed.kill_at = Trainer.train, kill_at
     Trainer.train = lambda self, *rest: setattr(Streamed, "trainer", self) or start(self, *rest)
     return onward.train(Streamed(), dir=folder, **settings).scores
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("length", "validated"), [({"epochs": 3}, [0, 3, 6, 9]), ({"steps": 7}, [0, 3, 6, 7])]
 )
@@ -397,6 +408,7 @@ def test_the_trainer_takes_streams_for_every_split(length, validated):
     assert (scores["valid"]["count"], scores["test"]["count"]) == (7, 5)
 
 
+@pytest.mark.slow
 def test_the_trainer_is_the_same_on_any_number_of_processes_and_across_a_change():
     call(train_task, "on1", epochs=2).ok()
     for count in (2, 3):
@@ -410,6 +422,7 @@ def test_the_trainer_is_the_same_on_any_number_of_processes_and_across_a_change(
     assert_same_run("run", "on1")
 
 
+@pytest.mark.slow
 def test_reading_past_is_the_same_on_another_number_of_processes():
     def sliced(folder, kill_at=None):
         objects = toy.parts()
@@ -506,6 +519,7 @@ def ids_of(rows):
     return torch.tensor([row["id"] for row in rows])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["plain", "mapped", "mapped in batches", "shuffled", "interleaved"])
 @pytest.mark.parametrize("source", ["table", "json"])
 def test_hugging_face_streams_resume_at_any_step(datasets, recwarn, source, change):
@@ -523,6 +537,7 @@ def test_hugging_face_streams_resume_at_any_step(datasets, recwarn, source, chan
         assert seen("run", 1) == ids_of(stream).tolist()[: len(seen("run", 1))] != []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "change"), [("json", "interleaved"), ("table", "shuffled")])
 def test_hugging_face_streams_survive_kills(datasets, source, change):
     outcome = survives(partial(hugging_face, source, change), [2, 7], collate=ids_of, nested=True)

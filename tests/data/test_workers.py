@@ -23,8 +23,8 @@ from onward import OnwardError, seeds
 from onward.data import workers
 from onward.data.loading import Loader, Request
 from onward.script_seeds import leaving_no_trace
-from onward.training.lookup import find_task
-from onward.training.recipe_index import recipe_names
+from onward.trainer.config.lookup import find_task
+from onward.trainer.config.recipe_index import recipe_names
 from processes import call, script
 from runs import assert_same_run, starts
 
@@ -122,6 +122,7 @@ class Asking:
         return self.ask()
 
 
+@pytest.mark.slow
 def test_a_plain_script_gives_the_same_run_and_stops_cleanly_with_spawned_workers():
     Path("train.py").write_text(SCRIPT)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onward.recipes.cache import cached_arrays
-from onward.recipes.mapped import NOTES, mapped_arrays
-from onward.training.caching import storing_nothing
+from onward.recipes.common.cache import cached_arrays
+from onward.recipes.common.mapped import NOTES, mapped_arrays
+from onward.trainer.caching import storing_nothing
 
 ARRAYS = {"values": np.arange(5)}
 either_cache = pytest.mark.parametrize(

@@ -23,11 +23,11 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch.nn import functional
 
 from onward.errors import OnwardError
-from onward.recipes.cache import cached_arrays
 from onward.recipes.classify import Classify
 from onward.recipes.classify.encoder import Encoder
 from onward.recipes.classify.losses import class_weights, class_weights_on, example_losses
 from onward.recipes.classify.rows import read_rows, read_texts
+from onward.recipes.common.cache import cached_arrays
 from recipes.classifying import export, logits_of, refusal, reopened_model, whole_batch, write_vectors
 from runs import DATA, needs_data
 from tiny_encoder import make_tiny_encoder
@@ -634,6 +634,7 @@ def test_ekmans_groups_leave_neutral_apart(tmp_path):
     assert labels_of(task)[:3] == [["neutral"], ["joy", "neutral"], ["sadness"]]
 
 
+@pytest.mark.slow
 @needs_data
 def test_goemotions_needs_no_column_settings_and_has_its_published_counts(encoder):
     folder = DATA / "goemotions"
@@ -652,6 +653,7 @@ def test_goemotions_needs_no_column_settings_and_has_its_published_counts(encode
         )
 
 
+@pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize(
     ("file", "text", "columns"),

@@ -129,6 +129,7 @@ def test_a_warm_start_without_the_last_layer_fits_another_number_of_classes(lstm
     assert new["model", "classifier.weight"]["shape"] == [2, 12]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bytes(sources):
     def killed_in_step_5(arguments):
         slices, loss = itertools.count(1), Classify.loss

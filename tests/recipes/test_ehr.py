@@ -16,16 +16,16 @@ from sklearn.metrics import roc_auc_score
 import onward
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import OnwardError, seeds
+from onward.inference.evaluate import evaluate
+from onward.inference.export import export_run
+from onward.inference.predict import predict
+from onward.recipes.common.stored import read_facts
 from onward.recipes.ehr import Ehr
 from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, PAD, UNKNOWN, Blueprint
 from onward.recipes.ehr.examples import masked
 from onward.recipes.ehr.objectives import pretraining_loss
-from onward.recipes.stored import read_facts
 from onward.script_seeds import leaving_no_trace
-from onward.tools.evaluate import evaluate
-from onward.tools.export import export_run
-from onward.tools.predict import predict
-from onward.training.job import job_from_command
+from onward.trainer.config.train_config import config_from_command
 from processes import call, die
 from runs import assert_same_run, metrics, starts
 
@@ -95,6 +95,7 @@ def test_training_masks_change_with_the_period_and_validation_masks_never(events
         assert [by_epoch.index(each) for each in by_epoch] == expected
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_the_third_mask_period_gets_the_same_masks(tmp_path):
     events = write_events(tmp_path, 60)
 
@@ -172,6 +173,7 @@ def test_a_long_history_keeps_its_newest_codes():
     assert example["visits"].tolist() == [997, 998, 999]
 
 
+@pytest.mark.slow
 def test_a_code_that_always_comes_with_another_is_learnt_and_so_is_the_stay(pretrained):
     (scores,) = metrics(pretrained, "test")
     assert scores["hidden_accuracy"] > 0.95 > 0.4 > scores["hidden_baseline"]
@@ -237,7 +239,7 @@ def test_settings_that_do_not_fit_are_refused(pretrained, events, settings, word
 @pytest.mark.parametrize("protocol", [0, 2, 5])
 def test_pickles_get_the_defaults_of_their_mode(protocol):
     def defaults():
-        settings = job_from_command("ehr", ["task.train=a.bencs.train"]).settings
+        settings = config_from_command("ehr", ["task.train=a.bencs.train"]).settings
         return settings.batch_size, settings.optimizer.lr
 
     write_pickles(True, protocol)
@@ -291,6 +293,7 @@ def test_another_cohort_is_scored_without_the_training_data(pretrained, events):
     assert evaluate("tuned", "test", "last", {"task": {"test": "other.csv"}})["roc_auc"] > 0.9
 
 
+@pytest.mark.slow
 @on_one_process_and_from_two_to_one
 @pytest.mark.parametrize("mode", ["pre-training", "fine-tuning"])
 def test_the_drill(pretrained, events, mode, processes):
@@ -301,6 +304,7 @@ def test_the_drill(pretrained, events, mode, processes):
     assert_passes_the_drill(processes, "ehr", f"task.train={events}", *settings[mode], *SHORT)
 
 
+@pytest.mark.slow
 def test_the_drill_from_labelled_pickles(pretrained):
     files = [f"task.train={write_pickles(labelled=True)}", f"task.pretrained={pretrained}"]
     assert_passes_the_drill((1,), "ehr", *files, *SHORT)

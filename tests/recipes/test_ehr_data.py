@@ -14,9 +14,9 @@ import pyarrow.parquet
 import pytest
 
 from onward import OnwardError
+from onward.recipes.common.tables import dates
 from onward.recipes.ehr import Ehr
 from onward.recipes.ehr.cohort import read_histories
-from onward.recipes.tables import dates
 from runs import DATA, needs_data
 
 

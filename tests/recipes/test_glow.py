@@ -299,6 +299,7 @@ def test_only_the_latent_loss_ties_a_pair_and_equal_flows_have_none(monkeypatch,
     assert error < 1e-6 < 0.01 < logged
 
 
+@pytest.mark.slow
 def test_actnorm_is_set_alike_on_any_number_of_processes_and_never_on_resume():
     start = ["train", *arguments(MODES["classes"]), "slices=2", "checkpoint.keep=5"]
     onward(*start, "steps=1", "dir=one").ok()
@@ -315,6 +316,7 @@ def test_actnorm_is_set_alike_on_any_number_of_processes_and_never_on_resume():
     assert starts("one") == [0, 1]
 
 
+@pytest.mark.slow
 def test_recomputing_activations_changes_no_byte():
     for choice in ("true", "false"):
         onward(
@@ -330,6 +332,7 @@ def test_recomputing_activations_changes_no_byte():
     assert {"a/lr", "b/grad_norm", "bits_a", "bits_b", "latent_error"} <= set(metrics("rtrue", "train")[0])
 
 
+@pytest.mark.slow
 def test_a_trained_run_encodes_decodes_and_samples():
     onward("train", *arguments(MODES["classes"]), "epochs=10", "dir=run").ok()
     Path("a.npz").rename("new.npz")
@@ -353,6 +356,7 @@ def test_a_trained_run_encodes_decodes_and_samples():
     assert {"bits_per_dim", "class_bits", "class_error", "image", "label"} <= set(metrics("run", "valid")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["paired", "conditional"])
 def test_a_trained_run_translates(mode):
     smooth = np.linspace(20, 235, 200)[:, None, None] + np.random.default_rng(0).normal(size=(200, 4, 4)) * 4
@@ -374,6 +378,7 @@ def test_a_trained_run_translates(mode):
     assert np.abs(np.load("made.npy")[:, 0] - (255 - smooth)).mean() < 20  # the mean image is 54 off
 
 
+@pytest.mark.slow
 @on_one_process_and_from_two_to_one
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_passes_the_drill_with_equal_sample_images(mode, processes):

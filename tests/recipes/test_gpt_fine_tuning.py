@@ -17,7 +17,7 @@ from onward.recipes.gpt import Gpt
 from onward.recipes.gpt.backbone import Backbone, Markers
 from onward.recipes.gpt.rows import read_rows, split_rows
 from onward.recipes.gpt.sequences import Example, Layout, pad_batch
-from onward.training.job import job_from_command
+from onward.trainer.config.train_config import config_from_command
 from processes import onward
 from recipes.classifying import refusal
 from recipes.tiny_gpt import TABLE_SETTINGS, make_tiny_gpt, write_table
@@ -222,7 +222,7 @@ def test_settings_that_do_not_fit_are_refused(gpt, settings, message):
 @needs_data
 def test_story_cloze_has_the_published_split_and_138_steps(monkeypatch):
     monkeypatch.setenv("ONWARD_DATA", str(DATA))
-    job = job_from_command(str(EXAMPLES / "gpt-story-cloze.yaml"), [])
+    job = config_from_command(str(EXAMPLES / "gpt-story-cloze.yaml"), [])
 
     rows = read_rows(job.task.train, job.task, is_labelled=True)
     splits = split_rows(len(rows.parts[0]), job.task)
@@ -234,6 +234,7 @@ def test_story_cloze_has_the_published_split_and_138_steps(monkeypatch):
     assert len(list(Plan(splits["train"], batching, 0).steps(Position(), job.settings.epochs))) == 138
 
 
+@pytest.mark.slow
 def test_the_submission_gives_the_test_accuracy_of_the_best_weights(tiny):
     settings = ["steps=30", "batch_size=8", "optimizer.lr=1e-2", "eval.every=3", "task.valid_size=10"]
     own = shutil.copytree(tiny["gpt2"], "own")
@@ -275,6 +276,7 @@ def test_an_edited_config_or_renamed_classes_are_other_data(gpt, tiny):
     assert [each == found[0] for each in found] == [True, True, False, False]
 
 
+@pytest.mark.slow
 @on_one_process_and_from_two_to_one
 @pytest.mark.parametrize("mode", TABLE_SETTINGS)
 def test_each_mode_passes_the_drill(tiny, mode, processes):

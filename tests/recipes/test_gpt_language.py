@@ -12,11 +12,11 @@ import xxhash
 
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import train
-from onward.recipes import mapped, text_files
+from onward.recipes.common import mapped, text_files
 from onward.recipes.gpt import Gpt, corpus
 from onward.recipes.gpt.backbone import Backbone, learn_tokenizer
 from onward.recipes.gpt.generation import continuation
-from onward.training.job import job_from_command
+from onward.trainer.config.train_config import config_from_command
 from processes import call, onward
 from recipes.classifying import refusal
 from recipes.tiny_gpt import make_tiny_gpt, write_table, write_text
@@ -193,7 +193,7 @@ def test_greedy_text_equals_transformers_and_goes_on_past_the_context(kind):
 def test_defaults_follow_the_mode():
     given = [[], ["task.mode=classification", "task.model=any"]]
 
-    jobs = [job_from_command("gpt", ["task.train=x", *settings]) for settings in given]
+    jobs = [config_from_command("gpt", ["task.train=x", *settings]) for settings in given]
 
     assert [(job.settings.eval.best, job.settings.optimizer.lr) for job in jobs] == [
         ("loss", 1e-3),
@@ -201,6 +201,7 @@ def test_defaults_follow_the_mode():
     ]
 
 
+@pytest.mark.slow
 def test_a_model_from_scratch_learns_is_scored_as_by_transformers_and_can_be_fine_tuned():
     write_text(), write_table()
     Path("valid.txt").write_text(valid := "the film was good.\n")
@@ -225,6 +226,7 @@ def test_a_model_from_scratch_learns_is_scored_as_by_transformers_and_can_be_fin
     call(lambda: train("gpt", dir="b", **tuning, **{"task.model": "out"}).step).ok()
 
 
+@pytest.mark.slow
 @on_one_process_and_from_two_to_one
 @pytest.mark.parametrize("is_pretrained", [False, True], ids=["scratch", "pretrained"])
 def test_it_passes_the_drill(is_pretrained, processes):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from sklearn.metrics import accuracy_score, f1_score, precision_recall_fscore_support
 
-from onward.recipes.scores import multi_label_scores, ranking_scores, single_label_scores
+from onward.recipes.common.scores import multi_label_scores, ranking_scores, single_label_scores
 
 
 def scikit_learn_f1s(predicted, true, classes):

@@ -214,6 +214,7 @@ def test_a_window_is_described_by_its_recording_channel_and_time():
     assert both.describe(17) == "p2/eeg/s.edf, channel LT2, 1.000 to 2.000 s"
 
 
+@pytest.mark.slow
 @needs_data
 def test_the_real_files_are_read_and_split_as_their_baselines_are():
     bonn = spectrogram(DATA / "eeg/bonn.zip", rate=173.61, valid_size=0.1, test_size=0.2, mode="finetune")
@@ -266,6 +267,7 @@ def test_other_means_in_the_pre_trained_model_are_other_data():
     assert found[0] != found[1]
 
 
+@pytest.mark.slow
 def test_pre_training_then_fine_tuning_finds_a_planted_burst():
     write_classes()
     pretraining = [
@@ -326,6 +328,7 @@ DRILLED = {
 }
 
 
+@pytest.mark.slow
 @on_one_process_and_from_two_to_one
 @pytest.mark.parametrize("mode", DRILLED)
 def test_each_mode_passes_the_drill_with_equal_pictures(mode, processes):

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import onward
+from onward.inference.evaluate import evaluate
 from onward.recipes.spectrogram import Spectrogram
-from onward.tools.evaluate import evaluate
 from recipes.classifying import refusal
 from runs import tensors
 

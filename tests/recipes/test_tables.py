@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onward.errors import OnwardError
-from onward.recipes.tables import columns_among, read_table
-from onward.recipes.tables.dates import read_dates
-from onward.recipes.tables.files import MAX_LINE
+from onward.recipes.common.tables import columns_among, read_table
+from onward.recipes.common.tables.dates import read_dates
+from onward.recipes.common.tables.files import MAX_LINE
 from runs import DATA, needs_data
 
 NAMED = {"task.text": "text", "task.label": "label"}
@@ -54,6 +54,7 @@ def parquet(**columns):
     return file.getvalue()
 
 
+@pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize(
     ("name", "size"), [("train.tsv.gz", 43_410), ("dev.tsv", 5_426), ("test.tsv", 5_427)]
@@ -251,7 +252,7 @@ def test_bad_parquet_is_refused(read):
 
 
 def test_pyarrow_is_not_imported_with_the_reader():
-    check = "import sys, onward.recipes.tables; sys.exit('pyarrow' in sys.modules)"
+    check = "import sys, onward.recipes.common.tables; sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
 
 

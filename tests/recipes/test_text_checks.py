@@ -12,7 +12,7 @@ from onward.recipes.classify import Classify
 from onward.recipes.gpt import Gpt
 from onward.recipes.gpt.generation import continuation
 from onward.recipes.translate import Translate
-from onward.training.blocks import spare_recurrent_layers
+from onward.trainer.blocks import spare_recurrent_layers
 from recipes.classifying import refusal, whole_batch, write_vectors
 from recipes.tiny_gpt import make_tiny_gpt, write_table, write_text
 from recipes.translating import WORDS, batch_of, translate, write, write_pairs

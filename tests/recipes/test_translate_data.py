@@ -161,6 +161,7 @@ def test_a_given_dictionary_reads_text_that_is_already_in_subwords():
     assert (texts(task), task.data("valid")[0].reference) == ([("Hausboot <unk>", "houseboat")], "houseboat")
 
 
+@pytest.mark.slow
 def test_given_subwords_are_used_and_learnt_ones_are_the_same_in_every_process():
     lines = write_pairs()[0].read_text().splitlines()
     (model,) = {call(learn_subwords, lines, 30).ok().value for _ in range(2)}
@@ -174,6 +175,7 @@ def test_given_subwords_are_used_and_learnt_ones_are_the_same_in_every_process()
         translate(vocabulary_from=Path("bad.model")).data("train")
 
 
+@pytest.mark.slow
 @needs_data
 def test_multi30k_is_read_line_for_line():
     task = translate([DATA / f"multi30k/train.{side}.gz" for side in ("de", "en")], vocabulary=50_000)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from onward.recipes.layers import Dropout, EncoderLayer, Sizes, attend
+from onward.recipes.common.layers import Dropout, EncoderLayer, Sizes, attend
 from onward.recipes.translate.search import Rules, beam_search
 from onward.recipes.translate.vocabulary import END, PAD, UNKNOWN
 from recipes.translating import MODELS, batch_of, lively_model, translate, write, write_pairs
@@ -72,6 +72,7 @@ def test_a_translation_does_not_depend_on_its_batch_and_has_its_teacher_forced_s
         assert score == pytest.approx(rescored(model, source, ids, rules), abs=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["transformer", "lstm"])
 @pytest.mark.parametrize("penalty", [0, 1])
 def test_a_wide_beam_finds_what_exhaustive_search_finds(kind, penalty):

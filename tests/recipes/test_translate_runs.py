@@ -34,6 +34,7 @@ def evaluated(run, *settings):
     return json.loads(onward("eval", run, "--json", *settings).ok().out)
 
 
+@pytest.mark.slow
 def test_it_learns_to_copy_and_its_bleu_is_sacrebleus_on_what_predict_writes(copier):
     onward("predict", copier, copier.parent / "valid.de", "--out", "out.txt").ok()
 
@@ -48,6 +49,7 @@ def test_it_learns_to_copy_and_its_bleu_is_sacrebleus_on_what_predict_writes(cop
     )
 
 
+@pytest.mark.slow
 def test_predict_keeps_the_order_and_empty_lines_and_names_a_line_that_is_too_long(copier):
     Path("in.txt").write_text("drei eins zwei\n\nacht\nvier sechs eins zwei\n")
     onward("export", copier, "--out", "out").ok()
@@ -70,6 +72,7 @@ def test_the_adversary_raises_the_loss_more_than_random_swaps_and_the_drop_is_re
     assert aimed["bleu_drop"] == aimed["bleu"] - aimed["bleu_attacked"] > 20
 
 
+@pytest.mark.slow
 def test_a_loaded_model_is_scored_before_training_and_must_keep_its_vocabulary(copier):
     write_pairs(words=WORDS[::-1]), write_pairs("valid", 50)
     start = ["train", *arguments(**SIZES), f"init.from={copier}", *FAST]
@@ -84,6 +87,7 @@ def test_a_loaded_model_is_scored_before_training_and_must_keep_its_vocabulary(c
     assert [row["step"] for row in metrics("state", "valid")] == [500, 501]
 
 
+@pytest.mark.slow
 def test_several_models_are_restored_into_one(copier):
     write_pairs(), write_pairs("valid", 50)
     onward("train", *arguments(**SIZES), f"task.vocabulary_from={copier}", "steps=1", "dir=fresh").ok()
@@ -113,6 +117,7 @@ def test_several_models_are_restored_into_one(copier):
     assert "another vocabulary" in onward("eval", copier, "task.ensemble=strange").refused()
 
 
+@pytest.mark.slow
 def test_other_text_on_resume_or_in_a_phase_cannot_change_the_vocabulary():
     write_pairs(), write_pairs("more", words=WORDS[::-1])
     start, more = ["train", *arguments(valid=None), "samples.every=null"], "[more.de,more.en]"
@@ -127,6 +132,7 @@ def test_other_text_on_resume_or_in_a_phase_cannot_change_the_vocabulary():
     assert "another vocabulary" in phased.refused()
 
 
+@pytest.mark.slow
 def test_fsdp_is_refused_and_does_not_hang():
     write_pairs(), write_pairs("valid", 4)
 
@@ -135,6 +141,7 @@ def test_fsdp_is_refused_and_does_not_hang():
     assert "does not go with parallel=fsdp" in outcomes.err and 0 not in outcomes.statuses
 
 
+@pytest.mark.slow
 def test_a_phase_can_change_the_adversary():
     write_pairs()
     phases = [{"steps": 4, "task": {"adversary": {"warmup_epochs": 0, "swaps": swaps}}} for swaps in (1, 3)]
@@ -147,6 +154,7 @@ DRILLED = MODELS | {
 }
 
 
+@pytest.mark.slow
 @on_one_process_and_from_two_to_one
 @pytest.mark.parametrize("kind", DRILLED)
 def test_it_passes_the_drill_in_mid_epoch_with_token_batches(kind, processes):

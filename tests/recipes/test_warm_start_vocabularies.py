@@ -9,14 +9,14 @@ import pytest
 from safetensors.torch import save_file
 
 from onward import OnwardError, train
+from onward.inference.export import export_run
 from onward.recipes.classify import Classify
 from onward.recipes.ehr import Ehr
 from onward.recipes.glow import Glow
 from onward.recipes.gpt import Gpt
 from onward.recipes.spectrogram import Spectrogram
-from onward.tools.export import export_run
-from onward.training.warm_start.loading import warm_start
-from onward.training.warm_start.settings import InitSettings
+from onward.trainer.warm_start.loading import warm_start
+from onward.trainer.warm_start.settings import InitSettings
 from recipes.classifying import WORDS, write_vectors
 from recipes.tiny_gpt import make_tiny_gpt
 from recipes.translating import translate, write
@@ -138,6 +138,7 @@ def test_other_ids_are_refused_until_the_tensors_that_are_named_are_skipped(make
     assert "fresh" in start(other, skip=named)
 
 
+@pytest.mark.slow
 def test_runs_and_partial_exports_are_checked_but_a_run_that_has_begun_goes_on():
     settings = {"threads": 1, "freeze": ["transformer.wte"], "checkpoint": {"leave_out_frozen": True}}
     train(gpt_tokens(False), dir="first", steps=1, threads=1)

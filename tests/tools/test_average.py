@@ -9,12 +9,12 @@ from safetensors.numpy import load_file
 from torch import nn
 
 from onward import OnwardError, Run, load, train
-from onward.tools.average import average_run
-from onward.tools.evaluate import evaluate
+from onward.inference.average import average_run
+from onward.inference.evaluate import evaluate
 from onward.tools.fork import fork_run
 from processes import call, onward
 from runs import checkpoint, contents, manifest, saved
-from training.toy import Toy, flip_a_bit
+from trainer.toy import Toy, flip_a_bit
 
 
 def stored(step, owner):
@@ -43,6 +43,7 @@ def test_the_mean_is_numpys(choice, steps, ema):
     assert evaluate("out")["loss"] != evaluate("run", which=str(steps[-1]))["loss"]
 
 
+@pytest.mark.slow
 def test_the_last_are_never_filled_up_with_an_old_best_or_the_first_weights():
     train(Toy(peak=10), dir="run", steps=21, eval={"every": 10}, checkpoint={"keep": 2})
     fork_run("run", "fork", "18", {})
@@ -92,6 +93,7 @@ def peak_growth():
     return peak() - before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs Linux")
 def test_memory_holds_one_tensor_and_not_the_model():
     tensor_bytes, count = 2**20, 64

@@ -7,7 +7,7 @@ from onward import OnwardError, train
 from onward.tools.diff import compare_runs
 from processes import onward
 from runs import checkpoint
-from training.toy import Toy, flip_a_bit
+from trainer.toy import Toy, flip_a_bit
 
 
 @pytest.fixture(autouse=True)

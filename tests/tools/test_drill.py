@@ -70,6 +70,7 @@ def resumed_at(said):
     return [int(step) for step in re.findall(r"went on from step (\d+)", said)]
 
 
+@pytest.mark.slow
 def test_a_sound_script_passes_and_nothing_is_left(scratch):
     outcome = drill({}, kills=2).ok()
 
@@ -81,6 +82,7 @@ def test_a_sound_script_passes_and_nothing_is_left(scratch):
     assert not list(scratch.glob("onward-drill-*"))
 
 
+@pytest.mark.slow
 def test_a_config_is_drilled_without_touching_its_run():
     onward("train", EXAMPLES / "digits-phases.yaml", "dir=mine", "steps=3").ok()
     before = contents("mine")
@@ -103,6 +105,7 @@ def test_an_untracked_scheduler_is_named():
     )
 
 
+@pytest.mark.slow
 def test_an_untracked_counter_is_named(scratch):
     outcome = drill({"    loss.backward()": "    (loss / seen).backward()"})
 

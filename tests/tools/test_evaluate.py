@@ -6,13 +6,13 @@ import torch
 
 import buckets
 from onward import OnwardError, load, train
-from onward.tools.evaluate import evaluate
-from onward.tools.export import export_run
-from onward.tools.predict import predict
+from onward.inference.evaluate import evaluate
+from onward.inference.export import export_run
+from onward.inference.predict import predict
 from processes import command, onward, together
 from runs import contents, metrics, saved
 from tools.using import Timed, assert_same_weights, train_words
-from training.toy import Toy
+from trainer.toy import Toy
 
 
 @pytest.mark.parametrize("settings", [{"slices": 3}, {"ema": 0.9, "precision": "bf16", "freeze": "0"}])

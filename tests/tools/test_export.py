@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from onward import OnwardError, Run, train
-from onward.tools.export import export_run
+from onward.inference.export import export_run
 from processes import onward
 from runs import checkpoint, contents
-from training.toy import Toy, flip_a_bit
+from trainer.toy import Toy, flip_a_bit
 
 
 def assert_holds(path, model):

@@ -8,10 +8,10 @@ import toy
 from onward import OnwardError
 from onward.tools.check import check_run
 from onward.tools.status import read_status
-from onward.training.skips import Skips
+from onward.trainer.optim.skips import Skips
 from processes import call, command, die, onward, together
 from runs import assert_same_run, checkpoint, contents, events, manifest, metrics, saved, starts, tensors
-from training.toy import flip_a_bit, train, trained
+from trainer.toy import flip_a_bit, train, trained
 
 EVERY_STEP = {"log.every": 1, "checkpoint.keep": 100}
 
@@ -42,6 +42,7 @@ def test_an_unchanged_fork_becomes_its_source_again(source):
     assert Path("new/assets/notes/classes.txt").is_file()
 
 
+@pytest.mark.slow
 def test_a_fork_with_settings_equals_a_run_that_accepted_them_there(source):
     trained("changed", kill_at=("step", 10), **EVERY_STEP).killed()
     onward("train", "changed", "optimizer.lr=0.1", "--accept-changes").ok()
@@ -56,6 +57,7 @@ def test_a_fork_with_settings_equals_a_run_that_accepted_them_there(source):
     assert "optimizer.lr" in onward("train", "new", "optimizer.lr=1").refused()
 
 
+@pytest.mark.slow
 def test_a_fork_from_before_a_change_has_the_settings_of_its_time(source):
     trained("changed", kill_at=("step", 10), **EVERY_STEP).killed()
     onward("train", "changed", "optimizer.name=sgd", "eval.best={loss: min}", "--accept-changes").ok()
@@ -67,6 +69,7 @@ def test_a_fork_from_before_a_change_has_the_settings_of_its_time(source):
     assert_same_run("new", source)
 
 
+@pytest.mark.slow
 def test_skipped_steps_learn_nothing_keep_the_later_data_and_survive_kills(source):
     assert "at step 9," in onward("fork", source, "new", "skip_steps=[10-12,20]").ok().out
     shutil.copytree("new", "killed")
@@ -83,6 +86,7 @@ def test_skipped_steps_learn_nothing_keep_the_later_data_and_survive_kills(sourc
     assert_same_run("killed", "new")
 
 
+@pytest.mark.slow
 def test_steps_are_skipped_alike_on_any_number_of_processes():
     trained("one", slices=2, skip_steps="3,5", steps=8).ok()
     together(2, train, "two", slices=2, skip_steps="3,5", steps=8).ok()
@@ -91,6 +95,7 @@ def test_steps_are_skipped_alike_on_any_number_of_processes():
     assert_same_run("one", "two")
 
 
+@pytest.mark.slow
 def test_a_best_checkpoint_that_the_source_has_cleared_is_not_missed():
     settings = {"checkpoint.milestones": [9], "checkpoint.keep": 1}
     trained("run", **settings).ok()
@@ -106,6 +111,7 @@ def test_a_best_checkpoint_that_the_source_has_cleared_is_not_missed():
     assert manifest("worse")["kept"]["best"] == 14
 
 
+@pytest.mark.slow
 def test_a_step_before_every_checkpoint_is_skipped_by_starting_over():
     trained("run").ok()
     trained("twin", skip_steps=2).ok()
@@ -116,6 +122,7 @@ def test_a_step_before_every_checkpoint_is_skipped_by_starting_over():
     assert_same_run("new", "twin")
 
 
+@pytest.mark.slow
 def test_a_finished_run_forks_into_a_longer_one(source):
     trained("twin", epochs=5, **EVERY_STEP).ok()
     onward("fork", source, "new", "epochs=5").ok()
@@ -134,6 +141,7 @@ def test_only_the_first_start_of_a_fork_accepts_changes(source):
     assert "optimizer.lr" in onward("train", "new", "optimizer.lr=1").refused()
 
 
+@pytest.mark.slow
 def test_a_fork_of_a_fork_keeps_its_changes_and_its_skips(source):
     trained("twin", skip_steps=[20, 11], **EVERY_STEP).ok()
     onward("fork", source, "first", "skip_steps=20").ok()
@@ -147,6 +155,7 @@ def test_a_fork_of_a_fork_keeps_its_changes_and_its_skips(source):
     assert_same_run("new", "twin")
 
 
+@pytest.mark.slow
 def test_a_fork_from_before_a_skip_was_set_keeps_it_unless_told(source):
     trained("run", kill_at=("step", 10), **EVERY_STEP).killed()
     onward("train", "run", "skip_steps=11", "--accept-changes").ok()
@@ -158,6 +167,7 @@ def test_a_fork_from_before_a_skip_was_set_keeps_it_unless_told(source):
         assert_same_run(new, twin)
 
 
+@pytest.mark.slow
 def test_another_warm_start_counts_at_the_step_that_was_taken_over():
     trained("first", steps=9).ok()
     trained("other", steps=9, seed=1).ok()
@@ -170,6 +180,7 @@ def test_another_warm_start_counts_at_the_step_that_was_taken_over():
     assert_same_run("new", "twin")
 
 
+@pytest.mark.slow
 def test_another_seed_at_step_0_gives_other_first_weights_though_that_checkpoint_is_kept(source):
     trained("twin", seed=1, **EVERY_STEP).ok()
 
@@ -180,6 +191,7 @@ def test_another_seed_at_step_0_gives_other_first_weights_though_that_checkpoint
     assert_same_run("new", "twin")
 
 
+@pytest.mark.slow
 def test_a_length_that_no_longer_counts_is_remembered():
     trained("twin", schedule={"name": "cosine"}, **EVERY_STEP).ok()
     trained("run", kill_at=("step", 10), schedule={"name": "cosine"}, **EVERY_STEP).killed()
@@ -229,6 +241,7 @@ def test_a_loop_of_ones_own_forks_too():
     assert_same_run("new", "run")
 
 
+@pytest.mark.slow
 def test_a_fork_that_is_killed_is_not_trained_and_the_same_command_completes_it(source):
     def killed_while_copying():
         replace, doomed = os.replace, (checkpoint("new", 18) / "optimizer.safetensors").absolute()

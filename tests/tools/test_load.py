@@ -11,8 +11,8 @@ from torch import nn
 
 import onward
 from onward import OnwardError, load, seeds
+from onward.inference.export import export_run
 from onward.script_seeds import script_seed
-from onward.tools.export import export_run
 from processes import call, script
 from tools.using import assert_same_weights, train_words
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from onward import OnwardError, load, train
-from onward.tools.outputs import OutputFile
-from onward.tools.predict import predict
-from onward.tools.predictions import format_of
+from onward.inference.outputs import OutputFile
+from onward.inference.predict import predict
+from onward.inference.predictions import format_of
 from processes import command, onward, together
 from runs import contents
 from tools.using import WORDS, Words, train_words
@@ -122,6 +122,7 @@ def test_a_file_that_appears_during_the_work_is_left():
     assert contents(".") == {Path("a.csv"): b"mine"}
 
 
+@pytest.mark.slow
 def test_digits_reads_rows_of_pixels():
     from onward.recipes.digits.images import _bundled_rows
 

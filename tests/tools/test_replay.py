@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 from torch.utils.data import ConcatDataset, Subset
 
 import toy
-from onward.record.jsonl import to_line
+from onward.metrics.jsonl import to_line
 from onward.tools.log_search import training_rows_around
 from onward.tools.replay.examples import describe
 from processes import call, onward, script, together
 from runs import checkpoint, contents, events, metrics, saved
-from training.toy import train, trained
+from trainer.toy import train, trained
 
 LINE = Path(__file__).with_name("line.py")
 
@@ -36,6 +36,7 @@ def runs(tmp_path_factory):
     assert contents(parent) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "start"), [(1, None), (14, None), (15, 14), (18, 14), (28, 24)])
 def test_a_step_comes_out_as_it_was_logged(runs, step, start):
     assert saved(runs / "run") == [14, 24, 27, 28]
@@ -102,6 +103,7 @@ def test_a_failed_run_ends_where_it_failed_whenever_its_last_save_was_done(order
     assert json.loads(onward("status", "run", "--json").out)["state"] == "failed"
 
 
+@pytest.mark.slow
 def test_changes_between_the_checkpoint_and_the_step_are_made_again():
     plateau = {"schedule": {"name": "plateau", "patience": 1, "metric": "closeness"}, "eval.every": 2}
     trained("run", kill_at=("step", 5), **plateau).killed()
@@ -117,6 +119,7 @@ def test_changes_between_the_checkpoint_and_the_step_are_made_again():
     assert list(found["losses"]) == ["22", "23", "24"]
 
 
+@pytest.mark.slow
 def test_a_replay_neither_goes_back_past_new_data_nor_takes_it_for_the_old():
     settings = {"checkpoint.keep": 99, "task.editions": {"train": 1, "valid": 1}}
     trained("run", kill_at=("step", 11), checkpoint={"keep": 99}).killed()
@@ -147,6 +150,7 @@ def test_lazy_weights_and_a_broadcast_buffer():
     assert sum(example["loss"] for example in found["examples"]) / 4 == pytest.approx(found["loss"])
 
 
+@pytest.mark.slow
 def test_a_step_just_before_new_data_needs_only_the_old():
     trained("run", kill_at=("step", 11), checkpoint={"keep": 99}).killed()
     onward("train", "run", "task.editions={train: 1}", "--accept-changes").ok()
@@ -157,6 +161,7 @@ def test_a_step_just_before_new_data_needs_only_the_old():
     assert found["confirmed"] is True and found["row"]["step"] == 8
 
 
+@pytest.mark.slow
 def test_a_run_that_took_over_a_step_has_its_first_row_from_there():
     trained("first", steps=9).ok()
     trained("run", init={"from": "first", "state": True}).ok()
@@ -189,6 +194,7 @@ def test_a_script_may_go_on_with_its_own_run():
     assert saved("run")[-1] == 10
 
 
+@pytest.mark.slow
 def test_a_run_of_several_processes_replays_in_one():
     together(2, train, "run", workers=1, steps=8).ok()
 

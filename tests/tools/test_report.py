@@ -15,13 +15,13 @@ from torch import nn
 
 import toy
 from onward import OnwardError, Task, train
-from onward.record.jsonl import to_line
+from onward.metrics.jsonl import to_line
 from onward.tools.report import write_report
 from onward.tools.report.curves import read_curves
 from processes import call, onward
 from runs import contents, metrics
 from tools.line import Line
-from training.toy import Toy, trained
+from trainer.toy import Toy, trained
 
 HOSTILE = "</script><img src=x onerror=\"document.title='ran'\">{{ 7*7 }}<!--"
 PLANTED = 123
@@ -101,6 +101,7 @@ def tip_at_the_peak(page):
     return page.inner_text("#tip")
 
 
+@pytest.mark.slow
 def test_the_report_shows_a_spike_replay_names_its_row_and_a_fork_goes_on_without_it(report):
     onward("train", f"{__file__}:Diabetes", "dir=run", "checkpoint.every=5", "checkpoint.keep=99").ok()
     losses = {row["step"]: row["loss"] for row in metrics("run")}
@@ -118,6 +119,7 @@ def test_the_report_shows_a_spike_replay_names_its_row_and_a_fork_goes_on_withou
     assert len(mended) == len(losses) - 1 and max(mended) < 10
 
 
+@pytest.mark.slow
 def test_several_runs_with_their_marks_settings_times_and_samples(report):
     trained("runs/a", task=Sampled(), kill_at=("step", 9), log={"every": 1}).killed()
     trained("runs/a", task=Sampled(), optimizer={"lr": 0.1}, accept_changes=True).ok()
@@ -146,6 +148,7 @@ def test_several_runs_with_their_marks_settings_times_and_samples(report):
     assert (loss.locator(".curve").count(), loss.locator("path.restart").count()) == (3, 0)
 
 
+@pytest.mark.slow
 def test_dragging_zooms_and_a_double_click_goes_back(report):
     call(toy.train, "run", steps=100).ok()
     page = report("run")
@@ -164,6 +167,7 @@ def test_dragging_zooms_and_a_double_click_goes_back(report):
     assert plot.locator(".curve").get_attribute("d") != whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", [3000, 80_000, 2_500_000])
 def test_no_label_of_an_axis_is_cut_off(report, last):
     call(toy.train, "run").ok()
@@ -177,6 +181,7 @@ def test_no_label_of_an_axis_is_cut_off(report, last):
         assert frame["x"] <= box["x"] <= frame["x"] + frame["width"] - box["width"]
 
 
+@pytest.mark.slow
 def test_the_users_text_stays_text(report):
     def log_and_fail(run, _objects):
         run.log(HOSTILE, **{HOSTILE: run.step, "bad": float("nan")})
@@ -197,12 +202,14 @@ def test_the_users_text_stays_text(report):
     assert "NaN" in tip_at(page, page.get_by_label("bad"))
 
 
+@pytest.mark.slow
 def test_a_run_that_has_logged_nothing(report):
     call(toy.train, "run", steps=0).ok()
 
     assert report("run").inner_text("#charts") == "No number has been logged yet."
 
 
+@pytest.mark.slow
 def test_a_long_log_is_thinned_and_keeps_each_spike_at_its_step():
     values = np.random.default_rng(0).random(120_000)
     values[[7, 54_321, 54_322, 119_990]] = 50, -50, np.nan, np.inf

@@ -9,16 +9,16 @@ from pathlib import Path
 import pytest
 
 import toy
-from onward.record.jsonl import to_line
-from onward.store.checkpoint import pick
-from onward.store.folder import open_folder
+from onward.checkpoint.reading import pick
+from onward.metrics.jsonl import to_line
+from onward.storage.folder import open_folder
 from onward.tools.log_search import rows_at
 from onward.tools.pace import last_step_of, seconds_a_step, seconds_by_activity
 from onward.tools.status import read_status
 from onward.tools.status_text import format_status
 from processes import Process, call, command, onward, script
 from runs import assert_same_run, checkpoint, contents, events, metrics, saved
-from training.toy import trained
+from trainer.toy import trained
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +33,7 @@ def runs(tmp_path_factory):
     return parent
 
 
+@pytest.mark.slow
 def test_json_is_all_that_is_printed_and_nothing_is_written(runs):
     before = contents(runs)
     status = json.loads(onward("status", runs / "done", "--json").ok().out)
@@ -119,6 +120,7 @@ def test_a_steps_rows_are_found_without_reading_the_log():
     assert rows_at(io.BytesIO(), 0, 50) == []
 
 
+@pytest.mark.slow
 def test_the_command_that_it_gives_resumes_the_run(runs):
     shutil.copytree(runs / "killed", "my run")
     Path("train.py").write_text(
@@ -136,6 +138,7 @@ def test_the_command_that_it_gives_resumes_the_run(runs):
     assert_same_run("own; run", "twin")
 
 
+@pytest.mark.slow
 def test_a_live_run_is_followed_to_its_end(monkeypatch):
     def wait_in_step_5(run, _objects):
         while run.step == 4 and not Path("go").exists():

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 import onward
-from training.toy import Toy
+from trainer.toy import Toy
 
 
 class Timed(Toy):

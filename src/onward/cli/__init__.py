@@ -39,7 +39,7 @@ def main() -> None:
     try:
         app(prog_name="onward")
     except OnwardError as error:
-        launch = sys.modules.get("onward.parallel.launch")
+        launch = sys.modules.get("onward.distributed.launch")
         if launch is None or launch.is_first_to_tell(error):
             print(error, file=sys.stderr)
         sys.exit(error.exit_status)

@@ -20,9 +20,9 @@ def replay(
 ) -> None:
     """Compute a step again, and show its examples, losses and gradients. Exits 1 if the log disagrees."""
     with printing_to_standard_error():
-        from onward.record.jsonl import to_line
+        from onward.metrics.jsonl import to_line
         from onward.tools.replay import replay_step
-        from onward.training.config import parse_overrides
+        from onward.trainer.config.trees import parse_overrides
 
         found = replay_step(run, step, parse_overrides(overrides or []))
     print(to_line({"confirmed": found.confirmed, **asdict(found)}).decode().strip() if as_json else found)
@@ -44,7 +44,7 @@ def fork(
 ) -> None:
     """Branch a run from one of its checkpoints. `onward train NEW` then trains the branch."""
     from onward.tools.fork import fork_run
-    from onward.training.config import parse_overrides
+    from onward.trainer.config.trees import parse_overrides
 
     print(fork_run(run, new, checkpoint, parse_overrides(overrides or [])))
 

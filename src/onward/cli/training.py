@@ -25,16 +25,16 @@ def train(
 ) -> None:
     """Start a run, or resume it."""
     began = time.monotonic()
-    from onward.parallel.launch import join
-    from onward.training.job import job_from_command
-    from onward.training.trainer import Trainer
+    from onward.distributed.launch import join
+    from onward.trainer.config.train_config import config_from_command
+    from onward.trainer.trainer import Trainer
 
     join()  # first, so that even a mistake in the settings is shown once
-    Trainer(job_from_command(what, overrides or [])).train(accept_changes, began)
+    Trainer(config_from_command(what, overrides or [])).train(accept_changes, began)
 
 
 def _recipes() -> list[str]:
-    from onward.training.recipe_index import recipe_names
+    from onward.trainer.config.recipe_index import recipe_names
 
     return recipe_names()
 
@@ -43,7 +43,7 @@ def init(
     recipe: Annotated[str, Argument(help="A recipe, such as digits or classify.", autocompletion=_recipes)],
 ) -> None:
     """Print a commented config to start from."""
-    from onward.training.lookup import starter_config
+    from onward.trainer.config.lookup import starter_config
 
     print(starter_config(recipe), end="")
 

@@ -27,17 +27,17 @@ def eval(
 ) -> None:
     """Score a trained model on a split of its task's data."""
     with printing_to_standard_error():
-        from onward.parallel.launch import join
-        from onward.record.jsonl import to_line
-        from onward.record.progress import format_values
-        from onward.tools.evaluate import evaluate
-        from onward.training.config import parse_overrides
+        from onward.distributed.launch import join
+        from onward.inference.evaluate import evaluate
+        from onward.metrics.jsonl import to_line
+        from onward.metrics.progress import format_values
+        from onward.trainer.config.trees import parse_overrides
 
         group = join()  # first, so that even a mistake in the settings is shown once
         row = evaluate(run, split, checkpoint, parse_overrides(overrides or []))
-    if group.is_leader and as_json:
+    if group.is_rank_zero and as_json:
         print(to_line(row).decode(), end="")
-    elif group.is_leader:
+    elif group.is_rank_zero:
         print(f"checkpoint {row.pop('step')}  {row.pop('split')}  {format_values(row)}")
 
 
@@ -51,9 +51,9 @@ def predict(
     checkpoint: Which = None,
 ) -> None:
     """Write a trained model's predictions for a file, one row for each example, in the same order."""
-    from onward.parallel.launch import join
+    from onward.distributed.launch import join
     from onward.tools import predict as tool
-    from onward.training.config import parse_overrides
+    from onward.trainer.config.trees import parse_overrides
 
     join()
     tool.predict(run, source, out, checkpoint, parse_overrides(overrides or []))
@@ -69,7 +69,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a checkpoint's weights as model.safetensors, with what is needed to load them."""
-    from onward.tools.export import export_run
+    from onward.inference.export import export_run
 
     print(export_run(run, out, checkpoint, only or ()))
 
@@ -84,7 +84,7 @@ def average(
     ] = None,
 ) -> None:
     """Export the mean of several checkpoints."""
-    from onward.tools.average import average_run
+    from onward.inference.average import average_run
 
     print(average_run(run, out, last, best, checkpoint or ()))
 

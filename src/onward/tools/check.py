@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from onward.checkpoint.layout import DAMAGED, require_run
+from onward.checkpoint.reading import Checkpoint, readable, saved_steps
 from onward.errors import DamageError, RunFailure
-from onward.store.checkpoint import Checkpoint, readable, saved_steps
-from onward.store.folder import open_folder
-from onward.store.layout import DAMAGED, require_run
+from onward.storage.folder import open_folder
 
 
 def check_run(location: str, report: Callable[[str], None]) -> bool:

@@ -4,11 +4,11 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from onward.checkpoint.manifest import MANIFEST, Manifest
+from onward.checkpoint.reading import Checkpoint, directory_of, saved_steps
 from onward.errors import DamageError, OnwardError
-from onward.store.checkpoint import Checkpoint, directory_of, saved_steps
-from onward.store.folder import Folder
-from onward.store.manifest import MANIFEST, Manifest
-from onward.tools.staging import staged
+from onward.inference.staging import staged
+from onward.storage.folder import Folder
 
 
 class Cleared(OnwardError):

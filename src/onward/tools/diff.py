@@ -6,12 +6,12 @@ from io import BytesIO
 from itertools import islice, zip_longest
 from typing import Any
 
-from onward.loop.identity import table
-from onward.record.jsonl import METRICS
-from onward.store.checkpoint import pick
-from onward.store.folder import Folder, open_folder
-from onward.store.layout import require_run
-from onward.store.manifest import Manifest, ObjectEntry
+from onward.checkpoint.identity import table
+from onward.checkpoint.layout import require_run
+from onward.checkpoint.manifest import Manifest, ObjectEntry
+from onward.checkpoint.reading import pick
+from onward.metrics.jsonl import METRICS
+from onward.storage.folder import Folder, open_folder
 
 _SHOWN = 8
 

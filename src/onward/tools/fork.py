@@ -7,36 +7,36 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onward.errors import OnwardError
-from onward.loop.identity import as_event, as_stored, changes_between, table
-from onward.record.events import event_line
-from onward.record.jsonl import EVENTS, METRICS, to_line
-from onward.record.progress import say
-from onward.store.checkpoint import CHECKPOINTS, Checkpoint, pick, readable, saved_steps
-from onward.store.folder import PARTIAL, Folder, open_folder
-from onward.store.layout import (
+from onward.checkpoint.identity import as_event, as_stored, changes_between, table
+from onward.checkpoint.layout import (
     ASSETS,
     CONFIG,
     FORKING,
-    LEASE,
     RUN_FILE,
     SAMPLES,
     contents,
     read_run_file,
     require_run,
 )
-from onward.store.lock import Lock
-from onward.store.manifest import ForkMark
+from onward.checkpoint.manifest import ForkMark
+from onward.checkpoint.reading import Checkpoint, pick, readable, saved_steps
+from onward.errors import OnwardError
+from onward.inference.opening import damage_explained
+from onward.inference.staging import staged, writing
+from onward.inference.trained import files_under
+from onward.inference.trust import require_code_outside
+from onward.metrics.events import event_line
+from onward.metrics.history import Event, changes_in, config_at, events_of, origin_of
+from onward.metrics.jsonl import EVENTS, METRICS, to_line
+from onward.metrics.progress import say
+from onward.storage.folder import CHECKPOINTS, PARTIAL, Folder, open_folder
+from onward.storage.lease import LEASE
+from onward.storage.lock import Lock
 from onward.tools.copying import Cleared, copy_checkpoint, copy_file, while_kept
-from onward.tools.history import Event, changes_in, config_at, events_of, origin_of
-from onward.tools.opening import damage_explained
-from onward.tools.staging import staged, writing
-from onward.tools.trained import files_under
-from onward.tools.trust import require_code_outside
-from onward.training.config import merged, to_yaml
-from onward.training.job import Job, job_from_tree, stored_config
-from onward.training.skips import Skips
-from onward.training.unused import newly_chosen, refuse_unused, unused_by_settings, unused_by_task
+from onward.trainer.config.train_config import TrainConfig, config_from_tree, stored_config
+from onward.trainer.config.trees import merged, to_yaml
+from onward.trainer.optim.skips import Skips
+from onward.trainer.unused import newly_chosen, refuse_unused, unused_by_settings, unused_by_task
 
 _NOT_INHERITED = ("id", "length", "command")  # of run.json
 _BUILD_THE_FIRST_WEIGHTS = {"seed", "init", "task"}
@@ -46,7 +46,7 @@ _RETRIES = 3
 class _Plan(NamedTuple):
     checkpoint: Checkpoint | None
     """None for the very start."""
-    job: Job | None = None
+    train_config: TrainConfig | None = None
     was: Mapping[str, Any] = {}
     now: Mapping[str, Any] = {}
 
@@ -74,7 +74,7 @@ def _fork(location: str, new: str, which: str | None, overrides: Mapping[str, An
         raise OnwardError(f"The fork's folder is {target}. Leave dir= out.")
 
     with damage_explained(source):
-        checkpoint, job, was, now = (
+        checkpoint, train_config, was, now = (
             _Plan(pick(source, which or "last", "all"))
             if is_own_loop
             else _plan(source, new, which, overrides, events)
@@ -92,8 +92,8 @@ def _fork(location: str, new: str, which: str | None, overrides: Mapping[str, An
         with writing(new), ExitStack() as held:
             held.callback(Lock(target, say).release)
             _begin(source, target)
-            if job:
-                target.write(CONFIG, [to_yaml(job.config()).encode()])
+            if train_config:
+                target.write(CONFIG, [to_yaml(train_config.config()).encode()])
             target.write(EVENTS, [history])
             if checkpoint:
                 _copy_history(source, target, checkpoint)
@@ -104,8 +104,8 @@ def _fork(location: str, new: str, which: str | None, overrides: Mapping[str, An
     anew = (
         "" if checkpoint else "\nIt builds its first weights anew, from the data and `init` as they then are."
     )
-    left = _left_behind(events, step, changes) if job else ""
-    cure = f"onward train {shlex.quote(new)}" if job else f"your script, with Run({new!r}, ...)"
+    left = _left_behind(events, step, changes) if train_config else ""
+    cure = f"onward train {shlex.quote(new)}" if train_config else f"your script, with Run({new!r}, ...)"
     return f"{target} branches from {source} at step {step}{changed}{anew}{left}\nTrain it with: {cure}"
 
 
@@ -123,7 +123,7 @@ def _plan(
     config = stored_config(source.location) | {"dir": new}
     require_code_outside(source, config, overrides)
     skipped = config.get("skip_steps") or []
-    skipping = job_from_tree(merged(config, overrides)).settings.skip_steps
+    skipping = config_from_tree(merged(config, overrides)).settings.skip_steps
     first_skip = Skips(skipping).first_beyond(Skips(skipped))
     # What the source skips would otherwise come back.
     if overrides.get("skip_steps", skipped):
@@ -145,15 +145,15 @@ def _plan(
         checkpoint = None
     config = config_at(step, config, changes_in(events))
     require_code_outside(source, config, overrides)  # the events may name other code
-    job = job_from_tree(merged(config, overrides))
-    unused = list(unused_by_settings(job))
+    train_config = config_from_tree(merged(config, overrides))
+    unused = list(unused_by_settings(train_config))
     with suppress(OnwardError, OSError):  # the task may need its data to tell, and a fork needs none
-        unused += unused_by_task(job) if "task" in overrides else ()
-    refuse_unused(newly_chosen(job, unused, config))
+        unused += unused_by_task(train_config) if "task" in overrides else ()
+    refuse_unused(newly_chosen(train_config, unused, config))
     # The task may be found only where the overrides say.
-    name = {"task": {"name": job.config()["task"]["name"]}}
-    before = job_from_tree(merged(config, name))
-    return _Plan(checkpoint, job, as_stored(before.identity()), as_stored(job.identity()))
+    name = {"task": {"name": train_config.config()["task"]["name"]}}
+    before = config_from_tree(merged(config, name))
+    return _Plan(checkpoint, train_config, as_stored(before.identity()), as_stored(train_config.identity()))
 
 
 def _require_room(source: Folder, target: Folder) -> None:

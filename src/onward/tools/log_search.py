@@ -9,8 +9,8 @@ from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 from typing import IO, Any
 
-from onward.store.folder import Folder
-from onward.store.log_pieces import LogReader
+from onward.storage.folder import Folder
+from onward.storage.log_pieces import LogReader
 
 Row = dict[str, Any]
 _BUFFER_BYTES = 2**14

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from onward.store.lease import Lease
-from onward.store.manifest import Manifest
-from onward.tools.history import Event
+from onward.checkpoint.manifest import Manifest
+from onward.metrics.history import Event
+from onward.storage.lease import Lease
 
 ACTIVITIES = ("training", "validating", "sampling", "saving", "lost to kills")
 

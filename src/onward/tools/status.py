@@ -4,14 +4,15 @@ import shlex
 from contextlib import suppress
 from typing import IO, Any
 
-from onward.record.jsonl import EVENTS, METRICS
+from onward.checkpoint.layout import CONFIG, FORKING, read_run_file, runs_in
+from onward.checkpoint.manifest import Manifest
+from onward.checkpoint.reading import readable, saved_steps
+from onward.metrics.history import Event, last_turn, sound_events
+from onward.metrics.jsonl import EVENTS, METRICS
 from onward.redaction import redacted, redacted_command
-from onward.store import lease
-from onward.store.checkpoint import readable, saved_steps
-from onward.store.folder import Folder, open_folder
-from onward.store.layout import CONFIG, FORKING, LEASE, read_run_file, runs_in
-from onward.store.manifest import Manifest
-from onward.tools.history import Event, last_turn, sound_events
+from onward.storage import lease
+from onward.storage.folder import Folder, open_folder
+from onward.storage.lease import LEASE
 from onward.tools.log_search import last_rows, open_log, rows_at
 from onward.tools.pace import last_step_of, seconds_a_step
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from datetime import timedelta
 
-from onward.record.progress import aligned, format_values
+from onward.metrics.progress import aligned, format_values
 from onward.tools.status import Status, read_status
 
 _WATCH_SECONDS = 1.0

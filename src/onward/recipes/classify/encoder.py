@@ -12,13 +12,19 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from onward.errors import OnwardError
-from onward.recipes.cache import Arrays, cached_arrays
-from onward.recipes.checks import TokenCounts
 from onward.recipes.classify.first_token import skip_unread_tokens
-from onward.recipes.extras import needed
-from onward.recipes.labels import Classes
-from onward.recipes.layers import use_fast_dropout
-from onward.recipes.pretrained import config_fingerprint, load_pretrained, load_tokenizer, quiet, unknown_id
+from onward.recipes.common.cache import Arrays, cached_arrays
+from onward.recipes.common.checks import TokenCounts
+from onward.recipes.common.extras import needed
+from onward.recipes.common.labels import Classes
+from onward.recipes.common.layers import use_fast_dropout
+from onward.recipes.common.pretrained import (
+    config_fingerprint,
+    load_pretrained,
+    load_tokenizer,
+    quiet,
+    unknown_id,
+)
 
 _TEXTS_AT_ONCE = 4096
 # These number their positions from the padding id plus one.

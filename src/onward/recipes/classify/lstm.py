@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from onward.recipes.layers import Lstm
-from onward.recipes.settings import Rate
+from onward.recipes.common.layers import Lstm
+from onward.recipes.common.settings import Rate
 
 Context = Literal["joined", "pooled", "embedding"]
 _Width = Annotated[int, Field(gt=0, le=65_536)]

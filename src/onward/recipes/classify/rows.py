@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import OnwardError
-from onward.recipes.checks import column_fault, structure_fault
-from onward.recipes.labels import LabelColumn
-from onward.recipes.tables import read_table
-from onward.recipes.tables.settings import Column
-from onward.recipes.tables.texts import AS_A_TABLE, plain_lines, texts_in
+from onward.recipes.common.checks import column_fault, structure_fault
+from onward.recipes.common.labels import LabelColumn
+from onward.recipes.common.tables import read_table
+from onward.recipes.common.tables.settings import Column
+from onward.recipes.common.tables.texts import AS_A_TABLE, plain_lines, texts_in
 
 _LABEL_NUMBERS = re.compile(r" *\d+( *, *\d+)* *")
 _ID = re.compile(r" *[!-~]{1,64} *")

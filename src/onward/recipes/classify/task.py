@@ -13,7 +13,6 @@ from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 
 from onward.errors import OnwardError
-from onward.recipes.checks import Checked
 from onward.recipes.classify import losses
 from onward.recipes.classify.encoder import Encoder, logits_and_embedding, output_layer
 from onward.recipes.classify.examples import (
@@ -27,14 +26,15 @@ from onward.recipes.classify.examples import (
 from onward.recipes.classify.lstm import Context, LstmClassifier, LstmSettings
 from onward.recipes.classify.rows import Rows, read_rows, read_texts
 from onward.recipes.classify.words import WordVectors, word_names
-from onward.recipes.labels import Classes, Targets, class_names
-from onward.recipes.pretrained import token_names
-from onward.recipes.scores import multi_label_scores, single_label_scores
-from onward.recipes.settings import FREE, Count, listed, switch
-from onward.recipes.summaries import counted, if_any
-from onward.recipes.tables.settings import Column, TableSettings
-from onward.training.task import Loss, Task
-from onward.training.vocabulary import Vocabulary
+from onward.recipes.common.checks import Checked
+from onward.recipes.common.labels import Classes, Targets, class_names
+from onward.recipes.common.pretrained import token_names
+from onward.recipes.common.scores import multi_label_scores, single_label_scores
+from onward.recipes.common.settings import FREE, Count, listed, switch
+from onward.recipes.common.summaries import counted, if_any
+from onward.recipes.common.tables.settings import Column, TableSettings
+from onward.trainer.task import Loss, Task
+from onward.trainer.vocabulary import Vocabulary
 
 # Not at the top of the export, where from_pretrained would take the LSTM's weights for a broken encoder's.
 _LSTM_ENCODER = "encoder"

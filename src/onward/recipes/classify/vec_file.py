@@ -11,8 +11,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError
-from onward.recipes.cache import Arrays, cached_arrays
-from onward.recipes.tables.files import MAX_LINE, open_bounded, place, too_long
+from onward.recipes.common.cache import Arrays, cached_arrays
+from onward.recipes.common.tables.files import MAX_LINE, open_bounded, place, too_long
 
 _FORMAT = "task.vectors should be UTF-8 text with a word and its numbers on each line, separated by spaces."
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from onward.errors import OnwardError
-from onward.recipes.tables.files import read_lines
+from onward.recipes.common.tables.files import read_lines
 
 SIDE = 8
 _FULL_INK = 16

@@ -9,11 +9,11 @@ import numpy as np
 from torch import nn
 
 from onward.errors import OnwardError
+from onward.recipes.common.extras import needed
+from onward.recipes.common.pretrained import quiet
+from onward.recipes.common.settings import Count, Rate
 from onward.recipes.ehr.histories import Histories
 from onward.recipes.ehr.settings import EhrSettings
-from onward.recipes.extras import needed
-from onward.recipes.pretrained import quiet
-from onward.recipes.settings import Count, Rate
 
 RESERVED = ("[PAD]", "[MASK]", "[UNK]")
 PAD, MASK, UNKNOWN, FIRST_CODE = range(4)

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from onward.errors import OnwardError
+from onward.recipes.common.tables import Places
+from onward.recipes.common.tables.dates import read_dates
 from onward.recipes.ehr.histories import Array
-from onward.recipes.tables import Places
-from onward.recipes.tables.dates import read_dates
 
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d([.,]\d+)?E\+\d+")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from onward.errors import OnwardError
+from onward.recipes.common.summaries import if_any
 from onward.recipes.ehr.columns import find_columns, read_columns
 from onward.recipes.ehr.events import read_events
 from onward.recipes.ehr.histories import Array, Histories
 from onward.recipes.ehr.pickles import is_pickle, read_records
 from onward.recipes.ehr.settings import EhrSettings
-from onward.recipes.summaries import if_any
 
 _ANSWERS = {"0": 0, "0.0": 0, "false": 0, "no": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
 

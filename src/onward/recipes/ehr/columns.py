@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from onward.errors import OnwardError
+from onward.recipes.common.settings import listed
+from onward.recipes.common.tables import columns_among, read_table
+from onward.recipes.common.tables.settings import Column
 from onward.recipes.ehr.cells import Cells
 from onward.recipes.ehr.settings import EhrSettings
-from onward.recipes.settings import listed
-from onward.recipes.tables import columns_among, read_table
-from onward.recipes.tables.settings import Column
 
 # Synthea's STOP ends a condition and not a stay, and its ENCOUNTER often lies days from START.
 _USUAL = {

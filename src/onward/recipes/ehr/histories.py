@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from onward.recipes.tables import Places
+from onward.recipes.common.tables import Places
 
 Array = NDArray[Any]
 

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from onward.errors import OnwardError
+from onward.recipes.common.summaries import counted, if_any
+from onward.recipes.common.tables import Places
+from onward.recipes.common.tables.files import format_of, open_bounded, require_file
 from onward.recipes.ehr.cells import text_of
 from onward.recipes.ehr.histories import Histories, Source
-from onward.recipes.summaries import counted, if_any
-from onward.recipes.tables import Places
-from onward.recipes.tables.files import format_of, open_bounded, require_file
 
 _REMEMBERING = {"PUT", "BINPUT", "LONG_BINPUT"}
 _MAKING_NOTHING = _REMEMBERING | {"PROTO", "FRAME", "MARK", "MEMOIZE", "APPEND", "APPENDS"}

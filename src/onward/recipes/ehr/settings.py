@@ -9,8 +9,8 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from onward.errors import OnwardError
-from onward.recipes.settings import FREE, CheckSettings, Count, Rate, listed, refuse_unused
-from onward.recipes.tables.settings import Column, TableSettings
+from onward.recipes.common.settings import FREE, CheckSettings, Count, Rate, listed, refuse_unused
+from onward.recipes.common.tables.settings import Column, TableSettings
 
 SPLITS = ("train", "valid", "test")
 

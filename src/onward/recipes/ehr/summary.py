@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from onward.recipes.common.summaries import Overview, counted, if_any
 from onward.recipes.ehr.blueprint import FIRST_CODE, UNKNOWN, Blueprint
 from onward.recipes.ehr.examples import Examples
 from onward.recipes.ehr.histories import Array, Histories
-from onward.recipes.summaries import Overview, counted, if_any
 
 _MOST_UNKNOWN = 0.9
 _FEWEST_RESPELT = 3  # fewer may be chance, as 250.0 and 250.00 are two codes

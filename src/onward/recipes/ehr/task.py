@@ -9,6 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from onward.errors import OnwardError
+from onward.metrics.progress import say
+from onward.recipes.common.stored import read_facts
+from onward.recipes.common.summaries import Overview
 from onward.recipes.ehr import objectives
 from onward.recipes.ehr.blueprint import PAD, Blueprint, shares
 from onward.recipes.ehr.cohort import read_histories, read_splits, read_to_score
@@ -25,13 +28,10 @@ from onward.recipes.ehr.histories import Histories
 from onward.recipes.ehr.pickles import has_labels, is_pickle
 from onward.recipes.ehr.settings import EhrSettings
 from onward.recipes.ehr.summary import add_patients
-from onward.recipes.stored import read_facts
-from onward.recipes.summaries import Overview
-from onward.record.progress import say
-from onward.training.task import Loss, Task
-from onward.training.vocabulary import Vocabulary, json_list
-from onward.training.warm_start.loading import warm_start
-from onward.training.warm_start.settings import InitSettings
+from onward.trainer.task import Loss, Task
+from onward.trainer.vocabulary import Vocabulary, json_list
+from onward.trainer.warm_start.loading import warm_start
+from onward.trainer.warm_start.settings import InitSettings
 
 _FINE_TUNING_LENGTH = 64
 

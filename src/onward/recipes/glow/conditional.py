@@ -12,7 +12,7 @@ from onward.recipes.glow.data import Examples
 from onward.recipes.glow.mode import Batch, Mode
 from onward.recipes.glow.models import DualGlow, label_vectors
 from onward.recipes.glow.pixels import bits_per_dimension
-from onward.training.task import Loss
+from onward.trainer.task import Loss
 
 
 class Conditional(Mode):

@@ -13,15 +13,15 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from onward.errors import OnwardError, suggestion
-from onward.recipes.cache import fingerprint
-from onward.recipes.folders import natural_order
+from onward.metrics.progress import say
+from onward.recipes.common.cache import fingerprint
+from onward.recipes.common.folders import natural_order
+from onward.recipes.common.one_column import number_in
+from onward.recipes.common.settings import Count, held_out
 from onward.recipes.glow.images import Images, read_images
 from onward.recipes.glow.labels import read_labels
 from onward.recipes.glow.pixels import augmented
 from onward.recipes.glow.settings import GlowSettings
-from onward.recipes.one_column import number_in
-from onward.recipes.settings import Count, held_out
-from onward.record.progress import say
 
 _MOST_CLASSES = 100_000
 

@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from onward.errors import OnwardError
-from onward.recipes.arrays import of_split, read_arrays
-from onward.recipes.cache import Arrays
-from onward.recipes.folders import folder_labels, is_folder, list_files
+from onward.recipes.common.arrays import of_split, read_arrays
+from onward.recipes.common.cache import Arrays
+from onward.recipes.common.folders import folder_labels, is_folder, list_files
+from onward.recipes.common.mapped import NOTES, mapped_arrays
+from onward.recipes.common.summaries import first_few, if_any
+from onward.recipes.common.text_files import digest_of
 from onward.recipes.glow.labels import is_list, labels_among, read_labels
 from onward.recipes.glow.pictures import SUFFIXES, decoded, fitted, scale_to_bytes
 from onward.recipes.glow.settings import GlowSettings
-from onward.recipes.mapped import NOTES, mapped_arrays
-from onward.recipes.summaries import first_few, if_any
-from onward.recipes.text_files import digest_of
 
 _LONGEST_STRIP = 8  # an image's width over its height
 

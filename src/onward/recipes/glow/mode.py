@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward.recipes.folders import files_of
+from onward.metrics.progress import say
+from onward.recipes.common.folders import files_of
+from onward.recipes.common.stored import read_facts, write_facts
+from onward.recipes.common.summaries import Overview
 from onward.recipes.glow.convolutions import measuring
 from onward.recipes.glow.data import Aligned, Examples, Facts, split_rows
 from onward.recipes.glow.pixels import dequantised, quantised, viewable
 from onward.recipes.glow.settings import GlowSettings
 from onward.recipes.glow.summary import add_images
-from onward.recipes.stored import read_facts, write_facts
-from onward.recipes.summaries import Overview
-from onward.record.progress import say
-from onward.training.devices import to_device
-from onward.training.task import Task
-from onward.training.vocabulary import Vocabulary, json_list
+from onward.trainer.devices import to_device
+from onward.trainer.task import Task
+from onward.trainer.vocabulary import Vocabulary, json_list
 
 Batch = Mapping[str, Any]
 _PAIRS_SHOWN = 16

@@ -11,7 +11,7 @@ from onward.recipes.glow.mode import Batch
 from onward.recipes.glow.models import GlowModel
 from onward.recipes.glow.pixels import bits_per_dimension
 from onward.recipes.glow.single import Single
-from onward.training.task import Loss
+from onward.trainer.task import Loss
 
 
 class Paired(Single):

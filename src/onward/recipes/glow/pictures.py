@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from onward.errors import OnwardError
-from onward.recipes.folders import Entry
+from onward.recipes.common.folders import Entry
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 # Pillow goes by a file's content, and for some other formats, such as EPS, it runs a program.

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from onward.errors import OnwardError
-from onward.recipes.arrays import read_arrays
+from onward.recipes.common.arrays import read_arrays
+from onward.recipes.common.one_column import cell_in, is_heading, number_in, trimmed
+from onward.recipes.common.tables.files import place
+from onward.recipes.common.text_files import read_text_lines
 from onward.recipes.glow.data import Facts
 from onward.recipes.glow.labels import LONGEST_LINE, as_class
-from onward.recipes.one_column import cell_in, is_heading, number_in, trimmed
-from onward.recipes.tables.files import place
-from onward.recipes.text_files import read_text_lines
 
 # The comma of 0,7 is always a decimal one, or a forgotten class would be read as class 7.
 _ORDER = re.compile(r'"?((?>\d+,\d+|[^\s,;"]+))"?(?:[\s,;]+(.+))?')

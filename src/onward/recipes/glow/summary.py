@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from onward.recipes.folders import splits_as_classes
+from onward.recipes.common.folders import splits_as_classes
+from onward.recipes.common.summaries import Overview, class_counts, counted
 from onward.recipes.glow.data import Aligned, Examples, Facts
 from onward.recipes.glow.images import Images
 from onward.recipes.glow.settings import GlowSettings
-from onward.recipes.summaries import Overview, class_counts, counted
 
 _FEWEST_IDS = 10  # fewer images may well be one of each class
 

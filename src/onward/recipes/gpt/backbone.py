@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from onward.checkpoint.layout import CONFIG
 from onward.errors import OnwardError
-from onward.recipes.checks import TokenCounts
-from onward.recipes.extras import needed
-from onward.recipes.gpt.settings import GptSettings
-from onward.recipes.pretrained import (
+from onward.recipes.common.checks import TokenCounts
+from onward.recipes.common.extras import needed
+from onward.recipes.common.pretrained import (
     config_fingerprint,
     load_pretrained,
     load_tokenizer,
@@ -21,8 +21,8 @@ from onward.recipes.pretrained import (
     token_names,
     unknown_id,
 )
-from onward.store.layout import CONFIG
-from onward.training.vocabulary import Vocabulary
+from onward.recipes.gpt.settings import GptSettings
+from onward.trainer.vocabulary import Vocabulary
 
 END_OF_TEXT = "<|endoftext|>"
 _NEW_CONTEXT = 256

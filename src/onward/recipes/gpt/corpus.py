@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from onward.errors import OnwardError
-from onward.recipes.cache import Arrays, cached_arrays
-from onward.recipes.checks import structure_fault
+from onward.recipes.common.cache import Arrays, cached_arrays
+from onward.recipes.common.checks import structure_fault
+from onward.recipes.common.mapped import mapped_arrays
+from onward.recipes.common.text_files import digest_of, read_blocks
 from onward.recipes.gpt.backbone import Backbone, learn_tokenizer
-from onward.recipes.mapped import mapped_arrays
-from onward.recipes.text_files import digest_of, read_blocks
 
 _PIECE = 2**14  # characters
 _PIECES_AT_ONCE = 64

@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from onward.errors import OnwardError
-from onward.recipes.cache import Arrays
+from onward.recipes.common.cache import Arrays
+from onward.recipes.common.labels import Classes, LabelColumn, Targets, class_names
+from onward.recipes.common.scores import single_label_scores
+from onward.recipes.common.summaries import counted, if_any
 from onward.recipes.gpt.backbone import Backbone, tokens_of
 from onward.recipes.gpt.head import WithHead
 from onward.recipes.gpt.rows import Rows, read_rows, split_rows
 from onward.recipes.gpt.sequences import Example, Examples, Layout, TrainingFileExamples, pad_batch, tokenised
 from onward.recipes.gpt.settings import GptSettings
-from onward.recipes.labels import Classes, LabelColumn, Targets, class_names
-from onward.recipes.scores import single_label_scores
-from onward.recipes.summaries import counted, if_any
-from onward.training.task import Loss, Task
-from onward.training.vocabulary import Vocabulary
+from onward.trainer.task import Loss, Task
+from onward.trainer.vocabulary import Vocabulary
 
 _HEAD_DROPOUT = 0.1
 

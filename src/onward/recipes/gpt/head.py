@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from onward.recipes.common.pretrained import quiet
 from onward.recipes.gpt.backbone import Markers
-from onward.recipes.pretrained import quiet
 
 _STD = 0.02
 

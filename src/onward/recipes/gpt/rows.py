@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError
-from onward.recipes.checks import column_fault, structure_fault
+from onward.recipes.common.checks import column_fault, structure_fault
+from onward.recipes.common.labels import LabelColumn
+from onward.recipes.common.tables import read_table
+from onward.recipes.common.tables.texts import AS_A_TABLE, plain_lines, texts_in
 from onward.recipes.gpt.settings import GptSettings
-from onward.recipes.labels import LabelColumn
-from onward.recipes.tables import read_table
-from onward.recipes.tables.texts import AS_A_TABLE, plain_lines, texts_in
 
 # With this, scikit-learn's train_test_split gives the Story Cloze split of the paper's code.
 _SPLIT_SEED = 3535999445

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from onward.recipes.cache import Arrays, cached_arrays, fingerprint
+from onward.recipes.common.cache import Arrays, cached_arrays, fingerprint
 from onward.recipes.gpt.backbone import Backbone, Markers
 from onward.recipes.gpt.rows import Rows
 from onward.recipes.gpt.settings import Mode

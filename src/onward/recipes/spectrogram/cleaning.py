@@ -11,8 +11,8 @@ from fractions import Fraction
 import numpy as np
 
 from onward.errors import OnwardError
-from onward.recipes.extras import needed
-from onward.recipes.folders import Entry
+from onward.recipes.common.extras import needed
+from onward.recipes.common.folders import Entry
 from onward.recipes.spectrogram.formats import Channel, Samples, channels_of, damage_of
 from onward.recipes.spectrogram.screening import Screening
 from onward.recipes.spectrogram.settings import SpectrogramSettings

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from onward.errors import OnwardError
-from onward.recipes.folders import Entry
-from onward.recipes.one_column import number_in
+from onward.recipes.common.folders import Entry
+from onward.recipes.common.one_column import number_in
+from onward.recipes.common.summaries import first_few, if_any
+from onward.recipes.common.tables import read_table
+from onward.recipes.common.tables.columns import fold
+from onward.recipes.common.tables.texts import texts_in
 from onward.recipes.spectrogram.formats import Event
 from onward.recipes.spectrogram.settings import SpectrogramSettings
-from onward.recipes.summaries import first_few, if_any
-from onward.recipes.tables import read_table
-from onward.recipes.tables.columns import fold
-from onward.recipes.tables.texts import texts_in
 
 _COLUMNS = ("recording", "seconds", "label")
 

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from onward.errors import OnwardError, suggestion
-from onward.recipes.folders import natural_order, splits_as_classes
-from onward.recipes.scores import ranking_scores, single_label_scores
+from onward.recipes.common.folders import natural_order, splits_as_classes
+from onward.recipes.common.scores import ranking_scores, single_label_scores
+from onward.recipes.common.summaries import class_counts, first_few, if_any
 from onward.recipes.spectrogram.mode import Batch, Examples, Mode
 from onward.recipes.spectrogram.model import Classifier
 from onward.recipes.spectrogram.windows import Windows
-from onward.recipes.summaries import class_counts, first_few, if_any
-from onward.training.task import Loss
-from onward.training.vocabulary import Vocabulary, json_list
+from onward.trainer.task import Loss
+from onward.trainer.vocabulary import Vocabulary, json_list
 
 _BACKBONE_PACE = 0.1
 

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError
-from onward.recipes.arrays import BAD_NPY, not_an_array
-from onward.recipes.extras import needed
-from onward.recipes.folders import Entry
+from onward.recipes.common.arrays import BAD_NPY, not_an_array
+from onward.recipes.common.extras import needed
+from onward.recipes.common.folders import Entry
 from onward.recipes.spectrogram.edf_damage import damage_in
 from onward.recipes.spectrogram.text import read_samples
 

@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from onward.errors import OnwardError
-from onward.recipes.cache import fingerprint, hash_json
-from onward.recipes.folders import Entry, files_of
+from onward.metrics.progress import say
+from onward.recipes.common.cache import fingerprint, hash_json
+from onward.recipes.common.folders import Entry, files_of
+from onward.recipes.common.stored import read_facts, write_facts
+from onward.recipes.common.summaries import Overview, first_few, if_any
 from onward.recipes.spectrogram import summary
 from onward.recipes.spectrogram.events import EventTable
 from onward.recipes.spectrogram.formats import Event, annotations_of
@@ -20,10 +23,7 @@ from onward.recipes.spectrogram.recordings import Recordings, find_recordings, o
 from onward.recipes.spectrogram.settings import Design, Facts, SpectrogramSettings
 from onward.recipes.spectrogram.transforms import Transform
 from onward.recipes.spectrogram.windows import Windows
-from onward.recipes.stored import read_facts, write_facts
-from onward.recipes.summaries import Overview, first_few, if_any
-from onward.record.progress import say
-from onward.training.task import Task
+from onward.trainer.task import Task
 
 Batch = Mapping[str, Any]
 _WINDOWS_TO_MEASURE = 1000

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from onward.recipes.layers import Dropout, EncoderLayer, Sizes, linear, sinusoids
+from onward.recipes.common.layers import Dropout, EncoderLayer, Sizes, linear, sinusoids
 from onward.recipes.spectrogram.settings import Design
 
 

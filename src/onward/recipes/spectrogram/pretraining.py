@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from onward.recipes.spectrogram.masks import masked
 from onward.recipes.spectrogram.mode import Batch, Examples, Mode
 from onward.recipes.spectrogram.model import Reconstructor, pooled
-from onward.training.task import Loss
+from onward.trainer.task import Loss
 
 _PICTURES = 4
 _WHITE = 3.0  # the z-score that is drawn white

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError
-from onward.recipes.cache import Arrays
-from onward.recipes.folders import Entry, Listing, files_of, list_files
-from onward.recipes.mapped import NOTES, as_lines, from_lines, mapped_arrays
-from onward.recipes.settings import held_out
+from onward.recipes.common.cache import Arrays
+from onward.recipes.common.folders import Entry, Listing, files_of, list_files
+from onward.recipes.common.mapped import NOTES, as_lines, from_lines, mapped_arrays
+from onward.recipes.common.settings import held_out
 from onward.recipes.spectrogram.cleaning import Notes, chosen_channels, cleaned, unknown_rate
 from onward.recipes.spectrogram.formats import SUFFIXES
 from onward.recipes.spectrogram.settings import SpectrogramSettings

@@ -7,10 +7,18 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from onward.errors import OnwardError
-from onward.recipes.folders import Files, files_of
-from onward.recipes.settings import FREE, CheckSettings, Count, Finite, NotNegative, Rate, refuse_unused
-from onward.recipes.tables.settings import TableSettings
-from onward.training.setting_types import Listed, Word
+from onward.recipes.common.folders import Files, files_of
+from onward.recipes.common.settings import (
+    FREE,
+    CheckSettings,
+    Count,
+    Finite,
+    NotNegative,
+    Rate,
+    refuse_unused,
+)
+from onward.recipes.common.tables.settings import TableSettings
+from onward.trainer.config.setting_types import Listed, Word
 
 Positive = Annotated[Finite, Field(gt=0)]
 Whole = Annotated[int, Field(ge=0)]

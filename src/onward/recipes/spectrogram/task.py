@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from onward.recipes.modes import ByMode
+from onward.recipes.common.modes import ByMode
 from onward.recipes.spectrogram.fine_tuning import FineTuning
 from onward.recipes.spectrogram.pretraining import Pretraining
 from onward.recipes.spectrogram.settings import SpectrogramSettings
-from onward.training.task import Task
+from onward.trainer.task import Task
 
 
 @dataclass

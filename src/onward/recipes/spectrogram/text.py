@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError
-from onward.recipes.folders import Entry
-from onward.recipes.one_column import cell_in, is_heading, number_in
+from onward.recipes.common.folders import Entry
+from onward.recipes.common.one_column import cell_in, is_heading, number_in
 
 _LONGEST_LINE = 1000  # characters
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from onward.errors import OnwardError
-from onward.recipes.folders import Entry
+from onward.recipes.common.folders import Entry
 from onward.recipes.spectrogram.formats import Event
 from onward.recipes.spectrogram.recordings import Recordings
 from onward.recipes.spectrogram.settings import SpectrogramSettings

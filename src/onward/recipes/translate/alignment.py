@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError
-from onward.recipes.checks import ENOUGH_ROWS, structure_fault
+from onward.recipes.common.checks import ENOUGH_ROWS, structure_fault
 from onward.recipes.translate.files import TextFile
 from onward.recipes.translate.settings import TranslateSettings
 

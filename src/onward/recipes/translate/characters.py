@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from onward.recipes.layers import Lstm
+from onward.recipes.common.layers import Lstm
 from onward.recipes.translate.batches import CHARACTERS
 
 _EMBEDDING, _FILTERS, _FILTER_WIDTHS = 128, 128, (3, 5)

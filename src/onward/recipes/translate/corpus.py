@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError
-from onward.recipes.cache import Arrays, fingerprint
-from onward.recipes.checks import TokenCounts
-from onward.recipes.mapped import mapped_arrays
-from onward.recipes.summaries import counted, if_any
-from onward.recipes.tables.files import place
+from onward.recipes.common.cache import Arrays, fingerprint
+from onward.recipes.common.checks import TokenCounts
+from onward.recipes.common.mapped import mapped_arrays
+from onward.recipes.common.summaries import counted, if_any
+from onward.recipes.common.tables.files import place
 from onward.recipes.translate.alignment import alignment_fault, file_fault, order_fault
 from onward.recipes.translate.files import TextFile, read_weights
 from onward.recipes.translate.languages import Languages

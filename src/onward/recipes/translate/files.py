@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward.errors import OnwardError
-from onward.recipes.one_column import cell_in, is_heading, may_be_thousands, number_in, trimmed
-from onward.recipes.tables.files import place
-from onward.recipes.text_files import digest_of, read_text_lines
+from onward.recipes.common.one_column import cell_in, is_heading, may_be_thousands, number_in, trimmed
+from onward.recipes.common.tables.files import place
+from onward.recipes.common.text_files import digest_of, read_text_lines
 
 LONGEST_LINE = 100_000  # characters
 _FIRST_LINES = 1000

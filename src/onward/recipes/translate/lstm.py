@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from onward.recipes.layers import Dropout, Lstm, Sizes
+from onward.recipes.common.layers import Dropout, Lstm, Sizes
 from onward.recipes.translate.states import Memory, State
 
 _FIRST_WEIGHTS = 0.1

@@ -7,9 +7,9 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from onward.errors import OnwardError
-from onward.recipes.checks import Checked
-from onward.recipes.settings import FREE, Count, Finite, NotNegative, Rate, switch
-from onward.training.setting_types import Listed, Section, Word
+from onward.recipes.common.checks import Checked
+from onward.recipes.common.settings import FREE, Count, Finite, NotNegative, Rate, switch
+from onward.trainer.config.setting_types import Listed, Section, Word
 
 Words = Annotated[list[str], Listed]
 

@@ -12,8 +12,8 @@ from torch.nn.functional import cross_entropy
 
 import onward
 from onward.errors import OnwardError
-from onward.recipes.extras import needed
-from onward.recipes.stored import read_facts, write_facts
+from onward.recipes.common.extras import needed
+from onward.recipes.common.stored import read_facts, write_facts
 from onward.recipes.translate.adversary import Adversary
 from onward.recipes.translate.batches import Batch, Source, Target, pad_batch
 from onward.recipes.translate.corpus import Pair, Pairs, Sources
@@ -22,9 +22,9 @@ from onward.recipes.translate.languages import Languages, piece_names
 from onward.recipes.translate.search import Found, Rules, beam_search
 from onward.recipes.translate.settings import AdversarySettings, Architecture, TranslateSettings
 from onward.recipes.translate.translator import Translator
-from onward.training.devices import to_device
-from onward.training.task import Loss, Task
-from onward.training.vocabulary import Vocabulary
+from onward.trainer.devices import to_device
+from onward.trainer.task import Loss, Task
+from onward.trainer.vocabulary import Vocabulary
 
 _SAMPLES = 5
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from onward.recipes.layers import (
+from onward.recipes.common.layers import (
     Dropout,
     EncoderLayer,
     FeedForward,

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from onward.errors import OnwardError
-from onward.recipes.layers import Sizes
+from onward.recipes.common.layers import Sizes
 from onward.recipes.translate.batches import Source, Target
 from onward.recipes.translate.characters import SPELLERS
 from onward.recipes.translate.languages import Languages

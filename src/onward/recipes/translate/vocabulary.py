@@ -13,7 +13,7 @@ from typing import Any, Self
 import xxhash
 
 from onward.errors import OnwardError
-from onward.recipes.extras import needed
+from onward.recipes.common.extras import needed
 from onward.recipes.translate.files import TextFile
 
 PAD, END, UNKNOWN = 0, 1, 2

@@ -2,7 +2,7 @@
 
 import re
 
-from onward.loop.identity import table
+from onward.checkpoint.identity import table
 from onward.tools.drill.differences import Difference
 from onward.tools.drill.starts import Start
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from itertools import zip_longest
 from typing import NamedTuple
 
-from onward.loop.orders import stand_in
-from onward.record.jsonl import METRICS
+from onward.metrics.jsonl import METRICS
+from onward.run.kill_plan import stand_in
 from onward.tools.drill.starts import Row, Start
 
 Key = tuple[str, int, int, bool]

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from onward.errors import OnwardError
-from onward.loop.orders import DrillOrder, stand_in
-from onward.record.jsonl import METRICS
+from onward.metrics.jsonl import METRICS
+from onward.run.kill_plan import KillPlan, stand_in
 from onward.tools.drill.diagnosis import (
     DEPENDS_ON_PROCESSES,
     untracked_objects,
@@ -59,7 +59,7 @@ class _Drill:
         self._report = report
 
     def run(self, kills: int, chance: random.Random) -> bool:
-        undisturbed = self._start("undisturbed", 0, DrillOrder())
+        undisturbed = self._start("undisturbed", 0, KillPlan())
         if undisturbed.status:
             raise OnwardError(
                 f"The command fails with no kill (status {undisturbed.status}):\n\n{undisturbed.last_words}"
@@ -103,9 +103,9 @@ class _Drill:
                 self._report(line)
         return not (difference or failed)
 
-    def _killed_starts(self, orders: list[DrillOrder], real: RealFolders) -> list[Start]:
+    def _killed_starts(self, orders: list[KillPlan], real: RealFolders) -> list[Start]:
         starts: list[Start] = []
-        for number, order in enumerate([*orders, DrillOrder()]):
+        for number, order in enumerate([*orders, KillPlan()]):
             starts.append(latest := self._start("killed", number, order))
             if number and (first := next(latest.rows_of(orders[number - 1].run), None)):
                 self._report(f"  The same command went on from step {first['step']}{self._on(number)}.")
@@ -124,7 +124,7 @@ class _Drill:
         resumed_at = next(difference.start.rows_of(difference.run), {"step": 0})["step"]
         # It need not go far past the difference. The save writes its log out.
         enough = difference.step + 1
-        order = DrillOrder(difference.run, save_at=enough, kill_at=enough, look_at=resumed_at)
+        order = KillPlan(difference.run, save_at=enough, kill_at=enough, look_at=resumed_at)
         again = self._start("undisturbed-again", 0, order)
         if unrepeatable := first_difference(undisturbed, [again], whole=False):
             cause = why_not_deterministic(unrepeatable, undisturbed, again)
@@ -134,7 +134,7 @@ class _Drill:
             cause += f"\n{DEPENDS_ON_PROCESSES}"
         return f"{what_differs(difference, 'killed')}\n\n{cause}"
 
-    def _start(self, series: str, number: int, order: DrillOrder) -> Start:
+    def _start(self, series: str, number: int, order: KillPlan) -> Start:
         command, directory = self._command, self._scratch / series / f"start-{number + 1}"
         if (count := self._count(number)) > 1:
             command = [*_TORCHRUN, f"--nproc-per-node={count}", f"--log-dir={directory}", *command]
@@ -148,7 +148,7 @@ class _Drill:
         return f" on {count} process{'es' * (count > 1)}" if self._processes else ""
 
 
-def _choose_kills(steps: list[tuple[str, int]], kills: int, chance: random.Random) -> list[DrillOrder]:
+def _choose_kills(steps: list[tuple[str, int]], kills: int, chance: random.Random) -> list[KillPlan]:
     """Each kill follows a save made since the kill before it. Every second one falls in a further save."""
     places = range(1, len(steps)) if len(steps) > 1 else [0]
     orders, previous = [], 0
@@ -158,6 +158,6 @@ def _choose_kills(steps: list[tuple[str, int]], kills: int, chance: random.Rando
         since = [
             at for name, at in steps[previous + (not during_save) : place + (not during_save)] if name == run
         ]
-        orders.append(DrillOrder(run, chance.choice(since or [step]), step, during_save, chance.random()))
+        orders.append(KillPlan(run, chance.choice(since or [step]), step, during_save, chance.random()))
         previous = place
     return orders

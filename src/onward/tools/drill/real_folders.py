@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from onward.store.layout import RUN_FILE
+from onward.checkpoint.layout import RUN_FILE
 
 _MARKER = "made-by-onward-drill.partial"  # such a name leaves a folder free for a run
 

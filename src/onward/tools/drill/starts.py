@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import OnwardError
-from onward.loop.orders import DRILL_VARIABLE, TRACE, DrillOrder
-from onward.record.jsonl import read_rows
+from onward.metrics.jsonl import read_rows
+from onward.run.kill_plan import DRILL_VARIABLE, TRACE, KillPlan
 
 Row = dict[str, Any]
 _OUTPUT = "output.txt"
@@ -54,7 +54,7 @@ class Start:
         return "\n".join(f"  {line}".rstrip() for line in lines[-_SHOWN_LINES:])
 
 
-def start(command: Sequence[str], directory: Path, order: DrillOrder) -> Start:
+def start(command: Sequence[str], directory: Path, order: KillPlan) -> Start:
     directory.mkdir(parents=True)
     order.write(directory)
     began = time.monotonic()

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from onward.training.evaluation import evaluating
-from onward.training.objective import Objective
+from onward.trainer.evaluation import evaluating
+from onward.trainer.objective import Objective
 
 _MOST_NUMBERS = 4
 _brief = reprlib.Repr()

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from onward.record.progress import aligned, printable
+from onward.metrics.progress import aligned, printable
 
 _LONGEST_TEXT = 160
 _MOST_STEPS = 20

@@ -5,28 +5,28 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
+from onward.checkpoint.layout import CONFIG, require_run
+from onward.checkpoint.manifest import LogMark, checksum
+from onward.checkpoint.reading import Checkpoint, readable, saved_steps
+from onward.distributed.launch import join
 from onward.errors import OnwardError
-from onward.parallel.launch import join
-from onward.record.jsonl import METRICS, is_number, read_rows
-from onward.record.progress import hushed
-from onward.store.checkpoint import Checkpoint, readable, saved_steps
-from onward.store.folder import Folder, open_folder
-from onward.store.layout import CONFIG, require_run
-from onward.store.manifest import LogMark, checksum
-from onward.store.scratch import make_scratch
+from onward.inference.opening import damage_explained
+from onward.inference.overrides import keys_under
+from onward.inference.staging import writing
+from onward.inference.trust import require_code_outside
+from onward.metrics.history import changes_in, config_at, events_of, last_turn, origin_of, undone_since
+from onward.metrics.jsonl import METRICS, is_number, read_rows
+from onward.metrics.progress import hushed
+from onward.storage.folder import Folder, open_folder
+from onward.storage.scratch import make_scratch
 from onward.tools.copying import copy_checkpoint, while_kept
-from onward.tools.history import changes_in, config_at, events_of, last_turn, origin_of, undone_since
 from onward.tools.log_search import training_rows_around
-from onward.tools.opening import damage_explained
-from onward.tools.overrides import keys_under
 from onward.tools.replay.findings import Findings, Row
 from onward.tools.replay.retrainer import Retrainer
-from onward.tools.staging import writing
-from onward.tools.trust import require_code_outside
-from onward.training.config import merged
-from onward.training.job import job_from_tree, stored_config
-from onward.training.setting_types import flattened
-from onward.training.unused import refuse_unused
+from onward.trainer.config.setting_types import flattened
+from onward.trainer.config.train_config import config_from_tree, stored_config
+from onward.trainer.config.trees import merged
+from onward.trainer.unused import refuse_unused
 
 # None of these changes a step. With `skip`, one that is not finite is logged instead of raised.
 # Validations and samples stay, since a forward pass may write to the weights.
@@ -87,7 +87,7 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
         tree = merged(merged(config_at(here, config, changes), overrides), _IN_SCRATCH)
         require_code_outside(folder, tree, overrides)  # the events may name other code than the config
         with hushed():
-            retrainer = Retrainer(job_from_tree(tree | {"dir": scratch.location}), findings, location)
+            retrainer = Retrainer(config_from_tree(tree | {"dir": scratch.location}), findings, location)
             retrainer.train_until(there, latest | undone_since(here, changes), saves=there < last)
     if not findings.examples:
         raise OnwardError(f"{folder} has no step {step}: it ends before that, or starts after it.")

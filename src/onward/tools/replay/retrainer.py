@@ -12,14 +12,14 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import default_collate
 
 from onward import seeds
+from onward.checkpoint.identity import changes_between, table
 from onward.data.streams import is_stream
+from onward.distributed.slices import Step
 from onward.errors import OnwardError
-from onward.loop.identity import changes_between, table
-from onward.parallel.slices import Step
 from onward.tools.replay.examples import describe, loss_alone, weights_put_back
 from onward.tools.replay.findings import Example, Findings
-from onward.training.job import Job
-from onward.training.trainer import Trainer
+from onward.trainer.config.train_config import TrainConfig
+from onward.trainer.trainer import Trainer
 
 
 class _Halt(BaseException):
@@ -27,8 +27,8 @@ class _Halt(BaseException):
 
 
 class Retrainer(Trainer):
-    def __init__(self, job: Job, findings: Findings, original: str) -> None:
-        super().__init__(job)
+    def __init__(self, train_config: TrainConfig, findings: Findings, original: str) -> None:
+        super().__init__(train_config)
         self._findings = findings
         self._original = original
         self._rows: list[Any] = []
@@ -41,7 +41,10 @@ class Retrainer(Trainer):
         """`identity` is what the original had for these steps."""
         self._until, self._identity, self._saves = step, dict(identity), saves
         # Scores reach the weights only through a plateau schedule.
-        if not any(learner.watched_metric(self.validation.records) for learner in self.parts.learners):
+        if not any(
+            optimizer_group.watched_metric(self.validation.best_tracker)
+            for optimizer_group in self.parts.optimizer_groups
+        ):
             self._identity.pop("validation data", None)
         with suppress(_Halt):
             self.train(accept_changes=True, began=time.monotonic())

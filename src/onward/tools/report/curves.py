@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
-from onward.record.jsonl import is_number
+from onward.metrics.jsonl import is_number
 
 MOST_CURVES = 300
 _SPANS = 1000  # of a curve's steps, about one to a pixel

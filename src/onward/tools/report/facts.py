@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from onward.store.checkpoint import readable
-from onward.store.folder import Folder
-from onward.store.layout import SAMPLES
-from onward.tools.history import Event, changes_in, events_of
+from onward.checkpoint.layout import SAMPLES
+from onward.checkpoint.reading import readable
+from onward.metrics.history import Event, changes_in, events_of
+from onward.storage.folder import Folder
 from onward.tools.pace import seconds_by_activity
 from onward.tools.status import Status, status_of
 

@@ -10,16 +10,16 @@ from typing import IO, Any
 
 from jinja2 import Environment, StrictUndefined
 
+from onward.checkpoint.layout import runs_in
 from onward.errors import OnwardError
-from onward.record.jsonl import METRICS
-from onward.record.progress import format_values
-from onward.store.folder import Folder, open_folder
-from onward.store.layout import runs_in
-from onward.tools.outputs import OutputFile
+from onward.inference.outputs import OutputFile
+from onward.inference.staging import writing
+from onward.metrics.jsonl import METRICS
+from onward.metrics.progress import format_values
+from onward.storage.folder import Folder, open_folder
 from onward.tools.pace import ACTIVITIES
 from onward.tools.report.curves import MOST_CURVES, read_curves
 from onward.tools.report.facts import Facts, facts_of
-from onward.tools.staging import writing
 from onward.tools.status_text import progress_of, state_of
 
 MOST_RUNS = 50

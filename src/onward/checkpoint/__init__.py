@@ -1,0 +1,1 @@
+"""Saves, finds, verifies and restores checkpoints."""

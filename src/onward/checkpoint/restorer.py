@@ -1,0 +1,152 @@
+"""Finds the newest whole checkpoint, restores it, and holds the run to its identity. Writes nothing."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from onward.checkpoint.codec.optimizers import OptimizerState
+from onward.checkpoint.hyperparameters import Hyperparameters
+from onward.checkpoint.identity import Changes, as_stored, changes_between, refusal
+from onward.checkpoint.manifest import Manifest, checksum
+from onward.checkpoint.reading import Checkpoint, saved_steps
+from onward.checkpoint.tracked import Tracked
+from onward.data.streams import Cursor
+from onward.distributed.group import Group
+from onward.errors import DamageError, OnwardError
+from onward.metrics.jsonl import EVENTS, read_rows
+from onward.run.spec import Options
+from onward.storage.folder import Folder
+
+_UNSEEDED = "\nIf the script draws these at random, call onward.seed(0) at its top, and begin again."
+
+
+class Restorer:
+    def __init__(
+        self, group: Group, folder: Folder, tracked: Tracked, identity: Mapping[str, Any], options: Options
+    ) -> None:
+        self._group = group
+        self.processes = group.size
+        self._folder = folder
+        self._tracked = tracked
+        self._accept = options.accept_changes
+        self._leaves_out_frozen = options.leave_out_frozen
+        self._checkpoint: Checkpoint | None = None
+        self._restored: dict[str, str] = {}  # with the digest that each object had then
+        self.hyperparameters = Hyperparameters(tracked.objects)
+        self.identity: dict[str, Any] = as_stored(identity) | self._groupings()
+        self._awaits_stream = True
+        self.changes: Changes = {}
+        self.damaged: dict[int, str] = {}
+        self._restore_newest()
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """None for a new run."""
+        return self._checkpoint.manifest if self._checkpoint else None
+
+    @property
+    def is_open_fork(self) -> bool:
+        return bool(self.manifest and self.manifest.is_open_fork)
+
+    def earlier(self, key: str, default: int) -> int:
+        """For a setting that is fixed at the first start: the value that the run has had."""
+        return int(self.identity.get(key) or (self.manifest and self.manifest.identity.get(key)) or default)
+
+    def require(self, identity: Mapping[str, Any], compare: bool = True) -> None:
+        """Add to the identity what is known only later, such as the data."""
+        self.identity |= as_stored(identity)
+        if self._checkpoint and compare:
+            self._decide(self._checkpoint, changes_between(self._checkpoint.manifest.identity, self.identity))
+
+    def follow(self, cursor: Cursor) -> None:
+        """Track a stream's place from now on. The first of a resumed run goes to the checkpoint's."""
+        stream, manifest = self._tracked.stream, self.manifest
+        is_same_data = manifest and manifest.identity.get("data") == self.identity["data"]
+        if is_same_data and self._awaits_stream:
+            cursor.resume(stream.value)
+        self._awaits_stream = False
+        stream.current = cursor.state
+
+    def restore_again(self) -> None:
+        """Undo whatever has been done to the tracked objects since the restore."""
+        if self._checkpoint:
+            moved = [name for name, digest in self._restored.items() if self._tracked.digest(name) != digest]
+            self._tracked.restore(self._checkpoint, moved)
+            self.hyperparameters.apply_edits()
+
+    def _restore_newest(self) -> None:
+        for step in reversed(self._group.on_rank_zero("the restore", partial(saved_steps, self._folder))):
+            try:
+                self._group.on_each("the restore", partial(self._restore, step))
+                return
+            except DamageError as error:
+                self._checkpoint = None
+                self.changes.clear()
+                self.damaged[step] = str(error)
+        self._group.on_rank_zero("the restore", self._require_new)
+
+    def _require_new(self) -> None:
+        if self.damaged or any(row.get("event") == "save" for row in read_rows(self._folder.local / EVENTS)):
+            faults = "".join(f"  {fault}\n" for fault in self.damaged.values()) or "  all have been removed\n"
+            raise OnwardError(
+                f"{self._folder} has trained before, but none of its checkpoints is whole:\n\n{faults}\n"
+                "Nothing was changed. Copy a checkpoint back from a backup, or start again in another folder."
+            )
+
+    def _restore(self, step: int) -> None:
+        checkpoint = Checkpoint(self._folder, step)
+        manifest = checkpoint.manifest
+        self._accept |= manifest.is_open_fork
+        if self._accept and manifest.is_poisoned():  # no change could mend it
+            if manifest.last_finite_step is None:
+                raise OnwardError(
+                    f"{self._folder} has no healthy checkpoint to go back to: {manifest.fault}. Nothing was "
+                    "changed. Train again in another folder."
+                )
+            raise DamageError(f"in {checkpoint}, {manifest.fault}")
+        if self._leaves_out_frozen:  # an older checkpoint would need them as built, so none may be spoilt
+            checkpoint.verify()
+        if not self._group.is_rank_zero and manifest.processes == self._group.size:
+            manifest.objects = {name: o.as_held_by(self._group.rank) for name, o in manifest.objects.items()}
+        was = {name: stored.kind for name, stored in manifest.objects.items()}
+        now = {name: self._tracked.kind(name) for name in self._tracked.parts}
+        swapped = {
+            name: (was.get(name), now.get(name)) for name in was | now if was.get(name) != now.get(name)
+        }
+        changes = changes_between(manifest.identity, self.identity)
+        self._decide(checkpoint, changes | {f"tracked {name}": kinds for name, kinds in swapped.items()})
+
+        for name, part in self._tracked.parts.items():
+            if isinstance(part, OptimizerState):
+                part.keeps_its_groups = f"{name} groups" in changes or f"{name} members" in changes
+        self._restored = {name: manifest.objects[name].digest for name in now if name not in swapped}
+        with checkpoint:
+            checkpoint.verify_headers()
+            self._tracked.restore(checkpoint, self._restored)
+        for name in self._restored:  # a process cannot work out the digest of what it holds only in part
+            if self._tracked.capture(name).shards or any(
+                t.pieces for t in manifest.objects[name].tensors.values()
+            ):
+                self._restored[name] = self._tracked.digest(name)
+        edits = self.hyperparameters.edits_since(manifest.hyperparameters)
+        # The trainer's settings share some keys with its optimizer, and are the ones to record.
+        self._decide(checkpoint, {k: v for k, v in edits.items() if not (changes and k in self.identity)})
+        self.hyperparameters.apply_edits()
+        self._checkpoint = checkpoint
+
+    def _decide(self, checkpoint: Checkpoint, changes: Changes) -> None:
+        if changes and not self._accept:
+            origin = checkpoint.manifest.seed_origin
+            is_unseeded = origin is not None and origin.given is None and "task" not in self.identity
+            raise refusal(self._folder, checkpoint.step, changes, _UNSEEDED * is_unseeded)
+        self.changes |= changes
+
+    def _groupings(self) -> dict[str, Any]:
+        """A restore would put parameters back into the groups that they had."""
+        names, found = self._tracked.named_parameters(), dict[str, Any]()
+        for owner, optimizer in self._tracked.optimizers.items():
+            members = [sorted(names[p] for p in group["params"]) for group in optimizer.param_groups]
+            found[f"{owner} groups"] = list(map(len, members))
+            if len(members) > 1:
+                found[f"{owner} members"] = checksum(ascii(members).encode())[:8]
+        return found

@@ -1,0 +1,154 @@
+"""A private copy of the tracked state, which the writer can take its time over."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase
+
+from onward.checkpoint.codec.shards import address, is_sharded
+from onward.checkpoint.codec.values import memory_key
+from onward.checkpoint.division import Key
+from onward.checkpoint.manifest import TensorEntry
+from onward.checkpoint.tensor_files import describe, raw_bytes
+from onward.checkpoint.tracked import Captured, Tracked
+
+
+@dataclass
+class Snapshot:
+    objects: dict[str, Captured] = field(default_factory=dict)
+    left_out: dict[str, dict[str, TensorEntry]] = field(default_factory=dict)
+    own: Collection[Key] = ()
+    """What differs from process 0's."""
+    trained: set[Key] = field(default_factory=set)
+    kept: list[tuple[list[str], dict[str, str]]] = field(default_factory=list)
+    """The names of each set of kept weights, and the tracked object that each of its `objects` stands for."""
+    put_off: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Buffers that are still to be filled, each with its live tensor."""
+    await_copies: Callable[[], None] = lambda: None
+    """Call before the tensors are read."""
+
+    def finish_copying(self) -> None:
+        """With NumPy, because torch would start a second team of threads to compete with training."""
+        while self.put_off:
+            buffer, tensor = self.put_off.pop()
+            np.copyto(np.frombuffer(raw_bytes(buffer), np.uint8), np.frombuffer(raw_bytes(tensor), np.uint8))
+
+    def add_kept(self, names: list[str], weights: "Snapshot") -> None:
+        owners = {f"{owner}.kept{len(self.kept)}": owner for owner in weights.objects}
+        for key, owner in owners.items():
+            self.objects[key], self.left_out[key] = weights.objects[owner], weights.left_out[owner]
+        self.kept.append((names, owners))
+
+
+class StateStager:
+    """Takes snapshots into the same host buffers each time. Only the newest one is valid."""
+
+    def __init__(
+        self,
+        tracked: Tracked,
+        leave_out_frozen: bool,
+        still: Collection[str] = (),
+        never_left_out: Collection[Tensor] = (),
+    ) -> None:
+        """The objects named in `still` are copied only by a snapshot's `finish_copying`."""
+        self._tracked, self._still = tracked, still
+        self._buffers: dict[tuple[str, str], Tensor] = {}
+        # What is frozen from the start is what the user's code will build again.
+        self._rebuilt = {
+            memory_key(parameter): describe(parameter)
+            for module in (tracked.modules.values() if leave_out_frozen else ())
+            for parameter in module.parameters()
+            if not parameter.requires_grad and not is_sharded(parameter) and parameter not in never_left_out
+        }
+
+    def look(self) -> Snapshot:
+        """All that there is to write. Its tensors are still the live ones."""
+        return self._look_at(self._tracked.parts)
+
+    def look_at_weights(self) -> Snapshot:
+        return self._look_at(self._tracked.holders_of_weights())
+
+    def _look_at(self, owners: Iterable[str]) -> Snapshot:
+        snapshot, trained = Snapshot(), self._trained_addresses()
+        for owner in owners:
+            captured = snapshot.objects[owner] = self._tracked.capture(owner)
+            snapshot.left_out[owner] = {}
+            snapshot.trained |= {
+                (owner, name) for name, t in captured.tensors.items() if t.data_ptr() in trained
+            }
+            for name, tensor in list(captured.tensors.items() if owner in self._tracked.modules else ()):
+                if (built := self._rebuilt.get(memory_key(tensor))) and describe(tensor) == built:
+                    snapshot.left_out[owner][name] = built
+                    del captured.tensors[name]
+        return snapshot
+
+    def copy(self, snapshot: Snapshot, share: Collection[Key] | None) -> None:
+        """Put copies in the place of this process's share of the tensors, and drop the rest."""
+        live = {}
+        for owner, captured in snapshot.objects.items():
+            for name, tensor in captured.tensors.items():
+                shard = captured.shards.get(name)
+                if not shard.is_copy if shard else share is None or (owner, name) in share:
+                    live[owner, name] = tensor
+            captured.tensors.clear()
+
+        # Stale buffers go first, so that there is never more than one copy of the state.
+        self._buffers = {key: b for key, b in self._buffers.items() if key in live and _fits(b, live[key])}
+        from_gpu = []
+        for (owner, name), tensor in live.items():
+            if owner not in self._tracked.parts:  # kept weights are a copy already
+                snapshot.objects[owner].tensors[name] = tensor
+                continue
+            if (owner, name) not in self._buffers:
+                self._buffers[owner, name] = torch.empty(
+                    tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
+                )
+            buffer = snapshot.objects[owner].tensors[name] = self._buffers[owner, name]
+            if tensor.is_cuda:
+                from_gpu.append((buffer, tensor))
+            elif owner in self._still and tensor.is_cpu and (owner, name) not in snapshot.trained:
+                snapshot.put_off.append((buffer, tensor))
+            else:
+                buffer.copy_(tensor)
+        if from_gpu:
+            snapshot.await_copies = _start_copies(from_gpu)
+
+    def _trained_addresses(self) -> set[int]:
+        """An overflow that a GradScaler keeps from the weights still reaches batch norm's statistics."""
+        modules = (sub for module in self._tracked.modules.values() for sub in module.modules())
+        statistics = [buffer for norm in modules if isinstance(norm, _NormBase) for buffer in norm.buffers()]
+        return {
+            address(t)
+            for t in (*self._tracked.parameters(), *statistics)
+            if not torch.nn.parameter.is_lazy(t)
+        }
+
+    def close(self) -> None:
+        self._buffers = {}
+
+
+def _start_copies(pairs: list[tuple[Tensor, Tensor]]) -> Callable[[], None]:
+    """On a side stream of each GPU. Later kernels wait for it, and the host does not."""
+    copied = []
+    for device in {tensor.device for _, tensor in pairs}:
+        main, side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            for buffer, tensor in pairs:
+                if tensor.device == device:
+                    buffer.copy_(tensor, non_blocking=True)
+        copied.append(side.record_event())
+        main.wait_stream(side)
+
+    def wait() -> None:
+        for event in copied:
+            event.synchronize()
+
+    return wait
+
+
+def _fits(buffer: Tensor, tensor: Tensor) -> bool:
+    return buffer.shape == tensor.shape and buffer.dtype == tensor.dtype

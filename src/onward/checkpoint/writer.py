@@ -1,0 +1,204 @@
+"""Saves in the background: training waits for a copy, and a thread writes it.
+
+One save is under way at a time, so the copy's buffers can be reused. A failure surfaces at the next step.
+Each process writes a part, and process 0 writes the manifest once all have.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from onward.checkpoint import writing
+from onward.checkpoint.division import Written, complete
+from onward.checkpoint.health import Finding, find_nonfinite, judge
+from onward.checkpoint.keeping import Keeper
+from onward.checkpoint.manifest import FORMAT, STATE, Manifest
+from onward.checkpoint.retention import carry_names, note_health, set_kept_weights_apart
+from onward.checkpoint.staging import Snapshot, StateStager
+from onward.checkpoint.tracked import EPOCH_START, GRADIENTS, STREAM, Tracked
+from onward.distributed.group import Group
+from onward.metrics.progress import say
+from onward.run.ranks import divide
+from onward.run.run_log import RunLog, explained
+from onward.storage.folder import Folder
+
+T = TypeVar("T")
+
+
+class Writer:
+    def __init__(
+        self,
+        group: Group,
+        folder: Folder,
+        require_lock: Callable[[], None],
+        journal: RunLog,
+        tracked: Tracked,
+        stager: StateStager,
+        keep: int,
+        last: Manifest | None,
+        is_own_loop: bool,
+    ) -> None:
+        self._group = group
+        self._folder = folder
+        self._require_lock = require_lock
+        self._journal = journal
+        self._stager = stager
+        self.keeper = Keeper(group, stager)
+        self._optimizers = list(tracked.optimizers)
+        # A loss scaler expects gradients to overflow, and the trainer's scores may be undefined.
+        self._unjudged = {GRADIENTS, STREAM, EPOCH_START, *([] if is_own_loop else [STATE])}
+        self._keep = keep
+        self._done, self._copied = threading.Event(), threading.Event()
+        self._done.set()
+        self._copied.set()
+        self._failure: Exception | None = None
+        self.last = last
+        """The manifest of the newest checkpoint. Up to date after `wait`, in process 0."""
+        self.longest_seconds = self.stalled_seconds = 0.0
+        self.fault = last.fault if last and last.is_poisoned() else None
+        """Why training cannot go on from the newest save, if so. Also up to date only in process 0."""
+        self._names_all_best = False
+
+    def save(self, describe: Callable[[], Manifest], names: list[str], names_all_best: bool) -> None:
+        """`describe` is called once the state is known to be storable, so a refusal writes nothing."""
+        began = time.monotonic()
+        self.wait()
+        snapshot = self._group.on_each("a save", self._stager.look)
+        self.keeper.add_changed(snapshot, names)
+        self._stager.copy(snapshot, divide(self._group, snapshot))
+        self._names_all_best = names_all_best
+        arguments = (describe(), snapshot, stall := time.monotonic() - began)
+        self.stalled_seconds += stall
+        self._done.clear()
+        self._copied.clear()
+        threading.Thread(target=self._write, args=arguments, name="onward-writer", daemon=True).start()
+
+    def amend_newest(self, name: str | None, ended_for_good: bool) -> None:
+        """For what is asked once the loop is over, when the tracked objects may have moved on."""
+        self.wait()
+        if not self._group.is_rank_zero:
+            return
+        last = self.last
+        assert last is not None
+        manifest = last.model_copy(deep=True, update={"format": FORMAT, "kept": {}, "kept_weights": []})
+        manifest.progress.ended_for_good = ended_for_good
+        snapshot = self.keeper.changed_since(last.objects, name) if name else Snapshot()
+        with explained(self._folder, "write to"):
+            self._require_lock()
+            part = writing.write_part(
+                self._folder, last.step, 0, snapshot, writing.begin(self._folder, last.step)
+            )
+            complete(manifest, snapshot.objects, [part])
+            set_kept_weights_apart(manifest, snapshot)
+            faults, _ = judge(find_nonfinite(snapshot, (), ()), last, is_start=False)
+            is_unfit = any(fault.is_poison for fault in faults) if snapshot.kept else last.is_poisoned()
+            manifest.kept = {name: last.step} if name else {}
+            self._give_names(manifest, [name] if name and is_unfit else [], names_all_best=False)
+            writing.commit(self._folder, manifest)
+        self.last = manifest
+
+    def await_copy(self) -> None:
+        """Before the objects that the writer copies for itself may change."""
+        if not self._copied.is_set():
+            began = time.monotonic()
+            self._copied.wait()
+            self.stalled_seconds += time.monotonic() - began
+
+    def wait(self) -> None:
+        self._done.wait()
+        self.check()
+
+    def check(self) -> None:
+        if self._failure is not None:
+            failure, self._failure = self._failure, None
+            raise failure
+
+    def close(self) -> None:
+        self._stager.close()
+
+    def _write(self, manifest: Manifest, snapshot: Snapshot, stall: float) -> None:
+        began, writers, step = time.monotonic(), self._group.writers or self._group, manifest.step
+
+        def saving(work: Callable[[], T]) -> T:
+            with explained(self._folder, f"save step {step} in"):
+                return work()
+
+        def begin() -> set[str]:
+            self._require_lock()
+            return writing.begin(self._folder, step)
+
+        try:
+            snapshot.finish_copying()
+            self._copied.set()
+            in_use = writers.on_rank_zero("a save", partial(saving, begin))
+            write_part = partial(writing.write_part, self._folder, step, writers.rank, snapshot, in_use)
+            part = writers.on_each("a save", partial(saving, write_part))
+            reports = writers.collect((part, find_nonfinite(snapshot, self._unjudged, self._optimizers)))
+            commit = partial(self._commit, manifest, snapshot, reports, stall, began)
+            writers.on_rank_zero("a save", partial(saving, commit))
+            self.longest_seconds = max(self.longest_seconds, time.monotonic() - began)
+        except Exception as failure:
+            self._failure = failure
+            if writers.is_rank_zero:
+                writing.abandon(self._folder, step)
+        finally:
+            snapshot.objects.clear()  # a failure's traceback must not pin a second copy of the state
+            self._copied.set()
+            self._done.set()
+
+    def _commit(
+        self,
+        manifest: Manifest,
+        snapshot: Snapshot,
+        reports: list[tuple[dict[str, Written], list[Finding]]],
+        stall: float,
+        began: float,
+    ) -> None:
+        complete(manifest, snapshot.objects, [part for part, _ in reports])
+        set_kept_weights_apart(manifest, snapshot)
+        findings, last = [each for _, found in reports for each in found], self.last
+        refused = note_health(manifest, last, snapshot, findings, self._optimizers)
+        self._give_names(manifest, refused, self._names_all_best)
+        self._report_health(manifest)
+        if last and last.step == manifest.step and manifest.is_poisoned() and not last.is_poisoned():
+            writing.commit(self._folder, last)  # it would take the place of the healthy save of this step
+            return
+        if len(reports) > 1:
+            writing.require_files(self._folder, manifest)
+            self._note_differences(manifest)
+        # The log must be on disk first, or a power cut could leave a checkpoint that points past its end.
+        self._journal.sync()
+        self._require_lock()
+        writing.commit(self._folder, manifest)
+        self.last = manifest
+        size = sum(file.size for file in manifest.files.values())
+        timings = {"stall_seconds": round(stall, 4), "write_seconds": round(time.monotonic() - began, 4)}
+        self._journal.event("save", manifest.step, bytes=size, **timings)
+        writing.clear_old(self._folder, manifest, self._keep)
+
+    def _give_names(self, manifest: Manifest, refused: list[str], names_all_best: bool) -> None:
+        carry_names(manifest, self.last, refused, names_all_best)
+        if refused:
+            say(f"Step {manifest.step} is not kept as {', '.join(refused)}, since it is not finite.")
+
+    def _report_health(self, manifest: Manifest) -> None:
+        self.fault, last = manifest.fault if manifest.is_poisoned() else None, self.last
+        if manifest.fault and not (last and last.fault and last.is_poisoned() == manifest.is_poisoned()):
+            healthy = manifest.last_finite_step
+            stay = "" if healthy is None else f" Checkpoints up to {healthy} stay."
+            back = " A resume with --accept-changes (accept_changes=True) goes back to them."
+            cure = stay + back if stay and self.fault else stay
+            say(f"Step {manifest.step} is unhealthy: {manifest.fault}.{cure}")
+
+    def _note_differences(self, manifest: Manifest) -> None:
+        differing = [name for name, stored in manifest.objects.items() if stored.own]
+        if differing and not manifest.needs_same_processes:
+            manifest.needs_same_processes = True
+            if not (self.last and self.last.needs_same_processes):
+                say(
+                    f"`{differing[0]}` differs between the processes at step {manifest.step}. Each will get "
+                    "its own back, so the run is exact only on this number of them. After the slices, use "
+                    "no value from inside one."
+                )

@@ -1,0 +1,1 @@
+"""Loads, scores, predicts with and exports trained models."""

@@ -1,0 +1,62 @@
+"""Writes a file that may not fit in memory, so that it appears whole or not at all."""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from onward.errors import RunFailure
+from onward.storage.folder import PARTIAL, Folder
+
+
+@contextmanager
+def staged(folder: Folder, name: str) -> Iterator[IO[bytes]]:
+    """The file takes its name when the block ends. After an error, nothing is left of it."""
+    with _on_disk(folder, name) if is_local(folder) else _uploaded(folder, name) as file:
+        yield file
+
+
+@contextmanager
+def writing(target: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunFailure(
+            f"Could not write {target}: {error}\nMend the cause, then give the same command again."
+        ) from error
+
+
+def is_local(folder: Folder) -> bool:
+    return type(folder) is Folder
+
+
+@contextmanager
+def _on_disk(folder: Folder, name: str) -> Iterator[IO[bytes]]:
+    path = folder.root / name
+    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
+    made = [parent for parent in path.parents if not parent.exists()]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink(missing_ok=True)
+            for directory in made:
+                directory.rmdir()
+        raise
+
+
+@contextmanager
+def _uploaded(folder: Folder, name: str) -> Iterator[IO[bytes]]:
+    """A bucket wants all pieces at once, for its retries. Mapped from a file, they need not be in memory."""
+    with tempfile.TemporaryFile() as file:
+        yield file
+        file.flush()
+        pieces = [memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))] if file.tell() else []
+        folder.write(name, pieces)

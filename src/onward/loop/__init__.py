@@ -1,1 +1,0 @@
-"""The parts of the step boundary that `Run` is made of."""

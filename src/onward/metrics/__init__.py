@@ -1,0 +1,1 @@
+"""The logs of a run, its progress output and its trackers."""

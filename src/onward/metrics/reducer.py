@@ -1,0 +1,106 @@
+"""Turns what is logged into rows, which do not depend on which process computed which slice.
+
+Process 0 holds a step's rows back until the others' values have come with the next boundary. Fetching
+them as the step ends would hang whenever it ends in an exception.
+"""
+
+import pickle
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from onward.distributed.group import Group
+from onward.metrics.metrics_log import loggable
+from onward.metrics.window import Entry, Window, fetched
+
+Outbox = dict[str, list[Entry]]
+_LAST_CALL = timedelta(seconds=10)
+
+
+class MetricReducer:
+    def __init__(
+        self,
+        group: Group,
+        window: dict[str, list[Any]],
+        write_row: Callable[[int, str, dict[str, Any]], None],
+    ) -> None:
+        self._group = group
+        self._write_row = write_row
+        self._train = Window(window)
+        self._others: dict[str, Window] = {}
+        self._ended: tuple[int, bool] | None = None
+        self._held_back: list[tuple[int, str, Window]] = []
+        self.latest: dict[str, dict[str, Any]] = {}
+        """The last row of each split."""
+
+    def add(
+        self, step: int, place: tuple[int, int], weight: float, split: str, values: Mapping[str, Any]
+    ) -> None:
+        """Log from inside a step. Outside its slices, process 0 speaks for all."""
+        if self._group.is_rank_zero or place[1] >= 0:
+            entries = [Entry(step, place, weight, name, loggable(name, v)) for name, v in values.items()]
+            self._window(split).entries += entries
+
+    def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
+        """Log from between steps."""
+        window = Window()
+        window.entries += [Entry(step, (0, 0), 1, name, loggable(name, v)) for name, v in values.items()]
+        if self._ended:
+            self._held_back.append((step, split, window))
+        else:
+            self._write(step, split, window)
+
+    def end_step(self, step: int, ends_window: bool) -> None:
+        self._ended = step, ends_window
+        if self._group.size == 1:
+            self.settle(())
+
+    def outbox(self, with_open_window: bool = False) -> Outbox:
+        """What process 0 needs from this one now."""
+        if self._group.is_rank_zero:
+            return {}
+        windows = dict(self._others)
+        if with_open_window or (self._ended and self._ended[1]):
+            windows["train"] = self._train
+        outbox = {
+            split: [e._replace(value=fetched(e.value)) for e in w.entries] for split, w in windows.items()
+        }
+        for window in windows.values():
+            window.entries.clear()
+        return outbox
+
+    def settle(self, outboxes: Iterable[Outbox]) -> None:
+        for outbox in outboxes if self._group.is_rank_zero else ():
+            for split, entries in outbox.items():
+                self._window(split).entries += entries
+        if self._ended:
+            (step, ends_window), self._ended = self._ended, None
+            rows = [(step, "train", self._train)] if ends_window else []
+            rows += [(step, split, self._others.pop(split)) for split in sorted(self._others)]
+            rows, self._held_back = rows + self._held_back, []
+            for row in rows:
+                self._write(*row)
+
+    def open_window(self) -> dict[str, list[Any]]:
+        """The totals that are in no row yet, for a checkpoint. All processes must call this."""
+        self.settle(self._group.share("the log", self.outbox(with_open_window=True)))
+        return self._train.totals()
+
+    def settle_without_a_boundary(self, name: str) -> None:
+        """After a `break` out of the whole loop. Waits only briefly, since not all may have left it."""
+        if self._ended:
+            notes, keys = self._group.notes, [f"{name}/{self._ended[0]}/{r}" for r in range(self._group.size)]
+            with suppress(RuntimeError):
+                notes.set(keys[self._group.rank], pickle.dumps(self.outbox()))
+                if self._group.is_rank_zero:
+                    notes.wait(keys, _LAST_CALL)
+                    self.settle(map(pickle.loads, notes.multi_get(keys)))
+
+    def _window(self, split: str) -> Window:
+        return self._train if split == "train" else self._others.setdefault(split, Window())
+
+    def _write(self, step: int, split: str, window: Window) -> None:
+        if self._group.is_rank_zero and (means := window.take_means()):
+            self.latest[split] = means
+            self._write_row(step, split, means)

@@ -1,0 +1,1 @@
+"""The training loop: `Run`, its callbacks, and the boundary between two steps."""

@@ -1,0 +1,103 @@
+"""What each step is handed: its examples, cut into slices, of which this process loads its own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, islice, tee
+from typing import Any, NamedTuple
+
+from onward.data.loading import Loader, Request
+from onward.data.plan import Plan, Planned, Position
+from onward.distributed.group import Group
+from onward.distributed.ordered_sum import cut
+from onward.distributed.slices import Sliced
+from onward.seeds import Moment
+
+
+class Upcoming(NamedTuple):
+    position: Position
+    load: Callable[[], tuple[Planned, Sliced] | None]
+    """Called after the boundary, since data may read tracked state. None where a stream has just ended."""
+
+
+Steps = Generator[Upcoming, None, None]
+
+
+class BatchSource(ABC):
+    identity: dict[str, Any]
+
+    @abstractmethod
+    def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps: ...
+
+    def likely_last_step(self, start: Position, epochs: int | None, steps: int | None) -> int | None:
+        """None where that is not known, or would take long to find."""
+        return None
+
+
+@dataclass
+class Slicing:
+    group: Group
+    slices: int
+    gives_all_work: bool
+    """DDP and FSDP wait for every process, so one that has no slice gets a stand-in."""
+
+    def cut(self, examples: list[int]) -> list[list[int]]:
+        """A batch with fewer examples than slices gets fewer slices."""
+        return [examples[part.start : part.stop] for part in cut(len(examples), self.slices) if part]
+
+    def own(self, slices: int) -> range:
+        own = cut(slices, self.group.size)[self.group.rank]
+        return range(1) if self.gives_all_work and not own else own
+
+
+class IndexedSource(BatchSource):
+    def __init__(self, plan: Plan, loader: Loader, slicing: Slicing) -> None:
+        self._plan = plan
+        self._loader = loader
+        self._slicing = slicing
+        self.identity = self._plan.identity
+
+    def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps:
+        plan = self._plan.steps(start, until_epoch)
+        if until_step is not None:
+            plan = islice(plan, max(0, until_step - start.step))
+        plan, ahead = tee(plan)
+        with closing(self._loader.load(map(self._request, ahead))) as loaded:
+            for planned in plan:
+                yield Upcoming(planned.position, partial(self._next, planned, loaded))
+
+    def likely_last_step(self, start: Position, epochs: int | None, steps: int | None) -> int | None:
+        if self._plan.limits.max_tokens or epochs is None:
+            return None
+        by_epochs = start.step + self._plan.even_steps(start, epochs)
+        return by_epochs if steps is None else min(steps, by_epochs)
+
+    def _request(self, planned: Planned) -> Request:
+        step, epoch = planned.position.step, planned.position.epoch
+        slices = self._slicing.cut(planned.examples)
+        return Request(
+            "load", step, Moment(step, epoch), {i: slices[i] for i in self._slicing.own(len(slices))}
+        )
+
+    def _next(self, planned: Planned, loaded: Iterator[dict[int, Any]]) -> tuple[Planned, Sliced]:
+        return planned, Sliced(self._slicing.cut(planned.examples), next(loaded))
+
+
+class StepNumbers(BatchSource):
+    """For a loop that draws its own data. Each slice is the step's number."""
+
+    def __init__(self, slicing: Slicing) -> None:
+        self._slicing = slicing
+        self.identity: dict[str, Any] = {"data": None}
+
+    def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps:
+        for step in count(start.step) if until_step is None else range(start.step, until_step):
+            position = Position(step, batch_index=step)
+            yield Upcoming(position, partial(self._numbers, position))
+
+    def _numbers(self, position: Position) -> tuple[Planned, Sliced]:
+        slices = self._slicing.slices
+        batches = dict.fromkeys(self._slicing.own(slices), position.step)
+        return Planned(position, []), Sliced([[index] for index in range(slices)], batches)

@@ -1,0 +1,60 @@
+"""The iterator that the user's `for` gets. Python tells it of a `break` only by letting go of it."""
+
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from onward.run.boundary import Boundary
+from onward.run.unwinding import Consumer
+
+Loop = Generator[Any, None, None]
+
+
+class LoopIterator:
+    def __init__(self, loop: Loop, boundary: Boundary) -> None:
+        self._loop = loop
+        self._boundary = boundary
+        self._consumer: Consumer | None = None
+        """Set while a `for` is under way."""
+        self._was_left = False
+
+    def __next__(self) -> Any:
+        self._was_left = False
+        return next(self._loop)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Belongs to one `for` alone, so it sees a `break` even while a progress bar holds the handle."""
+        self._was_left, self._consumer = False, Consumer()
+        try:
+            for item in self._loop:  # noqa: UP028, since `yield from` would close the loop
+                yield item
+        except GeneratorExit:
+            if self._consumer:
+                self._note_leaving(self._consumer.is_unwinding())
+            if self._boundary.ended_for_good:
+                self.close()
+            raise
+        except Exception:
+            self._note_leaving(by_exception=True)
+            raise
+        finally:
+            self._consumer = None
+
+    def was_left(self) -> bool:
+        """Also where a variable still holds the iterator, as with `bar = tqdm(enumerate(batches))`."""
+        if self._consumer and self._consumer.has_left():
+            self._note_leaving(self._consumer.may_have_caught())
+        return self._was_left
+
+    def close(self) -> None:
+        self.was_left()
+        self._consumer = None
+        try:
+            self._loop.close()
+        except BaseException as error:  # which Python would print and ignore
+            self._boundary.exit.put_off(error)
+
+    __del__ = close
+
+    def _note_leaving(self, by_exception: bool) -> None:
+        self._was_left, self._consumer = True, None
+        self._boundary.was_interrupted |= by_exception

@@ -1,0 +1,63 @@
+"""What the processes of a run must have in common, and what is done where they do not."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from onward.checkpoint.division import Key, differences, outline, share_of
+from onward.checkpoint.identity import changes_between, table
+from onward.checkpoint.staging import Snapshot
+from onward.checkpoint.tracked import STREAM, Captured, Tracked
+from onward.distributed.group import Group
+from onward.errors import OnwardError
+from onward.run.environment import describe_environment
+
+
+def require_alike(group: Group, values: Mapping[str, Any]) -> None:
+    of_rank_zero, *others = group.share("the start", dict(values))
+    for rank, other in enumerate(others, start=1):
+        if changes := changes_between(of_rank_zero, other):
+            rows = table(changes, ("setting", "process 0", f"process {rank}"))
+            raise OnwardError(
+                f"The processes of one run differ:\n\n{rows}\n\nGive all the same folder, seed and data. "
+                "Onward gives each its own share of the data and its own random numbers."
+            )
+
+
+def unlike_machines(group: Group) -> list[str]:
+    """Which process computes a slice matters after all, if they compute differently."""
+    of_rank_zero, *others = group.share("the start", describe_environment() if group.size > 1 else {})
+    found = {key: pair for other in others for key, pair in changes_between(of_rank_zero, other).items()}
+    return [f"{key} is {a} in one process and {b} in another" for key, (a, b) in found.items()]
+
+
+def start_alike(group: Group, tracked: Tracked) -> None:
+    """Give every process the tracked state of process 0."""
+    if group.size == 1:
+        return
+    objects = {name: tracked.capture(name) for name in tracked.parts if name != STREAM}
+    own = outline({name: captured for name, captured in objects.items() if not captured.shards})
+    of_rank_zero = group.on_rank_zero("the start", lambda: own)
+    differing = {
+        name for keys in group.share("the start", differences(own, of_rank_zero)) for name, _ in keys
+    }
+    for name in filter(differing.__contains__, objects):
+        captured = group.on_rank_zero("the start", partial(_on_cpu, objects[name]))
+        if not group.is_rank_zero:
+            tracked.adopt(name, captured)
+
+
+def divide(group: Group, snapshot: Snapshot) -> set[Key] | None:
+    """The tensors that this process is to write, or None for all. Notes in `snapshot` which are its own."""
+    if group.size == 1:
+        return None
+    own = outline(snapshot.objects)
+    of_rank_zero = group.on_rank_zero("a save", lambda: own)
+    differing = group.share("a save", differences(own, of_rank_zero))
+    snapshot.own = differing[group.rank]
+    return share_of(group.rank, of_rank_zero, differing)
+
+
+def _on_cpu(captured: Captured) -> Captured:
+    # Copies, because a view would take its whole base along.
+    return captured._replace(tensors={name: t.to("cpu", copy=True) for name, t in captured.tensors.items()})

@@ -1,0 +1,243 @@
+"""`Run`: the user's own loop, made to resume exactly.
+
+A step is a pure function of (tracked state, seed, step number). The `Loops` seed each stretch of the
+user's code before it runs, and pass through the `Boundary` before they hand out each batch.
+"""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, Self
+
+from onward import seeds
+from onward.checkpoint.manifest import MAX_SLICES, MAX_THREADS
+from onward.data.loading import Collate, Loader
+from onward.data.plan import Batching, Plan, at_least
+from onward.data.streams import is_stream
+from onward.distributed.slices import Step
+from onward.distributed.wrappers import order_sums, prepare_wrappers, require_unwrapped
+from onward.errors import OnwardError, OnwardWarning
+from onward.intervals import parse_duration, parse_interval
+from onward.metrics.trackers.sidecars import checked_trackers
+from onward.run.batch_sources import BatchSource, IndexedSource, Slicing, StepNumbers
+from onward.run.boundary import Boundary
+from onward.run.importing import require_no_import_under_way
+from onward.run.loop import Loops, LoopSpec
+from onward.run.spawned import SpawnedBoundary
+from onward.run.spec import Options, TrainerLink
+from onward.run.stream_source import StreamSource
+
+
+class Run:
+    """Tracks the given objects in the folder `dir`, and restores them if it holds a checkpoint.
+
+    Any keyword beyond those named is tracked: a module, an optimizer, anything else with `state_dict`
+    and `load_state_dict`, a tensor, or a random generator.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        seed: int | None = None,
+        save_every: int | str | None = None,
+        keep: int = 3,
+        log_every: int | str = 1,
+        threads: int | None = None,
+        time_limit: str | None = None,
+        requeue: bool = False,
+        deterministic: bool = True,
+        accept_changes: bool = False,
+        leave_out_frozen: bool = False,
+        trackers: str | Iterable[str] = (),
+        _link: TrainerLink | None = None,
+        **tracked: Any,
+    ) -> None:
+        require_no_import_under_way()
+        self._link = _link or TrainerLink()
+        self._log_every = parse_interval("log_every", log_every)
+        options = Options(
+            seed=None if seed is None else seeds.checked_seed(seed),
+            save_every=None
+            if save_every is None
+            else parse_interval("save_every", save_every, may_be_time=True),
+            keep=at_least(1, "keep", keep) or 1,
+            threads=_up_to(MAX_THREADS, "threads", threads),
+            time_limit=None if time_limit is None else parse_duration("time_limit", time_limit),
+            requeue=requeue,
+            deterministic=deterministic,
+            accept_changes=accept_changes,
+            leave_out_frozen=leave_out_frozen,
+            trackers=checked_trackers(trackers),
+        )
+        self._boundary = Boundary(dir, tracked, options, self._link)
+        self._loops = Loops(self._boundary, self._log_every)
+
+    @property
+    def dir(self) -> str:
+        """The run folder, for files of your own. Under `onward drill` it is a scratch folder."""
+        return self._boundary.folder.location
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """A tracked dict for the user's own values: meters, best scores, counters."""
+        self._require_main_process("state")
+        return self._boundary.tracked.state
+
+    @property
+    def step(self) -> int:
+        """How many steps have been finished."""
+        return seeds.now().step if self._boundary.is_forked else self._loops.step
+
+    @property
+    def batch_index(self) -> int:
+        """How many steps of this epoch have been finished."""
+        self._require_main_process("batch_index")
+        return self._boundary.position.batch_index
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs have been finished."""
+        return seeds.now().epoch if self._boundary.is_forked else self._boundary.position.epoch
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """The numbers of the epochs still to do, from 0. In each, use `batches`, `steps` or a loader."""
+        order_sums(self._boundary.group, self._boundary.tracked.parameters())
+        return self._loops.epochs(at_least(0, "The number of epochs", count) or 0)
+
+    def batches(
+        self,
+        dataset: Any = None,
+        batch_size: int | None = None,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        workers: int = 0,
+        collate: Collate | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        weights: Any = None,
+        lengths: Any = None,
+        max_tokens: int | None = None,
+        epoch_size: int | None = None,
+    ) -> Iterator[Any]:
+        """The batches still to do, one a step. With no data set, the numbers of the steps.
+
+        On several processes, each gets its share of the batch, for DistributedDataParallel or FSDP.
+        """
+        boundary, group = self._boundary, self._boundary.group
+        if not boundary.needs_same_processes:
+            prepare_wrappers(group, boundary.tracked.parameters())
+        boundary.needs_same_processes = True
+        batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size)
+        feed = self._feed(dataset, batching, Slicing(group, group.size, True), collate, workers)
+        return self._loops.start(LoopSpec(dataset, feed, 1, self._loops.hand_out_batch), epochs, steps)
+
+    def steps(
+        self,
+        dataset: Any = None,
+        batch_size: int | None = None,
+        *,
+        slices: int | None = None,
+        count: Callable[[Any], Any] | None = None,
+        epochs: int | None = None,
+        steps: int | None = None,
+        workers: int = 0,
+        collate: Collate | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        weights: Any = None,
+        lengths: Any = None,
+        max_tokens: int | None = None,
+        epoch_size: int | None = None,
+    ) -> Iterator[Step]:
+        """Like `batches`, with each batch cut into slices whose gradients are averaged in a fixed order.
+
+        A slice weighs as much as its examples, or as `count(slice)`.
+        """
+        boundary, group, is_sharded = self._boundary, self._boundary.group, self._link.is_sharded
+        slices = _up_to(MAX_SLICES, "slices", slices) or boundary.resume.earlier("slices", group.size)
+        if not is_sharded:
+            require_unwrapped(group, boundary.tracked.parameters())
+        boundary.needs_same_processes |= is_sharded
+        if slices < group.size:
+            warnings.warn(
+                f"{group.size - slices} of {group.size} processes are idle, since slices is {slices}. "
+                f"Use fewer, or set slices={group.size}, which changes the result of a run that has begun.",
+                OnwardWarning,
+                stacklevel=2,
+            )
+        batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size)
+        feed = self._feed(dataset, batching, Slicing(group, slices, is_sharded), collate, workers)
+        hand_out = partial(self._loops.hand_out_step, count)
+        return self._loops.start(LoopSpec(dataset, feed, slices, hand_out), epochs, steps)
+
+    def log(self, split: str = "train", **values: Any) -> None:
+        """Add to metrics.jsonl. Training values logged inside steps are averaged over `log_every`."""
+        self._boundary.require_open()
+        if not isinstance(split, str):
+            raise OnwardError("run.log() takes values by name: run.log(loss=loss), or run.log(**values).")
+        self._loops.log(split, values)
+
+    def keep(self, name: str) -> None:
+        """Hold the weights as they are now under `name`, in the next checkpoint, until it is given again."""
+        self._boundary.require_open()
+        self._boundary.keep(name)
+
+    def finish(self) -> None:
+        """End the run for good. Call it once the step's work is done: a `break` may follow."""
+        self._loops.finish()
+
+    def close(self) -> None:
+        """Wait for any save that is under way, and release the folder."""
+        try:
+            self._loops.leave()
+            self._boundary.exit.raise_put_off()
+        finally:
+            self._boundary.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a data set that reads `run.step` or `run.epoch` in a spawned loader worker."""
+        return {"_boundary": SpawnedBoundary(self.dir)}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Exception):
+            self._boundary.note_failure(error)
+        self.close()
+
+    def _feed(
+        self, dataset: Any, batching: Batching, slicing: Slicing, collate: Collate | None, workers: int
+    ) -> BatchSource:
+        seed = self._loops.seed
+        if dataset is None:
+            given = batching._asdict() | {"collate": collate, "workers": workers or None}
+            usual = Batching._field_defaults
+            if idle := [name for name, value in given.items() if value is not usual.get(name)]:
+                raise OnwardError(f"{idle[0]} has no effect without a data set. Give one, or leave it out.")
+            return StepNumbers(slicing)
+        if is_stream(dataset) and batching.epoch_size:
+            raise OnwardError(
+                "A stream's epoch ends when it does, so epoch_size does not apply. Count in steps."
+            )
+        if is_stream(dataset):
+            return StreamSource(dataset, batching, seed, slicing, collate, workers)
+        workers = at_least(0, "workers", workers) or 0
+        loader = Loader(dataset, collate, seed, workers, self._boundary.tracked.generator_marks)
+        return IndexedSource(Plan(dataset, batching, seed), loader, slicing)
+
+    def _require_main_process(self, name: str) -> None:
+        if self._boundary.is_forked:
+            raise OnwardError(
+                f"A loader worker has only an old copy of run.{name}. In a data set or collate, use "
+                "onward.now(), or what you set on the data set at the top of each epoch."
+            )
+
+
+def _up_to(most: int, name: str, value: int | None) -> int | None:
+    if (value := at_least(1, name, value)) and value > most:
+        raise OnwardError(f"{name} is {value}, and can be {most} at most.")
+    return value

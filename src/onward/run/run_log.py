@@ -1,0 +1,214 @@
+"""Everything that a run writes besides its checkpoints. The folder is untouched until there is cause."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count, takewhile
+from typing import Any
+
+from onward.checkpoint.identity import as_event, table
+from onward.checkpoint.layout import DAMAGED
+from onward.checkpoint.manifest import LogMark
+from onward.checkpoint.reading import directory_of
+from onward.checkpoint.restorer import Restorer
+from onward.errors import RunFailure
+from onward.metrics.events import write_event
+from onward.metrics.jsonl import EVENTS, METRICS, read_rows
+from onward.metrics.metrics_log import MetricsLog
+from onward.metrics.progress import say
+from onward.metrics.trackers.sidecars import Ending, Sidecars
+from onward.redaction import masked, redacted
+from onward.run.environment import describe_environment, reasons_for_inexactness
+from onward.run.run_file import RunFile
+from onward.storage.folder import Folder
+
+
+@contextmanager
+def explained(folder: Folder, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunFailure(
+            f"Could not {doing} {folder}: {error}\n"
+            "Earlier checkpoints are untouched. Mend the cause, then give the same command again."
+        ) from error
+
+
+class RunLog:
+    def __init__(
+        self, folder: Folder, resume: Restorer, run_file: RunFile, unlike_machines: list[str]
+    ) -> None:
+        self.run_file = run_file
+        self._folder = folder
+        self._resume = resume
+        self._mark = resume.manifest.log if resume.manifest else LogMark()
+        self._first_step = resume.manifest.step if resume.manifest else 0
+        self._log: MetricsLog | None = None
+        self._unlike_machines = unlike_machines
+        self._opened_at = time.monotonic()
+        self._sidecars: Sidecars | None = None
+        self.reached = 0
+        """The last step that a killed start is known to have done."""
+        self.environment: dict[str, Any] = {}
+        self.inexact = list(resume.manifest.inexact) if resume.manifest else []
+
+    @property
+    def is_open(self) -> bool:
+        return self._log is not None
+
+    def start_at(self, step: int) -> None:
+        """For a new run that takes over another's step."""
+        self._first_step = step
+
+    def open(self) -> None:
+        self._opened()
+
+    def begin_training(self, trackers: list[str]) -> None:
+        """Once the identity is whole and accepted, which for a log before the loop it was not."""
+        if self.is_open:
+            self._write_run_file()
+        elif self._resume.manifest or trackers:
+            self.open()
+        if trackers and self.is_open and not self._sidecars:
+            settings = self._resume.hyperparameters.built | self._resume.identity
+            run = {"id": self.run_file.id, "name": self._folder.key.rpartition("/")[2], "settings": settings}
+            self._sidecars = Sidecars(trackers, self._folder.local / METRICS, run)
+
+    def end_trackers(self, ending: Ending | None) -> None:
+        """None in haste."""
+        if self._sidecars and ending:
+            self._sidecars.close(ending)
+        elif self._sidecars:
+            self._sidecars.kill()
+
+    def write_files(self, files: Mapping[str, bytes]) -> None:
+        self.open()
+        with explained(self._folder, "write to"):
+            for name, contents in zip(files, map(masked, files.values()), strict=True):
+                if self._folder.size(name) != len(contents) or self._folder.read(name) != contents:
+                    self._folder.write(name, [contents])
+
+    def write_sample(self, file: str, name: str, step: int, sample: bytes | str) -> None:
+        """A PNG image or a text."""
+        sample = redacted(sample) if isinstance(sample, str) else sample
+        self.write_files({file: sample.encode(errors="replace") if isinstance(sample, str) else sample})
+        if self._log:
+            with explained(self._folder, "write the log of"):
+                self._log.board.add_sample(name, step, sample)
+
+    def write_row(self, step: int, split: str, values: Mapping[str, Any]) -> None:
+        log = self._opened()
+        with explained(self._folder, "write the log of"):
+            log.write(step, split, values)
+
+    def renumber_rows(self, step: int) -> None:
+        """Give `step` to the rows that have a later one, which no checkpoint covers."""
+        if self._log:
+            with explained(self._folder, "write the log of"):
+                self._log.close()
+                lines = (self._folder.local / METRICS).read_bytes().splitlines(keepends=True)
+                sound = list(takewhile(lambda line: json.loads(line)["step"] <= step, lines))
+                self._log = MetricsLog(self._folder.local, step, sum(map(len, sound)))
+                for row in map(json.loads, lines[len(sound) :]):
+                    del row["step"]
+                    self._log.write(step, row.pop("split"), row)
+
+    def mark(self, window: dict[str, list[Any]]) -> LogMark:
+        log = self._opened()
+        self.flush()
+        return LogMark(length=log.length, checksum=log.checksum, window=window)
+
+    def sync(self) -> None:
+        self._folder.sync_logs([*self._opened().files, EVENTS])
+
+    def event(self, event: str, step: int, **details: Any) -> None:
+        self.open()
+        with explained(self._folder, "write the events of"):
+            write_event(self._folder.local, event, step, **details)
+
+    def note_inexact(self, step: int, reason: str) -> None:
+        if not any(known.endswith(reason) for known in self.inexact):
+            say(f"{self._folder} is not bit-exact: {reason}.")
+            self._record_inexact(step, reason)
+
+    def pace(self, step: int) -> dict[str, float]:
+        seconds = time.monotonic() - self._opened_at
+        return {
+            "seconds": round(seconds, 3),
+            "steps_per_second": round((step - self._first_step) / seconds, 3),
+        }
+
+    def flush(self) -> None:
+        if self._log:
+            with explained(self._folder, "write the log of"):
+                self._log.flush()
+
+    def close(self) -> None:
+        if self._log:
+            with explained(self._folder, "write the log of"):
+                self._log.close()
+                self.sync()
+
+    def _write_run_file(self) -> None:
+        self.environment = describe_environment()
+        self.run_file.write(self._resume.identity, self.environment)
+
+    def _opened(self) -> MetricsLog:
+        if self._log is None:
+            with explained(self._folder, "write to"):
+                self._write_run_file()
+                logged = (row.get("step") for row in read_rows(self._folder.local / METRICS, 2**13))
+                self.reached = max([self.reached, *(step for step in logged if isinstance(step, int))])
+                self._log = MetricsLog(self._folder.local, self._first_step, self._mark.length)
+                self._report_start(self._log)
+        return self._log
+
+    def _report_start(self, log: MetricsLog) -> None:
+        step, manifest = self._first_step, self._resume.manifest
+        lost = {"reached": self.reached} if self.reached > step else {}
+        self.event("start", step, resumed=manifest is not None, processes=self._resume.processes, **lost)
+        for damaged, fault in self._resume.damaged.items():
+            self._set_aside(damaged, fault)
+        if manifest and not manifest.progress.ended:
+            say(f"{self._folder}: resuming from step {step}.")
+        if manifest and (changes := self._resume.changes):
+            say(f"From step {step} on, these changes apply:\n{table(changes)}")
+            self.event("change", step, **as_event(changes, manifest.identity, self._resume.identity))
+        reasons = reasons_for_inexactness(manifest.environment, self.environment) if manifest else []
+        reasons += self._unlike_machines
+        if manifest and manifest.needs_same_processes and manifest.processes != self._resume.processes:
+            reasons.append(f"the processes changed from {manifest.processes} to {self._resume.processes}")
+        if manifest and log.checksum != self._mark.checksum:
+            reasons.append(f"{METRICS} was changed or cut short (training is not affected)")
+        for reason in reasons:
+            say(f"{self._folder} goes on from the right state, but is no longer bit-exact: {reason}.")
+            self._record_inexact(step, reason)
+
+    def _record_inexact(self, step: int, reason: str) -> None:
+        self.event("inexact", step, reason=reason)
+        self.inexact.append(f"at step {step}, {reason}")
+
+    def _set_aside(self, step: int, fault: str) -> None:
+        taken = self._folder.names(DAMAGED)
+        stem = directory_of(step).rpartition("/")[2]
+        name = next(name for n in count() if (name := f"{stem}-{n}" if n else stem) not in taken)
+        self._folder.move(directory_of(step), f"{DAMAGED}/{name}")
+        say(f"Damaged checkpoint: {fault}. It is now in {self._folder.where(f'{DAMAGED}/{name}')}.")
+        self.event("damage", step, fault=fault, moved_to=f"{DAMAGED}/{name}")
+
+
+class SilentRunLog(RunLog):
+    """That of every process but the first."""
+
+    def open(self) -> None:
+        pass
+
+    def write_files(self, files: Mapping[str, bytes]) -> None:
+        pass
+
+    def mark(self, window: dict[str, list[Any]]) -> LogMark:
+        return LogMark()
+
+    def event(self, event: str, step: int, **details: Any) -> None:
+        pass

@@ -1,0 +1,49 @@
+"""Chooses a run's seed, and leaves the global generators to the script when the run is over."""
+
+from dataclasses import dataclass
+
+from onward import script_seeds
+from onward.checkpoint.manifest import Manifest, SeedOrigin
+from onward.metrics.progress import say
+from onward.script_seeds import ScriptSeed
+
+
+@dataclass
+class RunSeed:
+    """A run's seed, with the script's at its first start. A run from format 1 has only the former."""
+
+    value: int
+    origin: SeedOrigin | None
+
+    @classmethod
+    def choose(cls, asked: int | None, script: ScriptSeed, stored: Manifest | None) -> "RunSeed":
+        """Take the seed that was asked for, else the stored one, else the script's."""
+        fresh = SeedOrigin(script=script.value, given=script.given)
+        if stored is None:
+            return cls(script.value if asked is None else asked, fresh)
+        was, origin = stored.identity["seed"], stored.seed_origin
+        if asked is not None:
+            return cls(asked, origin if asked == was else fresh)
+        # The trainer of format 1 did not heed the script's seed.
+        given = origin.given if origin else script.given if "task" in stored.identity else was
+        if script.is_binding and script.given != given and script.value != was:
+            return cls(script.value, fresh)
+        if origin and None not in (given, script.given) and script.given != given:
+            say(
+                f"The script now seeds with {script.given}, and the run began under {given}. It keeps its "
+                "own seed. To train with the new one, use another folder."
+            )
+        return cls(was, origin)
+
+    def pass_on(self, script: ScriptSeed) -> None:
+        """Have the script's next run get another seed, and the same one after a restart."""
+        script_seeds.pass_on(self.value, script._replace(value=self._script_value))
+
+    def leave_to_script(self) -> None:
+        """Seed the code after the run. Runs that share a seed must not all be followed by the same draws."""
+        salt = [] if self._script_value == self.value else [self._script_value]
+        script_seeds.seed_for_script(self.value, "end", *salt)
+
+    @property
+    def _script_value(self) -> int:
+        return self.origin.script if self.origin else self.value

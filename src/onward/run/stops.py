@@ -1,0 +1,85 @@
+"""Signals and the time limit only leave a note, which the next step boundary acts on."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from onward.distributed import launch
+from onward.metrics.progress import say
+from onward.run import slurm
+
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_SAVE_IS_COMING = "Saving as soon as possible, then stopping. Another Ctrl-C leaves at once, without saving."
+
+
+class Stopped(SystemExit):
+    """The run has saved and stops. Left alone, it ends the process with 128 plus the signal's number."""
+
+
+class Stops:
+    def __init__(self, seconds: float | None, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        # The margin is for what is not measured: a save that has not been tried yet, and the exit.
+        self._deadline = math.inf if seconds is None else clock() + seconds - min(60.0, 1 + seconds / 20)
+        self._asked: float | None = None
+        self._longest_wait = 0.0
+        self._interrupts = 0
+        self._their_handlers: dict[signal.Signals, Any] = {}
+        self.signal: signal.Signals | None = None
+        self.longest_save = 0.0
+
+    @property
+    def reason(self) -> str:
+        assert self.signal is not None
+        return "the time limit" if self.signal is signal.SIGALRM else self.signal.name
+
+    @property
+    def is_urgent(self) -> bool:
+        return self._interrupts > 1
+
+    def is_due(self) -> bool:
+        """Whether to stop here, because of a signal or because the next chance may come too late."""
+        if self.signal is None and self._deadline < math.inf:
+            now = self._clock()
+            if self._asked is not None:
+                self._longest_wait = max(self._longest_wait, now - self._asked)
+            self._asked = now
+            # Twice, since the last save may have to wait for one that is under way.
+            if now + self._longest_wait + 2 * self.longest_save >= self._deadline:
+                self.signal = signal.SIGALRM
+        return self.signal is not None
+
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._their_handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
+
+    def stop_listening(self) -> None:
+        if threading.current_thread() is not threading.main_thread() or not self._their_handlers:
+            return
+        if self.signal not in (None, signal.SIGINT) and (slurm.job_id() or launch.is_under_torchrun()):
+            # Both repeat a signal, and a requeue brings SIGTERM. That must not cut short the requeue or
+            # the user's clean-up. Both follow up with SIGKILL, so nothing can hang on this.
+            self._their_handlers |= dict.fromkeys((signal.SIGTERM, signal.SIGUSR1), signal.SIG_IGN)
+        if self.signal:
+            launch.forgo_restarts(self.signal)
+        while self._their_handlers:
+            number, handler = self._their_handlers.popitem()
+            if signal.getsignal(number) == self._note:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, _frame: FrameType | None) -> None:
+        # Only Ctrl-C escalates. SLURM sends SIGTERM twice as a matter of course.
+        self._interrupts += number == signal.SIGINT
+        if number == signal.SIGINT and self.is_urgent:
+            raise KeyboardInterrupt
+        if number == signal.SIGINT:
+            with suppress(RuntimeError):  # the signal has come in the middle of another print
+                say(_SAVE_IS_COMING)
+        # SIGTERM has the last word, or a job that is cancelled as it saves would requeue itself.
+        if self.signal is None or number == signal.SIGTERM:
+            self.signal = signal.Signals(number)

@@ -1,1 +1,0 @@
-"""Tracked state to files and back."""

@@ -1,0 +1,1 @@
+"""Trains a `Task` from settings, in one loop over `Run.steps`."""

@@ -1,0 +1,162 @@
+"""What can be done to a model's repeated blocks without changing its keys: recompute, compile, shard."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from onward.distributed.buffers import Buffers
+from onward.errors import OnwardError
+from onward.trainer.task import Loss
+
+Compute = Callable[[], Any]
+_MOST_SHAPES = 4096
+_OWN_FORWARD = "_onward_own_forward"
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """The members with weights of the outermost ModuleLists and Sequentials: a transformer's layers."""
+    found = []
+    for child in model.children():
+        is_member = isinstance(model, nn.ModuleList | nn.Sequential) and _can_be_called(child)
+        found += [child] * any(True for _ in child.parameters()) if is_member else blocks_of(child)
+    return list(dict.fromkeys(found))
+
+
+def recompute_activations(model: nn.Module) -> None:
+    if not (blocks := blocks_of(model)):
+        raise OnwardError(
+            "activation_checkpointing found no blocks in the model. Put its layers in an nn.ModuleList or an "
+            "nn.Sequential, or call torch.utils.checkpoint in its forward()."
+        )
+    for block in blocks:
+        _replace_forward(block, partial(_checkpointed, block, block.forward))
+
+
+def compile_model(model: nn.Module, by_block: bool) -> None:
+    """Which kernel runs must not depend on the shapes seen before, since a resumed run has seen fewer."""
+    config: Any = torch._dynamo.config
+    # Past these limits a new shape would run uncompiled.
+    config.recompile_limit = config.accumulated_recompile_limit = _MOST_SHAPES
+    config.fail_on_recompile_limit_hit = True
+    for module in blocks_of(model) if by_block else _outermost(model):
+        # Not module.compile(), which leaves torch's own classes, such as Sequential, uncompiled.
+        _replace_forward(module, torch.compile(partial(_call, module.forward), dynamic=False))
+
+
+def spare_recurrent_layers(model: nn.Module) -> bool:
+    """Keep them out of autocast, and say whether there are any.
+
+    For bf16 on a GPU: cuDNN's layers would compute in fp16, where no loss scale protects their gradients.
+    """
+    layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for layer in layers:
+        _replace_forward(layer, partial(_without_autocast, layer, layer.forward))
+    return bool(layers)
+
+
+def restore_forwards(model: nn.Module) -> None:
+    """Undo the three above, so that the model can be copied and pickled as before."""
+    for module in model.modules():
+        if _OWN_FORWARD in vars(module):
+            del module.forward
+            vars(module).update(vars(module).pop(_OWN_FORWARD))
+
+
+def shard(model: nn.Module, device: torch.device, processes: int) -> Callable[[Compute], Any]:
+    """Apply FSDP2. The loss must then be computed through the function that this returns."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
+        raise OnwardError(
+            f"parallel=fsdp cannot shard {scalars[0]}, which is a scalar. Give it the shape (1,)."
+        )
+    root, mesh = _Root(model), init_device_mesh(device.type, (processes,))
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    for block in blocks_of(model):
+        own = Counter(parameter for _, parameter in block.named_parameters(remove_duplicate=False))
+        if all(uses[parameter] == count for parameter, count in own.items()):  # else the root holds it
+            fully_shard(block, mesh=mesh, reshard_after_forward=True)
+    fully_shard(root, mesh=mesh, reshard_after_forward=True)
+    if not hasattr(root, "set_reduce_scatter_unused_params"):
+        raise OnwardError("parallel=fsdp needs torch 2.13 or later. Upgrade it, or use parallel=replicate.")
+    # Or processes whose slices use different heads would add the gradient of one to that of the other.
+    root.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+    return root.through
+
+
+class _Root(nn.Module):
+    """FSDP gathers weights when a module is called, and a task may call only parts of its model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Compute) -> tuple[Any, Any]:
+        loss = compute()
+        # FSDP must find the terms, to learn when the backward pass begins.
+        return dict(loss.terms) if isinstance(loss, Loss) else loss, lambda: loss
+
+    def through(self, compute: Compute) -> Tensor | Loss:
+        terms, whole = self(compute)
+        return replace(whole(), terms=terms) if isinstance(whole(), Loss) else terms  # type: ignore[no-any-return]
+
+
+def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    vars(module).setdefault(_OWN_FORWARD, {key: v for key, v in vars(module).items() if key == "forward"})
+    module.forward = forward
+
+
+def _call(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _without_autocast(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    weight = next(layer.parameters())
+    args, kwargs = tree_map_only(
+        Tensor, lambda t: t.to(weight.dtype) if t.is_floating_point() else t, (args, kwargs)
+    )
+    with torch.autocast(weight.device.type, enabled=False):
+        return forward(*args, **kwargs)
+
+
+def _checkpointed(block: nn.Module, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from torch.utils.checkpoint import checkpoint
+
+    forward = partial(plain, **kwargs)
+    if not torch.is_grad_enabled():
+        return forward(*args)
+    if torch.compiler.is_compiling():
+        return checkpoint(forward, *args, use_reentrant=False)
+    return checkpoint(
+        forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _unseen_by(block))
+    )
+
+
+@contextmanager
+def _unseen_by(block: nn.Module) -> Iterator[None]:
+    """Batch norm would count the batch a second time."""
+    buffers = Buffers([block])
+    try:
+        yield
+    finally:
+        buffers.put_back()
+
+
+def _outermost(model: nn.Module) -> list[nn.Module]:
+    return (
+        [model]
+        if _can_be_called(model)
+        else [part for child in model.children() for part in _outermost(child)]
+    )
+
+
+def _can_be_called(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward

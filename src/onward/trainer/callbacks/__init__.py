@@ -1,0 +1,1 @@
+"""What the trainer does between two steps."""

@@ -1,0 +1,225 @@
+"""The trainer's settings: their types, ranges and defaults, and which of them decide the result."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from onward.checkpoint.manifest import MAX_SLICES, MAX_THREADS
+from onward.intervals import parse_duration, parse_interval
+from onward.trainer.config.setting_types import (
+    Listed,
+    Number,
+    Patterns,
+    Positive,
+    Section,
+    Whole,
+    Word,
+    checked_by,
+    flattened,
+    not_a_switch,
+)
+from onward.trainer.optim.optimizers import OptimizerSettings
+from onward.trainer.optim.schedules import ScheduleSettings
+from onward.trainer.optim.skips import parse_steps
+from onward.trainer.phases import PhaseSettings
+from onward.trainer.warm_start.settings import InitSettings
+
+# These may change freely on resume. Every other key is part of the run's identity.
+OPERATIONAL = (
+    "dir",
+    "init",
+    "workers",
+    "device",
+    "time_limit",
+    "requeue",
+    "checkpoint",
+    "log",
+    "samples",
+    "nonfinite",
+)
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", name):
+        raise ValueError("it should be auto, cpu, cuda, cuda:N or mps")
+    return name
+
+
+def _scores(best: Any) -> Any:
+    modes = best.values() if isinstance(best, dict) else ()
+    if not best or any(str(mode).lower() not in ("min", "max") for mode in modes):
+        raise ValueError("it should be a score's name, a list of names, or names each with min or max")
+    return best
+
+
+Interval = Annotated[int | str, BeforeValidator(not_a_switch)]
+Mode = Annotated[Literal["min", "max"], Word]
+
+
+class EvalSettings(Section):
+    every: Annotated[Interval, checked_by(parse_interval, "eval.every")] = "1epoch"
+    """Steps (`500`) or epochs (`2epochs`) between validations."""
+    at: Annotated[list[Annotated[Interval, checked_by(parse_interval, "eval.at")]], Listed] = []
+    """Further steps or epochs, such as `[10, 100, 1epoch]`."""
+    batch_size: Positive | None = None
+    """By default a slice's."""
+    train: bool = False
+    """Also score a fixed part of the training data, as large as the validation data."""
+    best: Annotated[str | list[str] | dict[str, Mode], BeforeValidator(_scores)] = "loss"
+    """The [score or scores](trainer.md#validation-and-the-best-checkpoints) that pick the best
+    checkpoints."""
+    mode: Mode | None = None
+    """Of the first: by default `min` for a loss, an error, a perplexity and the like, else `max`."""
+    top: Annotated[Positive, Field(le=1000)] = 1
+    """How many to keep by each."""
+    patience: Positive | None = None
+    """Stop after so many validations with no better first score."""
+
+
+class CheckpointSettings(Section):
+    every: Annotated[Interval, checked_by(parse_interval, "checkpoint.every", may_be_time=True)] = "10min"
+    """Steps, epochs or a time."""
+    keep: Positive = 3
+    """How many of the newest stay, besides the best and milestones."""
+    milestones: (
+        Annotated[Interval, checked_by(parse_interval, "checkpoint.milestones")]
+        | list[Annotated[Interval, checked_by(parse_interval, "checkpoint.milestones")]]
+        | None
+    ) = None
+    """Kept for good: an interval (`1000`), or a list of steps and epochs."""
+    leave_out_frozen: bool = False
+    """Do not store parameters that are frozen from the start. They are checked on resume."""
+
+
+class LogSettings(Section):
+    every: Annotated[Interval, checked_by(parse_interval, "log.every")] = 10
+    """Steps or epochs. A change alters which rows the log gets, and nothing else."""
+    trackers: Annotated[list[Annotated[Literal["mlflow", "wandb"], Word]], Listed] = []
+    """[`mlflow`, `wandb`](trackers.md) or both."""
+
+
+class SampleSettings(Section):
+    every: Annotated[Interval, checked_by(parse_interval, "samples.every")] | None = "1epoch"
+    """When to call the task's [`sample()`](trainer.md#samples), besides at the end; `null` for never."""
+    at: Annotated[list[Annotated[Interval, checked_by(parse_interval, "samples.at")]], Listed] = []
+    """Further steps or epochs."""
+
+
+class ModelSettings(Section):
+    """One of several models. What it does not set is as at the top level."""
+
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    """With the keys of `optimizer`, for [one of several models](optimizing.md#several-models)."""
+    schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
+    """With the keys of `schedule`."""
+    best: str | None = None
+    """The score that picks this model's own best checkpoint."""
+
+
+class Settings(Section):
+    dir: Annotated[str, Field(min_length=1)]
+    """The [run folder](format.md), which may be [on S3](s3.md). By default `runs/` and the task's name."""
+    seed: Annotated[int, BeforeValidator(not_a_switch)] = 0
+    """Of the first weights, the data's order and all noise."""
+    epochs: Whole | None = None
+    """The length. Giving it drops the task's default for `steps`, and the other way round."""
+    steps: Whole | None = None
+    """The length. With both, whichever ends first."""
+    epoch_size: Positive | None = None
+    """Examples in an epoch, by default the data's. The data's passes are laid end to end and cut anew."""
+    batch_size: Positive | None = None
+    """Examples in a step, over all processes. It is 32 unless the task or `max_tokens` says otherwise."""
+    max_tokens: Positive | None = None
+    """A limit on a batch's examples times its longest length."""
+    slices: Annotated[Positive, Field(le=MAX_SLICES)] | None = None
+    """[Pieces of a batch](processes.md), shared among the processes and computed one by one. Batch norm sees
+    one piece. By default the number of processes at the first start."""
+    threads: Annotated[Positive, Field(le=MAX_THREADS)] | None = None
+    """CPU threads of each process, which decide how sums are split. By default torch's choice at the first
+    start."""
+    precision: Annotated[Literal["fp32", "bf16", "fp16", "auto"], Word] = "fp32"
+    """`bf16` and `fp16` use autocast; the weights keep their type. `auto` takes `bf16` if the processor of
+    the first start has instructions for it, and the run keeps that choice."""
+    parallel: Annotated[Literal["replicate", "fsdp"], Word] = "replicate"
+    """Or [`fsdp`](processes.md#fsdp), for a model that outgrows a device."""
+    deterministic: bool = True
+    """False lets a [GPU](gpu.md) choose faster kernels, and gives up exactness."""
+    compile: bool = False
+    """[`torch.compile`](gpu.md#compiling), once for each shape of batch."""
+    activation_checkpointing: bool = False
+    """Recompute each [block](processes.md#fsdp) in the backward pass, to save memory."""
+    init: Annotated[list[InitSettings], Listed] = []
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
+    freeze: Patterns = []
+    """[Patterns](optimizing.md) of parameters not to train. A module that is frozen whole is also put in eval
+    mode."""
+    ema: Annotated[Number, Field(gt=0, lt=1)] | None = None
+    """The decay of a [moving average](optimizing.md#a-moving-average) of the weights, such as 0.999."""
+    models: dict[
+        Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,80}$")],
+        Annotated[ModelSettings, BeforeValidator(lambda own: own or {})],
+    ] = {}
+    skip_steps: Annotated[list[Annotated[Interval, checked_by(parse_steps, "skip_steps")]], Listed] = []
+    """Steps whose batch is [passed over](going-back.md#fork), such as `[117, 120-125]`."""
+    phases: Annotated[list[PhaseSettings], Listed] = []
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    log: LogSettings = Field(default_factory=LogSettings)
+    samples: SampleSettings = Field(default_factory=SampleSettings)
+    nonfinite: Annotated[Literal["stop", "skip"], Word] = "stop"
+    """Or [`skip`](trainer.md#a-loss-or-gradient-that-is-not-finite)."""
+    device: Annotated[str, Word, AfterValidator(_device)] = "auto"
+    """`cpu`, `cuda`, `cuda:N` or `mps`. Only `cpu` has been run. Another kind of device ends
+    [bit-exactness](guarantee.md)."""
+    workers: Annotated[Whole, Field(le=1024)] = 0
+    """Loader processes."""
+    time_limit: Annotated[str, checked_by(parse_duration, "time_limit")] | None = None
+    """Save and stop before this start has taken `3h50m`, `90s` or `3:50:00`."""
+    requeue: bool = False
+    """[Under SLURM](clusters.md), requeue the job after such a stop."""
+
+    @model_validator(mode="after")
+    def _models_inherit(self) -> Self:
+        for own in self.models.values():
+            for name in ("optimizer", "schedule"):
+                section = getattr(own, name)
+                given = {key: getattr(section, key) for key in section.model_fields_set}
+                setattr(own, name, getattr(self, name).model_copy(update=given))
+        return self
+
+    @model_validator(mode="after")
+    def _shards_are_stored(self) -> Self:
+        if self.parallel == "fsdp" and self.checkpoint.leave_out_frozen:
+            raise ValueError("checkpoint.leave_out_frozen does not go with parallel=fsdp. Drop one")
+        return self
+
+    @property
+    def depends_on_length(self) -> bool:
+        schedules = [self.schedule, *(own.schedule for own in self.models.values())]
+        return any(schedule.depends_on_length for schedule in schedules)
+
+    def dump(self) -> dict[str, Any]:
+        """For `config.yaml`. A model lists only what it does not inherit, so that it goes on inheriting."""
+        values = self.model_dump(mode="json")
+        for own in values["models"].values():
+            for name in ("optimizer", "schedule"):
+                own[name] = {key: value for key, value in own[name].items() if value != values[name][key]}
+        return values
+
+    def identity(self) -> dict[str, Any]:
+        values = {key: value for key, value in self.dump().items() if key not in OPERATIONAL}
+        # A key that only one start has would not count as a change, so open mappings stay whole.
+        best = values["eval"].pop("best")  # whose order counts
+        whole = {
+            "models": values.pop("models"),
+            "eval.best": list(best.items()) if isinstance(best, dict) else best,
+        }
+        whole["optimizer.options"] = values["optimizer"].pop("options")
+        values = flattened(values) | whole
+        every = parse_interval("eval.every", self.eval.every)
+        values["eval.every"] = every.steps or f"{every.epochs}epoch"
+        if not self.depends_on_length:  # the run can then be made longer at will
+            del values["epochs"], values["steps"]
+        return values

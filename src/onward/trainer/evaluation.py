@@ -1,0 +1,133 @@
+"""Scores a model on a whole split. Each example counts once, and the noise is the same every time.
+
+The batches are fixed by the settings. Processes take them in turn, and process 0 adds them up in order.
+"""
+
+import copy
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from onward import seeds
+from onward.data.loading import Loader, Request, one_thread
+from onward.data.mixtures import StreamMixture
+from onward.data.plan import Batching, Plan, Position
+from onward.data.streams import Cursor, is_stream
+from onward.distributed.group import Group
+from onward.errors import OnwardError
+from onward.metrics.metrics_log import loggable
+from onward.trainer.config.settings import Settings
+from onward.trainer.objective import Objective
+from onward.trainer.tally import Scored, join_outputs, means, scored
+
+
+class _Turn(NamedTuple):
+    """One process's batch in a round. With no examples it is a stand-in: FSDP needs all to take part."""
+
+    number: int
+    examples: int
+    batch: Any
+
+
+class Evaluation:
+    def __init__(
+        self, group: Group, objective: Objective, dataset: Any, settings: Settings, only: Any = None
+    ) -> None:
+        """`only` are the numbers of some of the examples."""
+        self._group = group
+        self._objective = objective
+        self._dataset = dataset
+        self._settings = settings
+        # Batches the size of one slice, which is known to fit in memory.
+        per_slice = settings.batch_size and -(-settings.batch_size // (settings.slices or 1))
+        self._batch_size = settings.eval.batch_size or per_slice
+        self._order = None
+        if not is_stream(dataset):
+            chosen = np.arange(len(dataset)) if only is None else np.sort(only)
+            lengths = objective.task.lengths(dataset)
+            by_length = None if lengths is None else np.asarray(lengths)[chosen]
+            self._order = chosen if by_length is None else chosen[np.argsort(by_length, kind="stable")]
+            self._batches = self._cut(self._order, None if by_length is None else np.sort(by_length))
+        elif not self._batch_size:
+            raise OnwardError("A stream to validate or test on needs a batch size. Set eval.batch_size.")
+        elif isinstance(dataset, StreamMixture) and dataset._size is None:
+            raise OnwardError("A mixture of streams never ends, so it cannot be scored. Give mix() a size.")
+        else:  # a stream's state may carry over from one pass to the next
+            self._start = copy.deepcopy(Cursor(dataset).state())
+
+    def scores(self, should_stop: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
+        """None if it was told to stop before the end."""
+        objective = self._objective
+        own: dict[int, Scored] = {}
+        turns = self._streamed() if self._order is None else self._indexed()
+        with evaluating(objective.model), closing(turns):
+            for number, examples, batch in turns:
+                if should_stop():
+                    return None
+                if examples or objective.is_sharded:
+                    counts = objective.counts(batch)
+                    seeds.seed_globals(self._settings.seed, "validate", number)
+                    loss = objective.compute(batch)
+                    own |= {number: scored(loss, counts, examples)} if examples else {}
+            everyone = {number: part for parts in self._group.collect(own) for number, part in parts.items()}
+            in_order = [everyone[number] for number in sorted(everyone)]
+            return self._group.on_rank_zero("the scores", lambda: self._summary(in_order))
+
+    def _summary(self, batches: list[Scored]) -> dict[str, Any]:
+        seeds.seed_globals(self._settings.seed, "metrics")
+        metrics = self._objective.task.metrics(join_outputs(batches, self._order))
+        return means(batches) | {name: loggable(name, value) for name, value in metrics.items()}
+
+    def _indexed(self) -> Generator[_Turn, None, None]:
+        last, (rank, size) = len(self._batches) - 1, (self._group.rank, self._group.size)
+        numbers = [first + rank for first in range(0, last + 1, size)]
+        requests = (self._request(n, self._batches[min(n, last)]) for n in numbers)
+        loader = Loader(self._dataset, self._objective.collate, self._settings.seed, self._settings.workers)
+        with closing(loader.load(requests)) as loaded:
+            for number, slices in zip(numbers, loaded, strict=True):
+                yield _Turn(number, len(self._batches[number]) if number <= last else 0, slices[0])
+
+    def _streamed(self) -> Generator[_Turn, None, None]:
+        cursor, size = Cursor(self._dataset, (-1,), self._settings.seed), self._batch_size or 1
+        cursor.resume(self._start)
+        for first in count(0, self._group.size):
+            batches = []
+            for number in range(first, first + self._group.size):
+                with one_thread():
+                    batches.append(cursor.read(0, number * size, size))
+            if not batches[0]:
+                return
+            number, rows = first + self._group.rank, batches[self._group.rank] or batches[0]
+            loader = Loader(rows, self._objective.collate, self._settings.seed, 0)
+            (slices,) = loader.load([self._request(number, list(range(len(rows))))])
+            yield _Turn(number, len(batches[self._group.rank]), slices[0])
+
+    def _request(self, number: int, examples: list[int]) -> Request:
+        return Request("load to validate", number, seeds.now(), {0: examples})
+
+    def _cut(self, order: Any, lengths: Any) -> list[list[int]]:
+        settings = self._settings
+        max_tokens = (None if settings.eval.batch_size else settings.max_tokens) and max(
+            (settings.max_tokens or 0) // (settings.slices or 1), int(lengths.max())
+        )
+        plan = Plan(
+            order, Batching(self._batch_size, max_tokens, shuffle=False, lengths=lengths), settings.seed
+        )
+        return [order[planned.examples].tolist() for planned in plan.steps(Position(), 1)]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
