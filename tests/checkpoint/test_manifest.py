@@ -16,8 +16,7 @@ from onward.errors import DamageError, OnwardError
 from onward.inference.export import export_run
 from onward.tools.check import check_run
 from onward.tools.diff import compare_runs
-from onward.tools.status import read_status
-from onward.tools.status_text import format_status
+from onward.tools.status import format_status, read_status
 from runs import checkpoint, manifest, signed
 
 MANIFEST = checkpoint("run", 2) / "manifest.json"

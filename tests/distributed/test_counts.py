@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 import onward
 import toy
 from onward.distributed import exchange
-from onward.distributed.pipeline import Pipeline
+from onward.distributed.exchange import Pipeline
 from onward.tools.status import read_status
 from processes import call, command, die, rank, together
 from runs import assert_same_run, events, manifest, metrics, starts, tensors

@@ -5,7 +5,7 @@ from pathlib import Path
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from onward.metrics.board import BOARD, Board
+from onward.metrics.metrics_log import BOARD, Board
 
 
 def write(first_step, rows):

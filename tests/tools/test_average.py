@@ -9,8 +9,8 @@ from safetensors.numpy import load_file
 from torch import nn
 
 from onward import OnwardError, Run, load, train
-from onward.inference.average import average_run
 from onward.inference.evaluate import evaluate
+from onward.inference.export import average_run
 from onward.tools.fork import fork_run
 from processes import call, onward
 from runs import checkpoint, contents, manifest, saved

@@ -9,8 +9,7 @@ from onward import OnwardError, train
 from onward.tools.fork import fork_run
 from onward.tools.replay import replay_step
 from onward.tools.report import write_report
-from onward.tools.status import read_status
-from onward.tools.status_text import format_status
+from onward.tools.status import format_status, read_status
 from runs import events, metrics
 from tools.line import Line
 

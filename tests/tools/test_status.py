@@ -14,8 +14,7 @@ from onward.metrics.jsonl import to_line
 from onward.storage.folder import open_folder
 from onward.tools.log_search import rows_at
 from onward.tools.pace import last_step_of, seconds_a_step, seconds_by_activity
-from onward.tools.status import read_status
-from onward.tools.status_text import format_status
+from onward.tools.status import format_status, read_status
 from processes import Process, call, command, onward, script
 from runs import assert_same_run, checkpoint, contents, events, metrics, saved
 from trainer.toy import trained

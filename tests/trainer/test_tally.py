@@ -1,6 +1,6 @@
 import math
 
-from onward.trainer.tally import Scored, means
+from onward.trainer.evaluation import Scored, means
 
 
 def test_a_term_that_counts_nothing_has_no_mean_and_a_loss_of_only_such_terms_is_nan():

@@ -1,4 +1,4 @@
-"""The `onward` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+"""The `onward` command: registers the subcommands, and turns errors into messages and exit statuses."""
 
 import sys
 import warnings
@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from onward.cli import going_back, inspection, training, using
+from onward.cli.commands import COMMANDS
 from onward.errors import OnwardError, OnwardWarning
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (*training.COMMANDS, *inspection.COMMANDS, *going_back.COMMANDS, *using.COMMANDS):
+for command in COMMANDS:
     app.command()(command)
 
 

@@ -81,3 +81,21 @@ def _hashed(values: Words, key: np.uint64) -> Words:
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return words ^ (words >> np.uint64(31))
+
+
+class FixedEpochs:
+    """The data's passes, laid end to end and cut anew. No example repeats before all have come."""
+
+    def __init__(self, passes: Order, size: int) -> None:
+        self._passes = passes
+        self.size = size
+        self.seed = passes.seed
+
+    def take(self, epoch: int, start: int, stop: int) -> Indices:
+        taken = [np.zeros(0, np.int64)]
+        place, end = epoch * self.size + start, epoch * self.size + stop
+        while place < end:
+            number, offset = divmod(place, self._passes.size)
+            taken.append(self._passes.take(number, offset, min(self._passes.size, offset + end - place)))
+            place += len(taken[-1])
+        return np.concatenate(taken)

@@ -13,8 +13,7 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
-from onward.data.epochs import FixedEpochs
-from onward.data.order import Indices, Order, permutation
+from onward.data.order import FixedEpochs, Indices, Order, permutation
 from onward.data.streams import is_stream
 from onward.errors import OnwardError
 

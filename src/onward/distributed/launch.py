@@ -12,6 +12,7 @@ import uuid
 import warnings
 from contextlib import suppress
 from datetime import timedelta
+from ipaddress import ip_address
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -23,13 +24,13 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
 from onward.distributed.group import FIRST_ERROR, Group, PeerLost
-from onward.distributed.interface import choose_interface
 from onward.errors import OnwardWarning, RunFailure, headline
 
 _POLL_SECONDS = 0.1
 _joined: tuple[Any, Group] | None = None
 _is_watching = _has_failed = False
 _LONGEST_WAIT = timedelta(hours=12)  # a death is noticed at once, and a long validation is no fault
+_INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def join() -> Group:
@@ -87,7 +88,7 @@ def _connect() -> None:
     try:
         store, rank, size = next(rendezvous("env://"))
         store = PrefixStore(_fresh_prefix(store, rank, size), store)
-        choose_interface(store, rank, size)
+        _choose_interface(store, rank, size)
         # Left to choose, a CUDA build would take NCCL alone, even for a model on the CPU.
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
@@ -126,7 +127,7 @@ def _disconnect() -> None:
 def _form_group() -> Group:
     rank, size = dist.get_rank(), dist.get_world_size()
     store = dist.distributed_c10d._get_default_store()
-    choose_interface(store, rank, size)  # the user may have joined the processes, with NCCL alone
+    _choose_interface(store, rank, size)  # the user may have joined the processes, with NCCL alone
     channels = [dist.new_group(backend="gloo", timeout=_LONGEST_WAIT) for _ in range(2)]
     prefix = [f"onward/{uuid.uuid4().hex}"]
     dist.broadcast_object_list(prefix, 0, channels[0])
@@ -177,3 +178,39 @@ def _ancestors() -> tuple[int, ...]:
             fields = Path(f"/proc/{leader}/stat").read_bytes().rpartition(b") ")[2].split()
             return os.getppid(), int(fields[1])
     return (os.getppid(),)
+
+
+def _choose_interface(store: Any, rank: int, size: int) -> None:
+    """The one by which this process reaches the store. All processes must call this."""
+    server = store
+    while hasattr(server, "underlying_store"):
+        server = server.underlying_store
+    if not hasattr(server, "host"):
+        return
+    own = _address_towards(server.host)
+    store.set(f"onward/address/{rank}", own)
+    if os.environ.get(_INTERFACE_VARIABLE):
+        return
+    if not own:  # the store is on this host, so only the others know the way
+        others = store.multi_get([f"onward/address/{other}" for other in range(size)])
+        own = _address_towards(other.decode()) if (other := next(filter(None, others), None)) else ""
+    if own and (name := _interface_with(own)):
+        os.environ[_INTERFACE_VARIABLE] = name
+
+
+def _address_towards(host: str) -> str:
+    """This host's, or nothing if that is loopback. To connect a UDP socket sends no packet."""
+    with suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(address)
+                own: str = probe.getsockname()[0]
+                return "" if ip_address(own).is_loopback else own
+    return ""
+
+
+def _interface_with(address: str) -> str | None:
+    import psutil
+
+    owners = {each.address: name for name, addresses in psutil.net_if_addrs().items() for each in addresses}
+    return owners.get(address)

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from onward.distributed.exchange import Pipeline
 from onward.distributed.group import Group
 from onward.distributed.ordered_sum import OrderedSum, Subtree, spans_by_process
-from onward.distributed.pipeline import Pipeline
 from onward.errors import OnwardError, OnwardWarning
 
 _prepared: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()

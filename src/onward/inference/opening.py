@@ -1,26 +1,44 @@
 """Opens a run's checkpoint or an export, for Python and for the commands that use a model."""
 
+import json
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from typing import Any
 
-from torch import nn
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
 
 from onward import seeds
-from onward.checkpoint.layout import EXPORT_NOTE, is_run
+from onward.checkpoint.codec.modules import ModuleState
+from onward.checkpoint.layout import ASSETS, CONFIG, EXPORT_NOTE, is_run
+from onward.checkpoint.manifest import DTYPES, FORMAT, require_known_format
 from onward.checkpoint.reading import Checkpoint, pick
+from onward.checkpoint.tensor_files import read_into, read_tensor
+from onward.checkpoint.tracked import restore_part
+from onward.checkpoint.weights import Stored, stored_weights
 from onward.distributed.group import Group
-from onward.errors import DamageError, OnwardError
-from onward.inference.from_export import FromExport, read_note
-from onward.inference.from_run import FromRun
-from onward.inference.trained import Trained
+from onward.errors import DamageError, OnwardError, OnwardWarning
+from onward.inference.overrides import BUILDING
+from onward.inference.staging import is_local
+from onward.inference.trained import SETTINGS, WEIGHTS, Trained, Weight, files_under
+from onward.redaction import HIDDEN
 from onward.script_seeds import leaving_no_trace
 from onward.storage.folder import Folder, open_folder
+from onward.trainer.callbacks.averaging import apply_stored_average
 from onward.trainer.config.train_config import TrainConfig
-from onward.trainer.config.trees import nested
+from onward.trainer.config.trees import merged, nested, parse_config, with_secrets
 from onward.trainer.devices import choose_device
 from onward.trainer.objective import Objective
+from onward.trainer.train_state import data_of
+from onward.trainer.warm_start.loading import warm_start
+
+_DECIDE_THE_SCORES = ("batch_size", "max_tokens", "slices", "threads", "precision", "eval.batch_size")
+_TORCH_NAMES = {code: name for name, (code, _) in DTYPES.items()}
+_CURE = "Copy the export again, or export the run again."
 
 
 def load(path: str | os.PathLike[str], checkpoint: str | int | None = None, **settings: Any) -> nn.Module:
@@ -78,3 +96,183 @@ def ready_to_use(trained: Trained, train_config: TrainConfig, group: Group) -> O
     model = trained.model(train_config).to(device)
     seeds.set_now(trained.moment)
     return Objective(train_config.task, model, device, settings.precision)
+
+
+class FromRun(Trained):
+    def __init__(self, checkpoint: Checkpoint, held: ExitStack) -> None:
+        manifest = checkpoint.manifest
+        note = {"format": FORMAT, "step": manifest.step, "epoch": manifest.progress.epoch}
+        super().__init__(checkpoint.folder, held, note | {"digest": manifest.digest})
+        self._checkpoint = held.enter_context(checkpoint)
+        self._modules = [name for name, stored in manifest.objects.items() if stored.kind == "module"]
+        if not self._modules:
+            raise OnwardError(f"{self.folder} tracks no module, so it has no weights.")
+        self._main = "model" if "model" in self._modules else self._modules[0]
+        # Also where this checkpoint is whole, since an average may take in earlier ones.
+        settings = (self.config() or {}).get("checkpoint")
+        self._leaves_out = bool(isinstance(settings, dict) and settings.get("leave_out_frozen")) or any(
+            entry.is_left_out for entry in manifest.objects[self._main].tensors.values()
+        )
+        if reshaped := manifest.objects[self._main].state["reshaped"]:
+            self.note["reshaped"] = reshaped
+
+    def config(self) -> dict[str, Any] | None:
+        if (text := self.folder.read_if_there(CONFIG)) is None:
+            return None
+        config = parse_config(text.decode(errors="replace"), self.folder.where(CONFIG))
+        # The file holds the latest settings, and changes may have been accepted since this step.
+        task = config["task"] if isinstance(config.get("task"), dict) else {}
+        keys = [*_DECIDE_THE_SCORES, *(f"task.{key}" for key in task if key != "name")]
+        identity = self._checkpoint.manifest.identity
+        return merged(
+            config, nested({key: identity[key] for key in keys if identity.get(key, HIDDEN) != HIDDEN})
+        )
+
+    def assets(self) -> dict[str, str]:
+        return {name.removeprefix(f"{ASSETS}/"): name for name in files_under(self.folder, ASSETS)}
+
+    def weight_files(self, checkpoint: Checkpoint | None = None) -> dict[str, dict[str, Weight]]:
+        """Of another checkpoint of the run, if one is given. Tied weights appear under each name."""
+        checkpoint = checkpoint or self._checkpoint
+        files = {}
+        for module in (name for name in self._modules if name in checkpoint.manifest.objects):
+            own = stored_weights(checkpoint, module, averaged=False)
+            files[WEIGHTS if module == self._main else f"{module}.safetensors"] = {
+                key: Weight(
+                    own[key].entry.dtype, used.entry.shape, partial(self._read, checkpoint, key, used)
+                )
+                for key, used in stored_weights(checkpoint, module).items()
+            }
+        return files
+
+    def fill(self, model: nn.Module) -> None:
+        checkpoint = self._checkpoint
+        # With what was frozen, because torch chooses some kernels by that.
+        restore_part(checkpoint, self._main, ModuleState(self._main, model).restore)
+        if self._main == "model":
+            apply_stored_average(model, checkpoint)
+
+    def _reopen(self, train_config: TrainConfig) -> None:
+        """Weights that are left out must be built as they were for training, from the same data."""
+        if self._leaves_out:
+            data_of(train_config.task, "train", train_config.settings.seed)
+        else:
+            super()._reopen(train_config)
+
+    def _used_part(self, config: dict[str, Any]) -> dict[str, Any]:
+        """What a checkpoint leaves out may have come from `init`."""
+        return dict(with_secrets(super()._used_part(config))) | {
+            "init": config.get("init", []) if self._leaves_out else []
+        }
+
+    def _fresh_model(self, train_config: TrainConfig) -> nn.Module:
+        model = super()._fresh_model(train_config)
+        if train_config.settings.init:
+            warm_start(model, train_config.settings.init)
+        return model
+
+    def _read(self, checkpoint: Checkpoint, key: str, stored: Stored) -> Tensor:
+        if not stored.entry.is_left_out:
+            return read_tensor(checkpoint, stored.owner, stored.name)
+        if self.config() is None:
+            raise OnwardError(
+                f"{checkpoint} leaves out frozen weights that only your script can build. "
+                "There, after Run(...) has restored the model, save it with safetensors.torch.save_model."
+            )
+        rebuilt = self._rebuilt.get(key, torch.empty(0))
+        read_into(checkpoint, stored.owner, stored.name, rebuilt)  # which only compares the checksum
+        return rebuilt
+
+    @cached_property
+    def _rebuilt(self) -> dict[str, Tensor]:
+        return self._fresh_model(self.train_config({})).state_dict()
+
+
+def read_note(folder: Folder) -> dict[str, Any] | None:
+    """None unless it is one of ours: other tools write an export.json too."""
+    try:
+        note = json.loads(folder.read(EXPORT_NOTE)) if folder.size(EXPORT_NOTE) else None
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(note, dict) or not all(type(note.get(key, 0)) is int for key in ("step", "epoch")):
+        return None
+    if not {"format", "step"} <= note.keys() or not all(
+        isinstance(names := note.get(key, []), list) and all(isinstance(name, str) for name in names)
+        for key in ("only", "assets", "weights", "reshaped")
+    ):
+        return None
+    require_known_format(note, folder.where(EXPORT_NOTE))
+    return note
+
+
+class FromExport(Trained):
+    def __init__(self, folder: Folder, held: ExitStack, note: dict[str, Any]) -> None:
+        super().__init__(folder, held, note)
+        self._files = list(files_under(folder))
+        for name in [WEIGHTS, *note.get("weights", ()), *note.get("assets", ())]:
+            if name not in self._files:
+                raise OnwardError(f"{folder.where(name)} is missing. {_CURE}")
+
+    def config(self) -> dict[str, Any] | None:
+        text = self.folder.read_if_there(SETTINGS)
+        if text is None:
+            return None
+        return parse_config(text.decode(errors="replace"), self.folder.where(SETTINGS))
+
+    def assets(self) -> dict[str, str]:
+        unlisted = [name for name in self._files if name not in (WEIGHTS, EXPORT_NOTE, SETTINGS)]
+        return {name: name for name in self.note.get("assets", unlisted)}
+
+    def weight_files(self) -> dict[str, dict[str, Weight]]:
+        return {name: self._weights(name) for name in self.note.get("weights", [WEIGHTS])}
+
+    def train_config(
+        self, overrides: Mapping[str, Any], read: Sequence[str] = BUILDING, split: str | None = None
+    ) -> TrainConfig:
+        if only := self.note.get("only"):
+            raise OnwardError(
+                f"{self.folder} holds only a part of a model ({', '.join(only)}). Start a run from it with "
+                f"init.from={self.folder}, or export the whole model, without --only."
+            )
+        return super().train_config(overrides, read, split)
+
+    def fill(self, model: nn.Module) -> None:
+        weights = {key: weight.value() for key, weight in self._weights(WEIGHTS).items()}
+        modules = dict(model.named_modules())
+        for key in weights.keys() & set(self.note.get("reshaped", ())):  # buffers that training resized
+            owner, _, attribute = key.rpartition(".")
+            if owner in modules:
+                modules[owner].register_buffer(attribute, weights[key].clone())
+        try:
+            missing, unexpected = model.load_state_dict(weights, strict=False)
+        except RuntimeError as error:
+            raise self._misfit(str(error).split("\n\t")[:2][-1].rstrip(". ")) from None
+        if lacking := [key for key in missing if not key.endswith("_extra_state")]:
+            raise self._misfit(f"it lacks {lacking[0]}")
+        if unexpected:
+            raise self._misfit(f"the model has no {unexpected[0]}")
+        if missing:
+            warnings.warn(
+                f"{self.folder} holds only tensors, so {missing[0]} is as the task built it. Use the run "
+                "folder to have it as trained.",
+                OnwardWarning,
+                stacklevel=2,
+            )
+
+    def _misfit(self, fault: str) -> OnwardError:
+        return OnwardError(
+            f"{self.folder.where(WEIGHTS)} does not fit the model that the task builds now: {fault}. "
+            "Use the code and the task settings that it was trained with."
+        )
+
+    def _weights(self, name: str) -> dict[str, Weight]:
+        directory = self.folder.root if is_local(self.folder) else self._local_copy({name: name})
+        try:
+            file = self._held.enter_context(safe_open(directory / name, "pt"))
+            parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            return {
+                key: Weight(_TORCH_NAMES[part.get_dtype()], part.get_shape(), partial(file.get_tensor, key))
+                for key, part in parts.items()
+            }
+        except (SafetensorError, KeyError) as error:
+            raise OnwardError(f"{self.folder.where(name)} is damaged ({error}). {_CURE}") from None

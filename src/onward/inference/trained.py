@@ -1,24 +1,20 @@
-"""A trained model in a folder: its task, the files that the task wrote, and its weights.
-
-`from_run.py` and `from_export.py` read the two kinds of folder, and `opening.py` tells them apart.
-"""
+"""Defines a trained model in a folder, and builds it from its task. `opening.py` has the two kinds."""
 
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from onward import seeds
 from onward.errors import OnwardError
 from onward.inference.overrides import BUILDING, require_effect_in_use
 from onward.inference.trust import require_code_outside
-from onward.inference.weight_files import Weight
 from onward.metrics.progress import say
 from onward.redaction import PLACEHOLDER
 from onward.run.hub_kernels import drop_hub_kernels
@@ -42,6 +38,16 @@ _USED = (
     "compile",
     "workers",
 )
+
+
+class Weight(NamedTuple):
+    dtype: str
+    shape: list[int]
+    read: Callable[[], Tensor]
+    """May give a wider type than `dtype`, so that an average is rounded only once."""
+
+    def value(self) -> Tensor:
+        return self.read().to(dtype=getattr(torch, self.dtype))
 
 
 class Trained(ABC):

@@ -4,14 +4,16 @@ The batches are fixed by the settings. Processes take them in turn, and process 
 """
 
 import copy
-from collections.abc import Callable, Generator, Iterator
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from onward import seeds
 from onward.data.loading import Loader, Request, one_thread
@@ -22,8 +24,19 @@ from onward.distributed.group import Group
 from onward.errors import OnwardError
 from onward.metrics.metrics_log import loggable
 from onward.trainer.config.settings import Settings
-from onward.trainer.objective import Objective
-from onward.trainer.tally import Scored, join_outputs, means, scored
+from onward.trainer.objective import Objective, with_total
+from onward.trainer.task import Loss
+
+Sums = dict[str, tuple[float, int]]
+"""Each name's sum, and what it is a sum over."""
+
+
+class Scored(NamedTuple):
+    """One batch, on the CPU."""
+
+    terms: Sums
+    logged: Sums
+    outputs: dict[str, Any]
 
 
 class _Turn(NamedTuple):
@@ -95,7 +108,7 @@ class Evaluation:
     def _streamed(self) -> Generator[_Turn, None, None]:
         cursor, size = Cursor(self._dataset, (-1,), self._settings.seed), self._batch_size or 1
         cursor.resume(self._start)
-        for first in count(0, self._group.size):
+        for first in itertools.count(0, self._group.size):
             batches = []
             for number in range(first, first + self._group.size):
                 with one_thread():
@@ -131,3 +144,58 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def scored(loss: Tensor | Loss, counts: Mapping[str, int], examples: int) -> Scored:
+    if isinstance(loss, Tensor):
+        return Scored({"loss": (loss.item() * examples, examples)}, {}, {})
+    logged = {name: loggable(name, value) for name, value in loss.log.items()}
+    return Scored(
+        {name: (term.item(), counts.get(name, examples)) for name, term in loss.terms.items()},
+        # Text and lists have no mean.
+        {
+            name: (float(v) * examples, examples)
+            for name, v in logged.items()
+            if isinstance(v, Tensor | int | float)
+        },
+        # Copies, because a view would keep its whole base alive.
+        {name: v.to("cpu", copy=True) if isinstance(v, Tensor) else v for name, v in loss.outputs.items()},
+    )
+
+
+def means(batches: list[Scored]) -> dict[str, Any]:
+    """A term that counts nothing has no mean, and adds nothing. If none counts, the loss is NaN and not 0."""
+    terms, logged = _totals(batch.terms for batch in batches), _totals(batch.logged for batch in batches)
+    counted = [total / count for total, count in terms.values() if count]
+    loss = sum(counted[1:], counted[0]) if counted else math.nan
+    return (with_total(_means(terms)) if terms else {}) | {"loss": loss} | _means(logged)
+
+
+def join_outputs(batches: list[Scored], order: Any) -> dict[str, Any]:
+    """Back in the data's order, if the batches followed `order`."""
+    by_name = defaultdict(list)
+    for batch in batches:
+        for name, output in batch.outputs.items():
+            by_name[name].append(output)
+    places = [] if order is None else np.argsort(order).tolist()
+    joined: dict[str, Any] = {}
+    for name, parts in by_name.items():
+        is_tensor = all(isinstance(p, Tensor) and p.shape[1:] == parts[0].shape[1:] for p in parts)
+        rows: Any = torch.cat(parts) if is_tensor else [row for part in parts for row in part]
+        if len(rows) == len(places):
+            rows = rows[places] if is_tensor else [rows[place] for place in places]
+        joined[name] = rows
+    return joined
+
+
+def _totals(batches: Iterable[Sums]) -> Sums:
+    totals: Sums = {}
+    for sums in batches:
+        for name, (value, count) in sums.items():
+            total, counted = totals.get(name, (0.0, 0))
+            totals[name] = total + value, counted + count
+    return totals
+
+
+def _means(totals: Sums) -> dict[str, float]:
+    return {name: total / count if count else math.nan for name, (total, count) in totals.items()}

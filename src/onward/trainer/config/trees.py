@@ -16,13 +16,16 @@ from omegaconf.errors import OmegaConfBaseException
 
 from onward.errors import OnwardError
 from onward.redaction import PLACEHOLDER, redacted, refilled
-from onward.trainer.config.references import require_bounded
 
 MAX_BYTES = 2**18
 MAX_VALUES = 20_000
 MAX_DEPTH = 20
 _WORDS: dict[str, Any] = {"": None, "~": None, "null": None, "true": True, "false": False}
 _WORDS |= {".nan": math.nan, ".inf": math.inf, "-.inf": -math.inf}  # as `to_yaml` writes them
+MAX_REFERENCES = 1000
+
+# Not after an odd number of backslashes. A key without its `end` is a form that cannot be followed.
+_REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*(?:oc\.env\s*:|(?P<key>[^${}:\\]*)(?P<end>\})?)")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -99,7 +102,7 @@ def _merged_value(key: str, old: Any, new: Any) -> Any:
 
 def interpolated(tree: dict[str, Any]) -> dict[str, Any]:
     """Fill in `${other.key}` and `${oc.env:NAME,default}`."""
-    require_bounded(tree, MAX_VALUES, MAX_BYTES)
+    _require_bounded(tree, MAX_VALUES, MAX_BYTES)
     try:
         filled: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
     except RecursionError:
@@ -184,3 +187,49 @@ def _scalar(text: str) -> Any:
     if re.fullmatch(r"-?(0|[1-9][0-9]*)(\.0|\.[0-9]*[1-9]|(\.[0-9]*)?[eE][-+]?[0-9]{1,2})", text):
         return float(text)
     return text
+
+
+def _require_bounded(tree: dict[str, Any], max_values: int, max_characters: int) -> None:
+    values = characters = references = 0
+    pending: list[tuple[list[str], Any]] = [([], tree)]
+    while pending:
+        path, value = pending.pop()
+        text = value if isinstance(value, str) else ""
+        children, found = _children(value), list(_REFERENCE.finditer(text))
+        values += len(children)
+        characters += len(text)
+        references += len(found)
+        if values > max_values or characters > max_characters or references > MAX_REFERENCES:
+            raise OnwardError(
+                f"{'.'.join(path) or 'The config'}: with aliases and references filled in, the settings have "
+                f"over {max_values} values, {max_characters >> 10} KB or {MAX_REFERENCES} references. "
+                "Shorten them, and check that no ${…} leads back to itself."
+            )
+        if any(each["key"] is not None and not each["end"] for each in found):
+            raise OnwardError(
+                f"{'.'.join(path)}: write a reference as ${{other.key}} or ${{oc.env:NAME,default}}. "
+                "For a plain ${, write \\${."
+            )
+        pending += [([*path, key], child) for key, child in children]
+        pending += [_target(tree, path, each["key"]) for each in found if each["key"]]
+
+
+def _children(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, list):
+        return [(str(number), item) for number, item in enumerate(value)]
+    return list(value.items()) if isinstance(value, dict) else []
+
+
+def _target(tree: dict[str, Any], origin: list[str], reference: str) -> tuple[list[str], Any]:
+    """The path and value that a reference names, or else the text on the way there, which may lead on."""
+    ups = len(reference) - len(reference.lstrip("."))  # ${.a} is a sibling, ${..a} one of the parent
+    keys = [*(origin[:-ups] if ups else []), *re.findall(r"[^.\[\]\s]+", reference)]
+    value: Any = tree
+    for depth, key in enumerate(keys):
+        if isinstance(value, str):
+            return keys[:depth], value
+        try:
+            value = value[int(key) if isinstance(value, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return keys, None  # OmegaConf will say what is missing
+    return keys, value

@@ -1,14 +1,31 @@
 """What a new run takes from the runs that `init.state` names, besides the optimizer's state and step."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from onward.checkpoint.codec.modules import PlainNames
+from onward.checkpoint.codec.values import Decoder
+from onward.checkpoint.layout import is_run
+from onward.checkpoint.manifest import STATE
+from onward.checkpoint.reading import Checkpoint
+from onward.checkpoint.tensor_files import read_into
+from onward.checkpoint.weights import EMA
 from onward.data.plan import fingerprint
+from onward.storage.folder import open_folder
+from onward.trainer.callbacks.averaging import MovingAverage
 from onward.trainer.callbacks.validation import carried_validation_state
 from onward.trainer.config.settings import Settings
 from onward.trainer.train_state import TrainState
-from onward.trainer.warm_start.progress import SourceRuns
+from onward.trainer.warm_start.contents import Weight, reading
+from onward.trainer.warm_start.optimizer_state import laid_out
+from onward.trainer.warm_start.selection import Selection
+from onward.trainer.warm_start.settings import InitSettings
+from onward.trainer.warm_start.sources import open_source
 
 _COUNTS = ("tokens", "skipped_steps")
 
@@ -39,3 +56,68 @@ class Carried:
                 )
         if taken:
             self.report = f"\n  Also taken: {', '.join(taken)}."
+
+
+class SourceRuns:
+    """The sources that are runs and have `state`, at the step that they share."""
+
+    def __init__(self, sources: Sequence[InitSettings], step: int) -> None:
+        self._checkpoints = []
+        for source in (source for source in sources if source.state):
+            with reading(source.location):
+                if (folder := open_folder(source.location)).names() and is_run(folder):
+                    self._checkpoints.append((source, Checkpoint(folder, step)))
+
+    def trainer_states(self) -> list[tuple[dict[Any, Any], Any]]:
+        """The `run.state` of each that the trainer made, with the fingerprint of its validation data."""
+        return [
+            (_decoded(source, checkpoint, STATE), checkpoint.manifest.identity["validation data"])
+            for source, checkpoint in self._checkpoints
+            if "validation data" in checkpoint.manifest.identity
+        ]
+
+    def give_loss_scale(self, scaler: torch.GradScaler) -> bool:
+        for source, checkpoint in self._checkpoints:
+            for name, stored in checkpoint.manifest.objects.items():
+                if stored.kind == "GradScaler" and (saved := _decoded(source, checkpoint, name)):
+                    scaler.load_state_dict(
+                        scaler.state_dict() | {key: saved[key] for key in ("scale", "_growth_tracker")}
+                    )
+                    return True
+        return False
+
+    @torch.no_grad()
+    def give_average(self, average: MovingAverage, model: nn.Module) -> bool:
+        """All or none: a fresh parameter's first values would linger in an average that is under way."""
+        plain, state = PlainNames(model), average.state_dict()
+        targets = {
+            plain(key): value for key, value in model.state_dict().items() if isinstance(value, Tensor)
+        }
+        with ExitStack() as files:
+            found: dict[str, tuple[InitSettings, Weight]] = {}
+            counts = set()
+            for source, checkpoint in self._checkpoints:
+                stored = checkpoint.manifest.objects.get(EMA)
+                if stored and stored.kind == MovingAverage.__name__:
+                    # Without `state`, a source gives its average in the place of its weights.
+                    averaged = source.model_copy(update={"state": False, "checkpoint": str(checkpoint.step)})
+                    with reading(source.location):
+                        selection = Selection(averaged, open_source(averaged, files), targets)
+                    found |= {name: (source, selection.weights[key]) for key, name in selection.taken.items()}
+                    counts.add(stored.state["updates"])
+            homes = {state["weights"][name]: plain(name) for name in state["weights"] if plain(name) in found}
+            if len(counts) != 1 or len(homes) < len(set(state["weights"].values())):
+                return False
+            for home, name in homes.items():
+                source, weight = found[name]
+                if not weight.left_out:  # which never moved, and so is its own average
+                    with reading(source.location):
+                        home.copy_(laid_out(weight.read(), home))
+        average.load_state_dict(state | {"updates": counts.pop()})
+        return True
+
+
+def _decoded(source: InitSettings, checkpoint: Checkpoint, name: str) -> Any:
+    stored = checkpoint.manifest.objects[name]
+    with reading(source.location), checkpoint:
+        return Decoder(stored.tensors, partial(read_into, checkpoint, name)).decode(stored.state)

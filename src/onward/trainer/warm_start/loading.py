@@ -4,7 +4,7 @@ Each source is opened as `Contents`, and a `Selection` pairs its tensors with th
 copied one at a time. Optimizer state follows in `give_state`, once there are optimizers.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
@@ -18,11 +18,8 @@ from onward.checkpoint.tensor_files import describe, raw_bytes
 from onward.errors import OnwardError
 from onward.trainer.task import Task
 from onward.trainer.warm_start.contents import Slot, reading
-from onward.trainer.warm_start.moments import Moments
-from onward.trainer.warm_start.names import listed, summary
-from onward.trainer.warm_start.positions import slots_by_key
-from onward.trainer.warm_start.report import describe_start
-from onward.trainer.warm_start.selection import Selection
+from onward.trainer.warm_start.optimizer_state import Moments, slots_by_name
+from onward.trainer.warm_start.selection import Selection, listed, summary
 from onward.trainer.warm_start.settings import InitSettings
 from onward.trainer.warm_start.sources import open_source
 from onward.trainer.warm_start.vocabularies import require_same_ids
@@ -62,7 +59,7 @@ def warm_start(model: nn.Module, sources: Sequence[InitSettings], task: Task | N
         _require_one_source_each(selections, targets)
         if task:
             require_same_ids(task, model, selections, targets)
-        states = [(each, _slots(each, _parameters(model))) for each in selections if each.source.state]
+        states = [(each, slots_by_name(each, _parameters(model))) for each in selections if each.source.state]
         step = _common_step([selection for selection, _ in states])
         for selection in selections:
             with reading(selection.source.location):
@@ -72,7 +69,7 @@ def warm_start(model: nn.Module, sources: Sequence[InitSettings], task: Task | N
     filled = {_place(targets[name]) for selection in selections for name in selection.taken.values()}
     fresh = dict.fromkeys(name for name, target in targets.items() if _place(target) not in filled)
     with_state = {name for _, slots in states for name, slot in slots.items() if slot.read}
-    return WarmStart(describe_start(selections, targets, fresh, with_state), step, states, not fresh)
+    return WarmStart(_report(selections, targets, fresh, with_state), step, states, not fresh)
 
 
 def _parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -126,24 +123,6 @@ def _copy(selection: Selection, targets: Mapping[str, Tensor]) -> None:
         )
 
 
-def _slots(selection: Selection, parameters: Mapping[str, Tensor]) -> dict[str, Slot]:
-    """By the model's names."""
-    contents = selection.contents
-    if not contents.groups:
-        raise OnwardError(
-            f"init.state is set, but {contents.label} holds no optimizer's state. Give a run, or a file "
-            "that holds optimizer.state_dict() too, or leave out init.state."
-        )
-    taken = {key: name for key, name in selection.taken.items() if name in parameters}
-    found = {
-        selection.weights[key].identity: slot for key, slot in slots_by_key(selection, parameters).items()
-    }
-    if contents.step and not found:  # plain SGD keeps nothing, and must not pass for any other optimizer
-        return dict.fromkeys(taken.values(), Slot(None, None, None))
-    identities = {name: selection.weights[key].identity for key, name in taken.items()}
-    return {name: found[identity] for name, identity in identities.items() if identity in found}
-
-
 def _common_step(selections: Sequence[Selection]) -> int:
     steps = {}
     for contents in (selection.contents for selection in selections):
@@ -158,3 +137,30 @@ def _common_step(selections: Sequence[Selection]) -> int:
             f"A run has one step, but {listed(steps.values())}. Keep init.state for one of them."
         )
     return next(iter(steps), 0)
+
+
+def _report(
+    selections: Sequence[Selection],
+    names: Collection[str],
+    fresh: Collection[str],
+    with_state: Collection[str],
+) -> str:
+    """`names` are all of the model's."""
+    lines = []
+    for selection in selections:
+        contents, loaded = selection.contents, selection.taken.values()
+        step = "" if contents.step is None else f", step {contents.step}"
+        lines.append(f"Starting from {contents.label}{step}.")
+        lines += _report_row("loaded", loaded, names)
+        lines += _report_row("skipped", selection.skipped, selection.weights)
+        lines += _report_row("unused", selection.unused, selection.weights)
+        if hint := selection.hint(fresh):
+            lines.append(f"  {hint}")
+        if selection.source.state:
+            count = sum(name in with_state for name in loaded)
+            lines.append(f"  Going on from that step, with the optimizer's state for {count} parameters.")
+    return "\n".join(lines + _report_row("fresh", fresh, names))
+
+
+def _report_row(title: str, names: Collection[str], among: Collection[str]) -> list[str]:
+    return [f"  {title:<8}{len(names):>5}  {summary(names, among)}"] if names else []

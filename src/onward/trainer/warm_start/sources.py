@@ -8,11 +8,14 @@ from onward.checkpoint.layout import EXPORT_NOTE, is_run
 from onward.checkpoint.manifest import MANIFEST
 from onward.errors import OnwardError
 from onward.storage.folder import Folder, open_folder
-from onward.trainer.warm_start.contents import Contents, unreadable
-from onward.trainer.warm_start.run_folders import run_contents
-from onward.trainer.warm_start.safetensors_files import safetensors_weights
+from onward.trainer.warm_start.contents import (
+    Contents,
+    run_contents,
+    safetensors_weights,
+    torch_contents,
+    unreadable,
+)
 from onward.trainer.warm_start.settings import InitSettings
-from onward.trainer.warm_start.torch_files import torch_contents
 
 _SAFETENSORS, _INDEX = ".safetensors", ".index.json"
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar")

@@ -14,8 +14,7 @@ from onward.storage.folder import open_folder
 from onward.trainer.task import Task, exported_files
 from onward.trainer.vocabulary import ReadFile, Vocabulary
 from onward.trainer.warm_start.contents import reading, unreadable
-from onward.trainer.warm_start.names import summary
-from onward.trainer.warm_start.selection import Selection
+from onward.trainer.warm_start.selection import Selection, summary
 
 
 def require_same_ids(
