@@ -91,7 +91,7 @@ def leaving_no_trace() -> Iterator[None]:
     own, threads = (_next, _torch_seed, unseeded.random_state), torch.get_num_threads()
     python, numpy, bits = random.getstate(), np.random.get_state(legacy=False), _renew_numpy_generator()
     try:
-        with seeds.on_the_cpu_alone(), torch.random.fork_rng(devices=[]):
+        with seeds.cpu_generators_only(), torch.random.fork_rng(devices=[]):
             yield
     finally:
         _next, _torch_seed, unseeded.random_state = own

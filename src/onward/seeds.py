@@ -96,7 +96,7 @@ def seed_globals(run_seed: int, purpose: str, *numbers: int) -> None:
 
 
 @contextmanager
-def on_the_cpu_alone() -> Iterator[None]:
+def cpu_generators_only() -> Iterator[None]:
     """Leave the accelerator's generators alone, and put the run's seed and moment back afterwards."""
     global _seed, _moment, _ACCELERATOR
     own, state = (_seed, _moment, _ACCELERATOR), _GLOBAL_STATE.copy()

@@ -68,7 +68,7 @@ class Loader:
             yield from map(self._on_one_thread, requests)
 
     def _in_worker(self, request: Request) -> dict[int, Any]:
-        before, batches = self.marks(), self._fulfil(request)
+        before, batches = self.marks(), self._load_seeded(request)
         if changed := [name for name, mark in self.marks().items() if mark != before[name]]:
             raise OnwardError(
                 f"{changed[0]} is drawn from in a loader worker, whose copy of it no checkpoint holds. In a "
@@ -78,9 +78,9 @@ class Loader:
 
     def _on_one_thread(self, request: Request) -> dict[int, Any]:
         with one_thread():
-            return self._fulfil(request)
+            return self._load_seeded(request)
 
-    def _fulfil(self, request: Request) -> dict[int, Any]:
+    def _load_seeded(self, request: Request) -> dict[int, Any]:
         seeds.set_now(request.moment)
         batches = {}
         for index, examples in request.slices.items():

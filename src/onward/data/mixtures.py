@@ -52,13 +52,15 @@ class _Mixture:
     def __init__(
         self, datasets: Sequence[Any], shares: list[float], size: int | None, key: tuple[int, ...]
     ) -> None:
-        self._size = size
-        self._proportions = ":".join(f"{share:.12g}" for share in shares)
-        self._shares = shares
+        self.size = size
+        """The `size` given to `mix`, or None."""
+        self.proportions = ":".join(f"{share:.12g}" for share in shares)
+        """The shares as text, such as "0.25:0.75", which is how a run stores them."""
+        self.shares = shares
         self._key = key
         # A mixture inside is built again with a key of its own, so that no two data sets share a seed.
-        self._datasets: list[Any] = [
-            type(part)(part._datasets, part._shares, part._size, (*key, number))
+        self.datasets: list[Any] = [
+            type(part)(part.datasets, part.shares, part.size, (*key, number))
             if isinstance(part, _Mixture)
             else part
             for number, part in enumerate(datasets)
@@ -68,7 +70,7 @@ class _Mixture:
             for number, dataset in enumerate(datasets)
             if not is_stream(dataset)
         }
-        parts = [(fingerprint(d), d._proportions if isinstance(d, _Mixture) else None) for d in datasets]
+        parts = [(fingerprint(d), d.proportions if isinstance(d, _Mixture) else None) for d in datasets]
         self.fingerprint = f"mixture {xxhash.xxh3_64_hexdigest(ascii(parts).encode())}"
 
     def _order(self, number: int) -> Order:
@@ -76,16 +78,16 @@ class _Mixture:
         return Order(self._sizes[number], int.from_bytes(seeds.entropy(key, 8), "little"), True, None)
 
     def _fetch(self, number: int, passes: int, indices: list[int]) -> list[Any]:
-        dataset = self._datasets[number]
+        dataset = self.datasets[number]
         if isinstance(dataset, IndexedMixture):  # whose epochs are this mixture's passes through it
-            return dataset._in_epoch(passes, indices)
+            return dataset.rows_in_epoch(passes, indices)
         return list(rows_of(dataset, indices))
 
 
 class IndexedMixture(_Mixture):
     """Each data set has a run of the indices, which the run's own shuffle then mixes."""
 
-    _is_drawn_anew = True  # an index means another example in each epoch
+    is_drawn_anew = True  # an index means another example in each epoch
 
     def __init__(
         self, datasets: Sequence[Any], shares: list[float], size: int | None, key: tuple[int, ...]
@@ -96,7 +98,7 @@ class IndexedMixture(_Mixture):
         self._starts = [round(size * part / sums[-1]) for part in sums]
         if len(set(self._starts)) < len(self._starts):
             raise OnwardError(f"An epoch of {size} examples has no room for the smallest weight. Raise size.")
-        self.fingerprint += f" of {size} at {self._proportions}"
+        self.fingerprint += f" of {size} at {self.proportions}"
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -105,9 +107,9 @@ class IndexedMixture(_Mixture):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        return self._in_epoch(seeds.now().epoch, indices)
+        return self.rows_in_epoch(seeds.now().epoch, indices)
 
-    def _in_epoch(self, epoch: int, indices: Sequence[int]) -> list[Any]:
+    def rows_in_epoch(self, epoch: int, indices: Sequence[int]) -> list[Any]:
         wanted: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
         for slot, index in enumerate(map(int, indices)):
             if not 0 <= index < self._starts[-1]:
@@ -136,7 +138,7 @@ class StreamMixture(_Mixture):
         self._places = [(0, 0)] * len(shares)  # pass and offset
         self._cursors = {
             number: Cursor(dataset, (*key, number))
-            for number, dataset in enumerate(self._datasets)
+            for number, dataset in enumerate(self.datasets)
             if number not in self._sizes
         }
         self._blocks: dict[int, tuple[tuple[int, int, int], list[int]]] = {}
@@ -146,9 +148,9 @@ class StreamMixture(_Mixture):
             self._epoch, self._given = epoch, 0
 
     def __iter__(self) -> Iterator[Any]:
-        while self._size is None or self._given < self._size:
+        while self.size is None or self._given < self.size:
             total = sum(self._draws) + 1
-            owed = [total * share - draws for share, draws in zip(self._shares, self._draws, strict=True)]
+            owed = [total * share - draws for share, draws in zip(self.shares, self._draws, strict=True)]
             number = owed.index(max(owed))
             row = self._streamed(number) if number in self._cursors else self._indexed(number)
             self._draws[number] += 1
@@ -160,7 +162,7 @@ class StreamMixture(_Mixture):
         return {
             "epoch": self._epoch,
             "given": self._given,
-            "proportions": self._proportions,
+            "proportions": self.proportions,
             "draws": list(self._draws),
             "places": list(self._places),
             "streams": {number: cursor.state() for number, cursor in self._cursors.items()},
@@ -172,7 +174,7 @@ class StreamMixture(_Mixture):
                 cursor.resume(state["streams"][number])
         self._epoch, self._given, self._places = state["epoch"], state["given"], list(state["places"])
         # New weights hold from here on. They do not make up for the past.
-        is_reweighted = state["proportions"] != self._proportions
+        is_reweighted = state["proportions"] != self.proportions
         self._draws = [0 if is_reweighted else draws for draws in state["draws"]]
 
     def _streamed(self, number: int) -> Any:

@@ -83,7 +83,7 @@ class Plan:
         if max_tokens is not None and (lengths is None or drop_last):
             raise OnwardError("max_tokens needs each example's length (lengths), and excludes drop_last.")
 
-        if hasattr(dataset, "_is_drawn_anew") and any(v is not None for v in (lengths, weights, epoch_size)):
+        if hasattr(dataset, "is_drawn_anew") and any(v is not None for v in (lengths, weights, epoch_size)):
             raise OnwardError(
                 "A mixture draws other examples in each epoch, so lengths, weights and epoch_size do not "
                 "apply. Give mix() its weights and size."

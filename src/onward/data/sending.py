@@ -38,7 +38,7 @@ _ids: dict[type, int] = {}
 _shared: list[Any] = []
 
 
-class Parcel:
+class PickleFile:
     """A value in a file with no name, which no kill can leave behind. All workers map the same arrays."""
 
     def __init__(self, value: Any) -> None:

@@ -21,7 +21,7 @@ import torch
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, Dataset
 
-from onward.data.sending import Parcel, pack_result
+from onward.data.sending import PickleFile, pack_result
 from onward.errors import OnwardError
 
 # Schedulers and terminals signal the whole process group. A worker that died of it would take the
@@ -53,7 +53,7 @@ class _Calls(Dataset[bytes]):
 
 
 @dataclass
-class _Sent:
+class _SentFunction:
     """A function on its way to a spawned worker. It is unpacked at the first call, whose errors are shown."""
 
     unpack: Any
@@ -76,10 +76,12 @@ def map_in_workers(
 ) -> Iterator[Iterator[Any]]:
     """Like `map`, with results in order, computed ahead by `workers` processes."""
     context = _context()
-    dismissed = context.RawValue("b", 0)
+    should_exit = context.RawValue("b", 0)
     with ExitStack() as starting:
         if context.get_start_method() != "fork":
-            function = _Sent(starting.enter_context(closing(_packed(function))), torch.get_default_dtype())
+            function = _SentFunction(
+                starting.enter_context(closing(_packed(function))), torch.get_default_dtype()
+            )
             starting.enter_context(_main_hidden())
             with _signals_blocked():  # apart, because starting it unblocks them
                 resource_tracker.ensure_running()
@@ -89,18 +91,18 @@ def map_in_workers(
             sampler=arguments,
             num_workers=workers,
             collate_fn=_unchanged,
-            worker_init_fn=partial(_start_worker, dismissed),
+            worker_init_fn=partial(_start_worker, should_exit),
             multiprocessing_context=context,
             generator=torch.Generator(),  # or starting the loader would draw from the global one
         )
         with _signals_blocked():  # workers inherit the mask, so they are covered from their first instruction
             results = iter(loader)
     # Also runs at exit, where multiprocessing would send SIGTERM and wait for ever.
-    dismiss = weakref.finalize(loader, setattr, dismissed, "value", 1)
+    stop_workers = weakref.finalize(loader, setattr, should_exit, "value", 1)
     try:
         yield map(_unpacked, results)
     finally:
-        dismiss()
+        stop_workers()
 
 
 def _context() -> Any:
@@ -114,9 +116,9 @@ def _context() -> Any:
     return multiprocessing.get_context("fork" if forks else "spawn")
 
 
-def _packed(function: Callable[[Any], Any]) -> Parcel:
+def _packed(function: Callable[[Any], Any]) -> PickleFile:
     try:
-        return Parcel(function)
+        return PickleFile(function)
     except OSError as error:
         raise OnwardError(
             f"The data set cannot be written to {tempfile.gettempdir()} for its loader workers: "
@@ -166,13 +168,13 @@ def _unpacked(packed: bytes) -> Any:
     return result
 
 
-def _start_worker(dismissed: Any, _number: int) -> None:
+def _start_worker(should_exit: Any, _number: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_PARENT)
-    threading.Thread(target=_exit_when_unneeded, args=(dismissed,), daemon=True).start()
+    threading.Thread(target=_exit_when_unneeded, args=(should_exit,), daemon=True).start()
 
 
-def _exit_when_unneeded(dismissed: Any) -> None:
+def _exit_when_unneeded(should_exit: Any) -> None:
     parent, starter = os.getppid(), multiprocessing.parent_process()
-    while not dismissed.value and os.getppid() == parent and starter and starter.is_alive():
+    while not should_exit.value and os.getppid() == parent and starter and starter.is_alive():
         time.sleep(0.05)
     os._exit(0)

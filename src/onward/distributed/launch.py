@@ -73,10 +73,10 @@ def forgo_restarts(cause: signal.Signals) -> None:
     if cause is signal.SIGTERM or cause.name in os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", ""):
         return
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and os.environ.get("LOCAL_RANK") == "0":
-        atexit.register(_dismiss_torchrun)
+        atexit.register(_terminate_torchrun)
 
 
-def _dismiss_torchrun() -> None:
+def _terminate_torchrun() -> None:
     launcher = _ancestors()[-1]
     with suppress(OSError):
         command = Path(f"/proc/{launcher}/cmdline").read_bytes()

@@ -5,7 +5,7 @@ from typing import Any
 
 from onward.distributed.launch import join
 from onward.errors import OnwardError, suggestion
-from onward.inference.opening import opened, ready_to_use
+from onward.inference.opening import objective_of, opened
 from onward.inference.overrides import SCORING
 from onward.metrics.progress import mute
 from onward.trainer.blocks import compile_model
@@ -34,7 +34,7 @@ def evaluate(
         if "task" in (overrides or {}):  # else it is the run's own data, to be scored as the run did
             refuse_data_faults(train_config.task)
         say_what_was_read(train_config.task)
-        objective = ready_to_use(trained, train_config, group)
+        objective = objective_of(trained, train_config, group)
         if train_config.settings.compile:
             compile_model(objective.model, by_block=False)
         scores = Evaluation(group, objective, data, train_config.settings).scores() or {}

@@ -30,7 +30,7 @@ from onward.script_seeds import leaving_no_trace
 from onward.storage.folder import Folder, open_folder
 from onward.trainer.callbacks.averaging import apply_stored_average
 from onward.trainer.config.train_config import TrainConfig
-from onward.trainer.config.trees import merged, nested, parse_config, with_secrets
+from onward.trainer.config.trees import merged, nested, read_stored, with_secrets
 from onward.trainer.devices import choose_device
 from onward.trainer.objective import Objective
 from onward.trainer.train_state import data_of
@@ -89,7 +89,7 @@ def damage_explained(folder: Folder, cure: str = "; choose one with --checkpoint
         ) from None
 
 
-def ready_to_use(trained: Trained, train_config: TrainConfig, group: Group) -> Objective:
+def objective_of(trained: Trained, train_config: TrainConfig, group: Group) -> Objective:
     """The model on its device, with `onward.now()` as when it was validated."""
     settings = train_config.settings
     device = choose_device(settings.device, settings.deterministic, group.size)
@@ -117,9 +117,8 @@ class FromRun(Trained):
             self.note["reshaped"] = reshaped
 
     def config(self) -> dict[str, Any] | None:
-        if (text := self.folder.read_if_there(CONFIG)) is None:
+        if (config := read_stored(self.folder, CONFIG)) is None:
             return None
-        config = parse_config(text.decode(errors="replace"), self.folder.where(CONFIG))
         # The file holds the latest settings, and changes may have been accepted since this step.
         task = config["task"] if isinstance(config.get("task"), dict) else {}
         keys = [*_DECIDE_THE_SCORES, *(f"task.{key}" for key in task if key != "name")]
@@ -214,10 +213,7 @@ class FromExport(Trained):
                 raise OnwardError(f"{folder.where(name)} is missing. {_CURE}")
 
     def config(self) -> dict[str, Any] | None:
-        text = self.folder.read_if_there(SETTINGS)
-        if text is None:
-            return None
-        return parse_config(text.decode(errors="replace"), self.folder.where(SETTINGS))
+        return read_stored(self.folder, SETTINGS)
 
     def assets(self) -> dict[str, str]:
         unlisted = [name for name in self._files if name not in (WEIGHTS, EXPORT_NOTE, SETTINGS)]

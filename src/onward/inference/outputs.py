@@ -78,18 +78,18 @@ class OutputFile:
         with staged(self.folder, self.name) as file:
             yield file
             self.require_replaceable()  # again, since the work may have taken hours
-            self._claim(file)
+            self._record_checksum(file)
 
     @property
-    def _receipt(self) -> str:
+    def _checksum_file(self) -> str:
         return f".{self.name}.onward"
 
     def _is_own(self) -> bool:
-        claimed = (self.folder.read_if_there(self._receipt) or b"").split()
-        return bool(claimed) and stored_checksum(self.folder, self.name).encode() in claimed
+        recorded = (self.folder.read_if_there(self._checksum_file) or b"").split()
+        return bool(recorded) and stored_checksum(self.folder, self.name).encode() in recorded
 
-    def _claim(self, file: IO[bytes]) -> None:
+    def _record_checksum(self, file: IO[bytes]) -> None:
         """The earlier file stays listed, in case a kill comes before it is replaced."""
         earlier = [stored_checksum(self.folder, self.name)] if self.folder.size(self.name) else []
         lines = (f"{checksum}\n".encode() for checksum in dict.fromkeys([checksum_of(file), *earlier]))
-        self.folder.write(self._receipt, list(lines))
+        self.folder.write(self._checksum_file, list(lines))

@@ -36,17 +36,15 @@ def keys_under(sections: Collection[str], given: Mapping[str, Any]) -> list[str]
 
 
 def _unread(train_config: TrainConfig, given: Mapping[str, Any], read: Collection[str]) -> Unused:
+    settings = train_config.settings
     for key in given:
         if key == "device" and key not in read:
-            if train_config.settings.device != "cpu":
+            if settings.device != "cpu":
                 yield key, "the model is loaded on the CPU, and .to() moves it"
         elif key not in keys_under(read, given):
             yield key, "the model is already trained, and this use of it does not read the setting"
-        elif key in _CUT_BATCHES and train_config.settings.eval.batch_size:
-            yield (
-                key,
-                f"eval.batch_size is {train_config.settings.eval.batch_size}, and decides the batches here",
-            )
+        elif key in _CUT_BATCHES and settings.eval.batch_size:
+            yield key, f"eval.batch_size is {settings.eval.batch_size}, and decides the batches here"
 
 
 def _other_splits(train_config: TrainConfig, stored: Mapping[str, Any], split: str | None) -> Unused:

@@ -15,7 +15,7 @@ from onward.data.plan import size_of
 from onward.data.streams import is_stream
 from onward.distributed.launch import join
 from onward.errors import OnwardError
-from onward.inference.opening import opened, ready_to_use
+from onward.inference.opening import objective_of, opened
 from onward.inference.outputs import OutputFile, real_location
 from onward.inference.overrides import PREDICTING
 from onward.inference.predictions import Format, format_of
@@ -24,7 +24,7 @@ from onward.metrics.progress import Progress, mute, say
 from onward.trainer.caching import storing_nothing
 from onward.trainer.config.task_fields import task_paths
 from onward.trainer.devices import autocast, to_device
-from onward.trainer.evaluation import Evaluation, evaluating
+from onward.trainer.evaluation import Evaluation
 from onward.trainer.task import Task, refuse_data_faults, say_what_was_read
 
 
@@ -51,9 +51,8 @@ def predict(
         total = None if is_stream(data) else size_of(data, f"The input {source}")
         refuse_data_faults(train_config.task)
         say_what_was_read(train_config.task)
-        prediction = _Prediction(
-            group, ready_to_use(trained, train_config, group), data, train_config.settings
-        )
+        objective = objective_of(trained, train_config, group)
+        prediction = _Prediction(group, objective, data, train_config.settings)
 
         with writing(out):
             output = (
@@ -96,10 +95,9 @@ class _Prediction(Evaluation):
 
     def rounds(self, form: Format) -> Generator[list[_Predicted], None, None]:
         """Process 0 gets every process's batch, and the others nothing."""
-        turns = self._streamed() if self._order is None else self._indexed()
-        with evaluating(self._objective.model), closing(turns):
-            for turn in turns:
-                own = self._group.on_each("a prediction", partial(self._predict, form, *turn))
+        with self._own_batches() as own_batches:
+            for own_batch in own_batches:
+                own = self._group.on_each("a prediction", partial(self._predict, form, *own_batch))
                 yield list(filter(None, self._group.collect(own)))
 
     def _predict(self, form: Format, number: int, examples: int, batch: Any) -> _Predicted | None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from onward import seeds
 from onward.errors import OnwardError
-from onward.inference.overrides import BUILDING, require_effect_in_use
+from onward.inference.overrides import BUILDING, SCORING, require_effect_in_use
 from onward.inference.trust import require_code_outside
 from onward.metrics.progress import say
 from onward.redaction import PLACEHOLDER
@@ -24,20 +24,6 @@ from onward.trainer.config.trees import hidden_in, merged
 
 WEIGHTS = "model.safetensors"
 SETTINGS = "onward.yaml"
-
-# The other settings are left unread: they only concern training, and an optimizer's name is imported.
-_USED = (
-    "task",
-    "seed",
-    "batch_size",
-    "max_tokens",
-    "slices",
-    "threads",
-    "precision",
-    "deterministic",
-    "compile",
-    "workers",
-)
 
 
 class Weight(NamedTuple):
@@ -105,13 +91,13 @@ class Trained(ABC):
 
     def _fresh_model(self, train_config: TrainConfig) -> nn.Module:
         seeds.seed_globals(train_config.settings.seed, "model")
-        drop_hub_kernels(
-            [model := train_config.task.model()]
-        )  # as in training, so that the scores are the same
+        model = train_config.task.model()
+        drop_hub_kernels([model])  # as in training, so that the scores are the same
         return model
 
     def _used_part(self, config: dict[str, Any]) -> dict[str, Any]:
-        tree = {key: config[key] for key in _USED if key in config}
+        # The other settings only concern training, and reading an optimizer's name would import it.
+        tree = {key: config[key] for key in SCORING if key in config}
         if isinstance(section := config.get("eval"), dict):
             tree["eval"] = {"batch_size": section.get("batch_size")}
         # The GPU that it trained on need not be here.

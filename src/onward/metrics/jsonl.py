@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ def to_line(row: dict[str, Any]) -> bytes:
     try:
         return _encode(row).encode() + b"\n"
     except ValueError:
-        return _encode(_spelt_out(row)).encode() + b"\n"
+        return _encode(spelt_out(row)).encode() + b"\n"
 
 
 def read_rows(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
@@ -27,13 +27,18 @@ def read_rows(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, A
     with open(path, "rb") as file:
         if last_bytes is not None:
             file.seek(max(0, os.fstat(file.fileno()).st_size - last_bytes))
-        for line in file:
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                continue
-            if isinstance(row, dict):
-                yield row
+        yield from parse_rows(file)
+
+
+def parse_rows(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """Yield the lines that are JSON objects, and skip any other, such as one that a kill has torn."""
+    for line in lines:
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(row, dict):
+            yield row
 
 
 def is_number(value: Any) -> bool:
@@ -43,10 +48,10 @@ def is_number(value: Any) -> bool:
     return type(value) is float or value in ("NaN", "Infinity", "-Infinity")
 
 
-def _spelt_out(value: Any) -> Any:
+def spelt_out(value: Any) -> Any:
     """JSON has no NaN or infinity. As text, both Python's float() and JavaScript's Number() read them."""
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, dict):
-        return {key: _spelt_out(item) for key, item in value.items()}
-    return [_spelt_out(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: spelt_out(item) for key, item in value.items()}
+    return [spelt_out(item) for item in value] if isinstance(value, list | tuple) else value

@@ -36,13 +36,13 @@ class StreamSource(BatchSource):
         self._position = Position()
         self.cursor = Cursor(stream, seed=seed)
         mixture = stream if isinstance(stream, StreamMixture) else None
-        self._is_endless = mixture is not None and mixture._size is None
+        self._is_endless = mixture is not None and mixture.size is None
         self.identity = {
             "data": fingerprint(stream),
             "batch_size": self._batch_size,
             "drop_last": self._drop_last,
             # Apart from the data, so that each data set keeps its place when new weights are accepted.
-            "weights": mixture and mixture._proportions,
+            "weights": mixture and mixture.proportions,
         }
         if at_least(0, "workers", workers):
             message = "A stream is read in the training process, so `workers` has no effect on it."

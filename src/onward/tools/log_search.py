@@ -1,7 +1,6 @@
 """Reads parts of a log, which may be huge and in a bucket. metrics.jsonl is in step order."""
 
 import io
-import json
 import os
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 from typing import IO, Any
 
+from onward.metrics.jsonl import parse_rows
 from onward.storage.folder import Folder
 from onward.storage.log_pieces import LogReader
 
@@ -66,10 +66,4 @@ def _rows_from(log: IO[bytes], offset: int) -> Iterator[Row]:
     log.seek(max(0, offset - 1))
     if offset:
         log.readline()
-    for line in log:
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(row, dict) and isinstance(row.get("step"), int):
-            yield row
+    yield from (row for row in parse_rows(log) if isinstance(row.get("step"), int))

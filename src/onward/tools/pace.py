@@ -12,7 +12,7 @@ from onward.storage.lease import Lease
 ACTIVITIES = ("training", "validating", "sampling", "saving", "lost to kills")
 
 
-class _Sighting(NamedTuple):
+class _Timestamp(NamedTuple):
     time: float
     step: int
 
@@ -28,9 +28,9 @@ def last_step_of(length: Any, newest: Manifest | None) -> int | None:
 
 def seconds_a_step(events: list[Event], live: Lease | None = None) -> float | None:
     """In the latest start that got anywhere, with its validations and saves."""
-    starts = [list(_sightings(start)) for start in _by_start(events)]
+    starts = [list(_timestamps(start)) for start in _by_start(events)]
     if live and starts and starts[-1] and live["renewed"] > starts[-1][0].time:
-        starts[-1].append(_Sighting(live["renewed"], live["step"]))
+        starts[-1].append(_Timestamp(live["renewed"], live["step"]))
     for seen in filter(None, reversed(starts)):
         first, furthest = seen[0], max(seen, key=lambda each: (each.step, each.time))
         if furthest.step > first.step:
@@ -55,7 +55,7 @@ def _seconds_of(start: list[Event]) -> dict[str, float]:
     if timings := [event for event in start if event["event"] == "timing" and "seconds" in event]:
         return dict(timings[-1]["seconds"])
     # A loop of the user's own tells only of its saves.
-    seen, saving = list(_sightings(start)), sum(event.get("stall_seconds", 0) for event in start)
+    seen, saving = list(_timestamps(start)), sum(event.get("stall_seconds", 0) for event in start)
     if not seen:
         return {}
     # Once it has arrived at its last step, the loop only waits for the writer.
@@ -75,9 +75,9 @@ def _by_start(events: list[Event]) -> list[list[Event]]:
     return [start for start in starts if start]
 
 
-def _sightings(start: list[Event]) -> Iterator[_Sighting]:
+def _timestamps(start: list[Event]) -> Iterator[_Timestamp]:
     """Not always in order: a save is logged once it is written, when training has gone on."""
     for event in start:
         if "time" in event:
             logged = datetime.fromisoformat(event["time"]).timestamp()
-            yield _Sighting(logged - event.get("write_seconds", 0), event["step"])
+            yield _Timestamp(logged - event.get("write_seconds", 0), event["step"])

@@ -16,7 +16,7 @@ from onward.errors import OnwardError
 from onward.trainer.task import Loss
 
 Compute = Callable[[], Any]
-_MOST_SHAPES = 4096
+_MAX_SHAPES = 4096
 _OWN_FORWARD = "_onward_own_forward"
 
 
@@ -43,7 +43,7 @@ def compile_model(model: nn.Module, by_block: bool) -> None:
     """Which kernel runs must not depend on the shapes seen before, since a resumed run has seen fewer."""
     config: Any = torch._dynamo.config
     # Past these limits a new shape would run uncompiled.
-    config.recompile_limit = config.accumulated_recompile_limit = _MOST_SHAPES
+    config.recompile_limit = config.accumulated_recompile_limit = _MAX_SHAPES
     config.fail_on_recompile_limit_hit = True
     for module in blocks_of(model) if by_block else _outermost(model):
         # Not module.compile(), which leaves torch's own classes, such as Sequential, uncompiled.
@@ -136,12 +136,12 @@ def _checkpointed(block: nn.Module, plain: Callable[..., Any], /, *args: Any, **
     if torch.compiler.is_compiling():
         return checkpoint(forward, *args, use_reentrant=False)
     return checkpoint(
-        forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _unseen_by(block))
+        forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _keeping_buffers(block))
     )
 
 
 @contextmanager
-def _unseen_by(block: nn.Module) -> Iterator[None]:
+def _keeping_buffers(block: nn.Module) -> Iterator[None]:
     """Batch norm would count the batch a second time."""
     buffers = Buffers([block])
     try:

@@ -39,7 +39,7 @@ class Scored(NamedTuple):
     outputs: dict[str, Any]
 
 
-class _Turn(NamedTuple):
+class _Batch(NamedTuple):
     """One process's batch in a round. With no examples it is a stand-in: FSDP needs all to take part."""
 
     number: int
@@ -68,7 +68,7 @@ class Evaluation:
             self._batches = self._cut(self._order, None if by_length is None else np.sort(by_length))
         elif not self._batch_size:
             raise OnwardError("A stream to validate or test on needs a batch size. Set eval.batch_size.")
-        elif isinstance(dataset, StreamMixture) and dataset._size is None:
+        elif isinstance(dataset, StreamMixture) and dataset.size is None:
             raise OnwardError("A mixture of streams never ends, so it cannot be scored. Give mix() a size.")
         else:  # a stream's state may carry over from one pass to the next
             self._start = copy.deepcopy(Cursor(dataset).state())
@@ -77,9 +77,8 @@ class Evaluation:
         """None if it was told to stop before the end."""
         objective = self._objective
         own: dict[int, Scored] = {}
-        turns = self._streamed() if self._order is None else self._indexed()
-        with evaluating(objective.model), closing(turns):
-            for number, examples, batch in turns:
+        with self._own_batches() as own_batches:
+            for number, examples, batch in own_batches:
                 if should_stop():
                     return None
                 if examples or objective.is_sharded:
@@ -91,21 +90,28 @@ class Evaluation:
             in_order = [everyone[number] for number in sorted(everyone)]
             return self._group.on_rank_zero("the scores", lambda: self._summary(in_order))
 
+    @contextmanager
+    def _own_batches(self) -> Iterator[Iterator[_Batch]]:
+        """Load this process's batch of each round, with the model in eval mode meanwhile."""
+        batches = self._streamed() if self._order is None else self._indexed()
+        with evaluating(self._objective.model), closing(batches):
+            yield batches
+
     def _summary(self, batches: list[Scored]) -> dict[str, Any]:
         seeds.seed_globals(self._settings.seed, "metrics")
         metrics = self._objective.task.metrics(join_outputs(batches, self._order))
         return means(batches) | {name: loggable(name, value) for name, value in metrics.items()}
 
-    def _indexed(self) -> Generator[_Turn, None, None]:
+    def _indexed(self) -> Generator[_Batch, None, None]:
         last, (rank, size) = len(self._batches) - 1, (self._group.rank, self._group.size)
         numbers = [first + rank for first in range(0, last + 1, size)]
         requests = (self._request(n, self._batches[min(n, last)]) for n in numbers)
         loader = Loader(self._dataset, self._objective.collate, self._settings.seed, self._settings.workers)
         with closing(loader.load(requests)) as loaded:
             for number, slices in zip(numbers, loaded, strict=True):
-                yield _Turn(number, len(self._batches[number]) if number <= last else 0, slices[0])
+                yield _Batch(number, len(self._batches[number]) if number <= last else 0, slices[0])
 
-    def _streamed(self) -> Generator[_Turn, None, None]:
+    def _streamed(self) -> Generator[_Batch, None, None]:
         cursor, size = Cursor(self._dataset, (-1,), self._settings.seed), self._batch_size or 1
         cursor.resume(self._start)
         for first in itertools.count(0, self._group.size):
@@ -118,7 +124,7 @@ class Evaluation:
             number, rows = first + self._group.rank, batches[self._group.rank] or batches[0]
             loader = Loader(rows, self._objective.collate, self._settings.seed, 0)
             (slices,) = loader.load([self._request(number, list(range(len(rows))))])
-            yield _Turn(number, len(batches[self._group.rank]), slices[0])
+            yield _Batch(number, len(batches[self._group.rank]), slices[0])
 
     def _request(self, number: int, examples: list[int]) -> Request:
         return Request("load to validate", number, seeds.now(), {0: examples})

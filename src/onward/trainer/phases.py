@@ -93,7 +93,7 @@ class Phases:
     def data_now(self, training_data: Any) -> Any:
         """The data set that the present phase reads."""
         is_phased = isinstance(training_data, _PhasedData)
-        return training_data._datasets[self.number()] if is_phased else training_data
+        return training_data.datasets[self.number()] if is_phased else training_data
 
     def training_data(self, first: Any, data_of: Callable[[Task], Any]) -> Any:
         if not self._unchanged:
@@ -117,17 +117,17 @@ class Phases:
 class _PhasedData:
     def __init__(self, phases: Phases, datasets: list[Any]) -> None:
         self._phases = phases
-        self._datasets = datasets
+        self.datasets = datasets
         self.fingerprint = ", ".join(dict.fromkeys(map(fingerprint, datasets)))
 
     def __len__(self) -> int:
-        return len(self._datasets[0])
+        return len(self.datasets[0])
 
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> Any:
-        return rows_of(self._datasets[self._phases.enter()], indices)
+        return rows_of(self.datasets[self._phases.enter()], indices)
 
 
 class Freezer:

@@ -17,7 +17,7 @@ from onward.trainer.config.setting_types import flattened, validated
 from onward.trainer.config.settings import ModelSettings, Settings
 from onward.trainer.config.task_fields import default_values, setting_keys
 from onward.trainer.config.train_config import TrainConfig
-from onward.trainer.config.trees import merged, parse_config, to_yaml
+from onward.trainer.config.trees import children, merged, parse_config, read_stored, to_yaml
 from onward.trainer.optim.schedules import READERS
 from onward.trainer.phases import Phases
 from onward.trainer.task import Task, defaults_of
@@ -41,14 +41,14 @@ def require_effect_in_training(train_config: TrainConfig, parts: TrainState, val
         return
     folder = open_folder(train_config.settings.dir)
     try:
-        stored = parse_config(folder.read(CONFIG).decode(errors="replace"), CONFIG)
+        stored = read_stored(folder, CONFIG)
     except (OSError, OnwardError):
-        if saved_steps(folder):  # what is new cannot be told
-            return
-        stored = {}
+        stored = None
+    if stored is None and saved_steps(folder):  # there is no telling which settings are new
+        return
     if stored and not parts.is_new and (newest := next(readable(folder), None)):
         chosen += _unused_on_resume(train_config.settings, stored, newest.manifest.progress)
-    refuse_unused(newly_chosen(train_config, chosen, stored))
+    refuse_unused(newly_chosen(train_config, chosen, stored or {}))
 
 
 def newly_chosen(
@@ -80,11 +80,11 @@ def unused_by_settings(train_config: TrainConfig) -> Unused:
         f"models.{name}.": own for name, own in settings.models.items()
     }
     for prefix, owner in {"": settings, **owners}.items():
-        heirs = [owner] if prefix else [owner, *owners.values()]
+        inheritors = [owner] if prefix else [owner, *owners.values()]
         for key, names in READERS.items():
             value = getattr(owner.schedule, key)
             if not any(
-                each.schedule.name in names and getattr(each.schedule, key) == value for each in heirs
+                each.schedule.name in names and getattr(each.schedule, key) == value for each in inheritors
             ):
                 yield f"{prefix}schedule.{key}", f"{prefix}schedule.name is {owner.schedule.name}"
         for number, rule in enumerate(owner.optimizer.groups):
@@ -126,14 +126,14 @@ def _unused_by_parts(train_config: TrainConfig, parts: TrainState, validates: bo
         yield "workers", "the data is a stream, which the training process reads itself"
     if all(parameter.requires_grad for parameter in parts.model.parameters()):
         yield "checkpoint.leave_out_frozen", "no parameter is frozen from the start"
-    if all(optimizer_group.name for optimizer_group in parts.optimizer_groups):
+    if all(group.name for group in parts.optimizer_groups):
         own = [flattened(model) for model in settings.dump()["models"].values()]
-        has_phase_rates = any(phase.lr is not None for phase in settings.phases)  # which are relative to it
+        has_phase_lr = any(phase.lr is not None for phase in settings.phases)  # which are relative to it
         for key in sorted(set.intersection(*map(set, own)) - {"best"}):
-            if key != "optimizer.lr" or not has_phase_rates:
+            if key != "optimizer.lr" or not has_phase_lr:
                 yield key, "every model has its own, and no parameter is left over"
     # Another package's optimizer may read a group's weight_decay without having a default for it.
-    optimizers = [optimizer_group.optimizer for optimizer_group in parts.optimizer_groups]
+    optimizers = [group.optimizer for group in parts.optimizer_groups]
     if all(type(o).__module__.startswith("torch.") and "weight_decay" not in o.defaults for o in optimizers):
         for number in range(len(settings.optimizer.groups)):
             yield f"optimizer.groups.{number}.weight_decay", f"{settings.optimizer.name} has no weight decay"
@@ -152,8 +152,7 @@ def _unused_on_resume(settings: Settings, stored: Mapping[str, Any], reached: Pr
 
 def _at(tree: Any, key: str) -> Any:
     for part in key.split("."):
-        entries = {str(number): item for number, item in enumerate(tree)} if isinstance(tree, list) else tree
-        tree = entries.get(part) if isinstance(entries, Mapping) else None
+        tree = children(tree).get(part)
     return tree
 
 

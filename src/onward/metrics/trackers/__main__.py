@@ -11,15 +11,14 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from importlib import import_module
 from typing import IO, Any
 
-from onward.metrics.jsonl import is_number
+from onward.metrics.jsonl import is_number, parse_rows
 from onward.metrics.progress import printable, say
 
 _POLL_SECONDS, _LONGEST_PAUSE = 1.0, 60.0
-_PATIENCE = 30.0  # seconds without progress, once the run has ended
+_GIVE_UP_SECONDS = 30.0  # seconds without progress, once the run has ended
 _BATCH_BYTES = 2**16
 
 
@@ -65,9 +64,9 @@ class Mirror:
             os._exit(0)
         self._progressed_at = time.monotonic()
         self._has_ended.set()
-        while time.monotonic() - self._progressed_at < _PATIENCE:
+        while time.monotonic() - self._progressed_at < _GIVE_UP_SECONDS:
             time.sleep(_POLL_SECONDS)
-        self._give_up(f"no answer for {_PATIENCE:.0f} s")
+        self._give_up(f"no answer for {_GIVE_UP_SECONDS:.0f} s")
         os._exit(0)
 
     def _give_up(self, reason: str) -> None:
@@ -82,14 +81,13 @@ def _whole_lines(log: IO[bytes]) -> list[bytes]:
 
 
 def _numbers_in(lines: list[bytes]) -> Iterator[tuple[int, dict[str, float]]]:
-    for line in lines:
-        with suppress(ValueError, LookupError, TypeError, OverflowError):
-            row = json.loads(line)
+    for row in parse_rows(lines):
+        if row.keys() >= {"step", "split"}:
             step, split = row.pop("step"), row.pop("split")
             yield step, {f"{split}/{name}": float(value) for name, value in row.items() if is_number(value)}
 
 
 if __name__ == "__main__":
     _STANDARD_INPUT = open(0, "rb", buffering=0, closefd=False)  # noqa: SIM115
-    if introduction := _STANDARD_INPUT.readline():
-        Mirror(sys.argv[1], sys.argv[2], json.loads(introduction)).keep_trying()
+    if first_line := _STANDARD_INPUT.readline():
+        Mirror(sys.argv[1], sys.argv[2], json.loads(first_line)).keep_trying()

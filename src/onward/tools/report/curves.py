@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
-from onward.metrics.jsonl import is_number
+from onward.metrics.jsonl import is_number, spelt_out
 
 MOST_CURVES = 300
 _SPANS = 1000  # of a curve's steps, about one to a pixel
@@ -29,8 +29,7 @@ class Curve:
 
     def as_json(self) -> dict[str, list[Any]]:
         """What is not finite goes as text, which JavaScript's Number() reads."""
-        spelt = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
-        values = [float(f"{v:.7g}") if math.isfinite(v) else spelt[str(v)] for v in self.values.tolist()]
+        values = [spelt_out(float(f"{value:.7g}")) for value in self.values.tolist()]
         return {"steps": self.steps.astype(np.int64).tolist(), "values": values}
 
     def _thin(self) -> None:

@@ -62,7 +62,7 @@ class _ReportFile(OutputFile):
         with self.folder.open(self.name) as file:
             return bool(_OPENING.match(file.read(2**12)))
 
-    def _claim(self, file: IO[bytes]) -> None:
+    def _record_checksum(self, file: IO[bytes]) -> None:
         pass
 
 

@@ -13,7 +13,7 @@ Model = TypeVar("Model", bound=BaseModel)
 _REPEATS = ("models.", "phases.")  # whose keys repeat others' names
 
 
-def not_a_switch(value: Any) -> Any:
+def not_a_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it should be a number")
     return value
@@ -27,9 +27,9 @@ def checked_by(parse: Any, name: str, **options: Any) -> AfterValidator:
     return AfterValidator(check)
 
 
-Whole = Annotated[int, BeforeValidator(not_a_switch), Field(ge=0, lt=2**63)]
+Whole = Annotated[int, BeforeValidator(not_a_bool), Field(ge=0, lt=2**63)]
 Positive = Annotated[Whole, Field(gt=0)]
-Number = Annotated[float, BeforeValidator(not_a_switch), Field(ge=0, allow_inf_nan=False)]
+Number = Annotated[float, BeforeValidator(not_a_bool), Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[Number, Field(le=1)]
 Word = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Listed = BeforeValidator(lambda v: v if isinstance(v, list | tuple) else [] if v is None else [v])

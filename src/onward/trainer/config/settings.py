@@ -17,7 +17,7 @@ from onward.trainer.config.setting_types import (
     Word,
     checked_by,
     flattened,
-    not_a_switch,
+    not_a_bool,
 )
 from onward.trainer.optim.optimizers import OptimizerSettings
 from onward.trainer.optim.schedules import ScheduleSettings
@@ -53,7 +53,7 @@ def _scores(best: Any) -> Any:
     return best
 
 
-Interval = Annotated[int | str, BeforeValidator(not_a_switch)]
+Interval = Annotated[int | str, BeforeValidator(not_a_bool)]
 Mode = Annotated[Literal["min", "max"], Word]
 
 
@@ -120,7 +120,7 @@ class ModelSettings(Section):
 class Settings(Section):
     dir: Annotated[str, Field(min_length=1)]
     """The [run folder](format.md), which may be [on S3](s3.md). By default `runs/` and the task's name."""
-    seed: Annotated[int, BeforeValidator(not_a_switch)] = 0
+    seed: Annotated[int, BeforeValidator(not_a_bool)] = 0
     """Of the first weights, the data's order and all noise."""
     epochs: Whole | None = None
     """The length. Giving it drops the task's default for `steps`, and the other way round."""

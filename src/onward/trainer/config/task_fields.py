@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from onward.redaction import declare
 from onward.trainer.config.setting_types import keys_of, validated
+from onward.trainer.config.trees import children
 from onward.trainer.task import Task
 
 _RULES = ConfigDict(
@@ -130,13 +131,9 @@ def _holds_paths(hint: Any) -> bool:
 
 
 def _texts_in(value: Any) -> list[str]:
-    if isinstance(value, dict | list):
-        return [
-            text
-            for item in (value.values() if isinstance(value, dict) else value)
-            for text in _texts_in(item)
-        ]
-    return [value] if isinstance(value, str) else []
+    if isinstance(value, str):
+        return [value]
+    return [text for item in children(value).values() for text in _texts_in(item)]
 
 
 def _as_path(value: Any, hint: Any) -> Any:

@@ -26,9 +26,9 @@ from onward.trainer.config.trees import (
     interpolated,
     merged,
     nested,
-    parse_config,
     parse_overrides,
     read_config,
+    read_stored,
     with_secrets,
 )
 from onward.trainer.phases import length_of
@@ -102,10 +102,9 @@ def stored_config(location: str) -> dict[str, Any]:
         find_task(location)  # which asks for the class
     folder = open_folder(location)
     require_run(folder)
-    if folder.size(CONFIG) is None:
+    if (stored := read_stored(folder, CONFIG)) is None:
         raise OnwardError(f"{folder} has no {CONFIG}: a loop of your own made it. Run that script again.")
-    text = folder.read(CONFIG).decode(errors="replace")
-    return dict(with_secrets(parse_config(text, folder.where(CONFIG)))) | {"dir": location}
+    return dict(with_secrets(stored)) | {"dir": location}
 
 
 def config_from_tree(tree: dict[str, Any]) -> TrainConfig:

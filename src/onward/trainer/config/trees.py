@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from onward.errors import OnwardError
 from onward.redaction import PLACEHOLDER, redacted, refilled
+from onward.storage.folder import Folder
 
 MAX_BYTES = 2**18
 MAX_VALUES = 20_000
@@ -42,6 +43,13 @@ def read_config(path: Path) -> dict[str, Any]:
         line = error.object[: error.start].count(b"\n") + 1
         raise OnwardError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
     return parse_config(text, str(path))
+
+
+def read_stored(folder: Folder, name: str) -> dict[str, Any] | None:
+    """Read the config that a run or an export stores under `name`. Return None if there is none."""
+    if folder.size(name) is None:
+        return None
+    return parse_config(folder.read(name).decode(errors="replace"), folder.where(name))
 
 
 def parse_config(text: str, source: str) -> dict[str, Any]:
@@ -80,6 +88,13 @@ def nested(tree: Mapping[str, Any]) -> dict[str, Any]:
     return opened
 
 
+def children(node: Any) -> dict[str, Any]:
+    """Return a mapping's entries, a list's items by their numbers, or nothing for any other value."""
+    if isinstance(node, list):
+        return {str(number): item for number, item in enumerate(node)}
+    return dict(node) if isinstance(node, Mapping) else {}
+
+
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     return {**base, **{key: _merged_value(key, base.get(key), value) for key, value in over.items()}}
 
@@ -94,7 +109,7 @@ def _merged_value(key: str, old: Any, new: Any) -> Any:
         old = old[0]
 
     if isinstance(old, list):
-        entries = {str(number): item for number, item in enumerate(old)}
+        entries = children(old)
         return list(merged(entries, new).values()) if new.keys() <= entries.keys() else new
     # `best` is replaced whole, since the order of its scores counts.
     return merged(old, new) if isinstance(old, Mapping) and key != "best" else new
@@ -102,7 +117,7 @@ def _merged_value(key: str, old: Any, new: Any) -> Any:
 
 def interpolated(tree: dict[str, Any]) -> dict[str, Any]:
     """Fill in `${other.key}` and `${oc.env:NAME,default}`."""
-    _require_bounded(tree, MAX_VALUES, MAX_BYTES)
+    _require_bounded(tree)
     try:
         filled: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
     except RecursionError:
@@ -131,10 +146,10 @@ def with_secrets(tree: Any) -> Any:
 
 def hidden_in(tree: Any, key: str = "") -> list[str]:
     """The settings that hold the placeholder of a secret."""
-    if isinstance(tree, Mapping | list):
-        items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-        return [found for name, value in items for found in hidden_in(value, f"{key}.{name}".lstrip("."))]
-    return [key] if isinstance(tree, str) and PLACEHOLDER.search(tree) else []
+    if isinstance(tree, str):
+        return [key] if PLACEHOLDER.search(tree) else []
+    entries = children(tree).items()
+    return [found for name, value in entries for found in hidden_in(value, f"{key}.{name}".lstrip("."))]
 
 
 class _Dumper(yaml.SafeDumper):
@@ -189,20 +204,20 @@ def _scalar(text: str) -> Any:
     return text
 
 
-def _require_bounded(tree: dict[str, Any], max_values: int, max_characters: int) -> None:
+def _require_bounded(tree: dict[str, Any]) -> None:
     values = characters = references = 0
     pending: list[tuple[list[str], Any]] = [([], tree)]
     while pending:
         path, value = pending.pop()
         text = value if isinstance(value, str) else ""
-        children, found = _children(value), list(_REFERENCE.finditer(text))
-        values += len(children)
+        entries, found = children(value), list(_REFERENCE.finditer(text))
+        values += len(entries)
         characters += len(text)
         references += len(found)
-        if values > max_values or characters > max_characters or references > MAX_REFERENCES:
+        if values > MAX_VALUES or characters > MAX_BYTES or references > MAX_REFERENCES:
             raise OnwardError(
                 f"{'.'.join(path) or 'The config'}: with aliases and references filled in, the settings have "
-                f"over {max_values} values, {max_characters >> 10} KB or {MAX_REFERENCES} references. "
+                f"over {MAX_VALUES} values, {MAX_BYTES >> 10} KB or {MAX_REFERENCES} references. "
                 "Shorten them, and check that no ${…} leads back to itself."
             )
         if any(each["key"] is not None and not each["end"] for each in found):
@@ -210,14 +225,8 @@ def _require_bounded(tree: dict[str, Any], max_values: int, max_characters: int)
                 f"{'.'.join(path)}: write a reference as ${{other.key}} or ${{oc.env:NAME,default}}. "
                 "For a plain ${, write \\${."
             )
-        pending += [([*path, key], child) for key, child in children]
+        pending += [([*path, key], child) for key, child in entries.items()]
         pending += [_target(tree, path, each["key"]) for each in found if each["key"]]
-
-
-def _children(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, list):
-        return [(str(number), item) for number, item in enumerate(value)]
-    return list(value.items()) if isinstance(value, dict) else []
 
 
 def _target(tree: dict[str, Any], origin: list[str], reference: str) -> tuple[list[str], Any]:

@@ -120,24 +120,24 @@ def trial_shape(parameter: Tensor) -> tuple[int, ...]:
 
 
 def trial_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
-    """What a twin of the optimizer keeps after one step on a small stand-in. Nothing else tells."""
+    """What a trial of the optimizer keeps after one step on a small stand-in. Nothing else tells."""
     kind = type(optimizer)
-    stand_in = torch.ones(
+    dummy = torch.ones(
         trial_shape(parameter), dtype=parameter.dtype, device=parameter.device
     ).requires_grad_()
-    gradient = torch.ones_like(stand_in)
-    stand_in.grad = gradient.to_sparse() if kind is torch.optim.SparseAdam else gradient
+    gradient = torch.ones_like(dummy)
+    dummy.grad = gradient.to_sparse() if kind is torch.optim.SparseAdam else gradient
     taken = inspect.signature(kind).parameters
     arguments = {key: value for key, value in optimizer.defaults.items() if key in taken}
     try:
-        twin = kind([group | {"params": [stand_in]}], **arguments)
-        twin.step()
+        trial = kind([group | {"params": [dummy]}], **arguments)
+        trial.step()
     except Exception as error:  # the class is the user's
         raise OnwardError(
             f"A trial step of {kind.__name__} failed ({type(error).__name__}: {error}). "
             "Check optimizer.options, or leave out init.state, which needs that step."
         ) from error
-    return {key: value for key, value in twin.state[stand_in].items() if value is not None}
+    return {key: value for key, value in trial.state[dummy].items() if value is not None}
 
 
 def _groups(

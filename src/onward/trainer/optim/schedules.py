@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from onward.errors import OnwardError
-from onward.trainer.config.setting_types import Listed, Section, Share, Whole, Word, checked_by, not_a_switch
+from onward.trainer.config.setting_types import Listed, Section, Share, Whole, Word, checked_by, not_a_bool
 
 _DEFAULT_TIMESCALE = 10_000
 _LEAST_GAIN = 1e-4  # as a share of the best score
@@ -36,7 +36,7 @@ def parse_stretch(name: str, value: float | str) -> Stretch:
     return Stretch(amount, match[3] or ("share" if 0 < amount < 1 else "step"))
 
 
-Length = Annotated[float | str, BeforeValidator(not_a_switch)]
+Length = Annotated[float | str, BeforeValidator(not_a_bool)]
 Name = Literal["constant", "linear", "cosine", "inverse_sqrt", "step", "wsd", "plateau"]
 READERS = {
     "floor": ("linear", "cosine", "inverse_sqrt", "step", "wsd", "plateau"),

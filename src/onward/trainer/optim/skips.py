@@ -19,12 +19,12 @@ def parse_steps(name: str, value: int | str) -> list[range]:
 
 class Skips:
     def __init__(self, values: Iterable[int | str]) -> None:
-        self._spans = [span for value in values for span in parse_steps("skip_steps", value)]
+        self.spans = [span for value in values for span in parse_steps("skip_steps", value)]
 
     def __contains__(self, step: int) -> bool:
-        return any(step in span for span in self._spans)
+        return any(step in span for span in self.spans)
 
     def first_beyond(self, other: "Skips") -> int | None:
         """The first step that this skips and the other does not."""
-        edges = [span.start for span in self._spans] + [span.stop for span in other._spans]
+        edges = [span.start for span in self.spans] + [span.stop for span in other.spans]
         return min((step for step in edges if step in self and step not in other), default=None)

@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from onward.checkpoint.codec.modules import PlainNames
-from onward.checkpoint.codec.values import Decoder
 from onward.checkpoint.layout import is_run
 from onward.checkpoint.manifest import STATE
 from onward.checkpoint.reading import Checkpoint
-from onward.checkpoint.tensor_files import read_into
 from onward.checkpoint.weights import EMA
 from onward.data.plan import fingerprint
 from onward.storage.folder import open_folder
@@ -21,9 +18,9 @@ from onward.trainer.callbacks.averaging import MovingAverage
 from onward.trainer.callbacks.validation import carried_validation_state
 from onward.trainer.config.settings import Settings
 from onward.trainer.train_state import TrainState
-from onward.trainer.warm_start.contents import Weight, reading
+from onward.trainer.warm_start.contents import Weight, decode, reading
 from onward.trainer.warm_start.optimizer_state import laid_out
-from onward.trainer.warm_start.selection import Selection
+from onward.trainer.warm_start.selection import Selection, targets_in
 from onward.trainer.warm_start.settings import InitSettings
 from onward.trainer.warm_start.sources import open_source
 
@@ -38,27 +35,25 @@ class Carried:
         self.report = ""
         if not parts.start:
             return
-        sources, taken = SourceRuns(settings.init, parts.start.step), []
-        if parts.average and sources.give_average(parts.average, parts.model):
+        sources, taken = _SourceRuns(settings.init, parts.start.step), []
+        if parts.average and sources.load_average(parts.average, parts.model):
             taken.append("the moving average")
-        if scaler and sources.give_loss_scale(scaler):
+        if scaler and sources.load_loss_scale(scaler):
             taken.append("the loss scale")
         for state, validated_on in sources.trainer_states()[:1]:
             valid = fingerprint(parts.data["valid"]) if "valid" in parts.data else None
-            # Another model's score, or one on other data, is no record to beat.
+            # Another model's score, or one on other data, cannot be compared with this run's scores.
             is_comparable = valid == validated_on and parts.start.is_whole and len(settings.init) == 1
             self.state = {key: state[key] for key in _COUNTS if key in state}
             self.state |= carried_validation_state(state, parts.optimizer_groups, is_comparable)
-        for optimizer_group in parts.optimizer_groups:
-            if drops := optimizer_group.drops(self.state):
-                taken.append(
-                    f"{drops} drop{'s' * (drops > 1)} of {optimizer_group.column('lr')} on a plateau"
-                )
+        for group in parts.optimizer_groups:
+            if drops := group.drops(self.state):
+                taken.append(f"{drops} drop{'s' * (drops > 1)} of {group.column('lr')} on a plateau")
         if taken:
             self.report = f"\n  Also taken: {', '.join(taken)}."
 
 
-class SourceRuns:
+class _SourceRuns:
     """The sources that are runs and have `state`, at the step that they share."""
 
     def __init__(self, sources: Sequence[InitSettings], step: int) -> None:
@@ -76,7 +71,7 @@ class SourceRuns:
             if "validation data" in checkpoint.manifest.identity
         ]
 
-    def give_loss_scale(self, scaler: torch.GradScaler) -> bool:
+    def load_loss_scale(self, scaler: torch.GradScaler) -> bool:
         for source, checkpoint in self._checkpoints:
             for name, stored in checkpoint.manifest.objects.items():
                 if stored.kind == "GradScaler" and (saved := _decoded(source, checkpoint, name)):
@@ -87,12 +82,10 @@ class SourceRuns:
         return False
 
     @torch.no_grad()
-    def give_average(self, average: MovingAverage, model: nn.Module) -> bool:
+    def load_average(self, average: MovingAverage, model: nn.Module) -> bool:
         """All or none: a fresh parameter's first values would linger in an average that is under way."""
         plain, state = PlainNames(model), average.state_dict()
-        targets = {
-            plain(key): value for key, value in model.state_dict().items() if isinstance(value, Tensor)
-        }
+        targets = targets_in(model.state_dict(), plain)
         with ExitStack() as files:
             found: dict[str, tuple[InitSettings, Weight]] = {}
             counts = set()
@@ -105,19 +98,20 @@ class SourceRuns:
                         selection = Selection(averaged, open_source(averaged, files), targets)
                     found |= {name: (source, selection.weights[key]) for key, name in selection.taken.items()}
                     counts.add(stored.state["updates"])
-            homes = {state["weights"][name]: plain(name) for name in state["weights"] if plain(name) in found}
-            if len(counts) != 1 or len(homes) < len(set(state["weights"].values())):
+            averages = {
+                state["weights"][name]: plain(name) for name in state["weights"] if plain(name) in found
+            }
+            if len(counts) != 1 or len(averages) < len(set(state["weights"].values())):
                 return False
-            for home, name in homes.items():
+            for tensor, name in averages.items():
                 source, weight = found[name]
-                if not weight.left_out:  # which never moved, and so is its own average
+                if not weight.left_out:  # a frozen tensor is its own average
                     with reading(source.location):
-                        home.copy_(laid_out(weight.read(), home))
+                        tensor.copy_(laid_out(weight.read(), tensor))
         average.load_state_dict(state | {"updates": counts.pop()})
         return True
 
 
 def _decoded(source: InitSettings, checkpoint: Checkpoint, name: str) -> Any:
-    stored = checkpoint.manifest.objects[name]
     with reading(source.location), checkpoint:
-        return Decoder(stored.tensors, partial(read_into, checkpoint, name)).decode(stored.state)
+        return decode(checkpoint, name, checkpoint.manifest.objects[name].state)

@@ -114,9 +114,14 @@ def run_contents(folder: Folder, which: str | None, with_state: bool) -> Content
     return Contents(label, weights, checkpoint.step, groups, checkpoint.close)
 
 
+def decode(checkpoint: Checkpoint, owner: str, node: Any) -> Any:
+    """Decode a part of the state of a checkpoint's object `owner`, and read its tensors."""
+    tensors = checkpoint.manifest.objects[owner].tensors
+    return Decoder(tensors, partial(read_into, checkpoint, owner)).decode(node)
+
+
 def _parameter_state(checkpoint: Checkpoint, owner: str, node: Any) -> dict[str, Any]:
-    decoder = Decoder(checkpoint.manifest.objects[owner].tensors, partial(read_into, checkpoint, owner))
-    return {key: value for key, value in decoder.decode(node).items() if value is not None}
+    return {key: value for key, value in decode(checkpoint, owner, node).items() if value is not None}
 
 
 def safetensors_weights(file: BinaryIO, size: int, place: str) -> dict[str, Weight]:

@@ -18,8 +18,8 @@ from onward.checkpoint.tensor_files import describe, raw_bytes
 from onward.errors import OnwardError
 from onward.trainer.task import Task
 from onward.trainer.warm_start.contents import Slot, reading
-from onward.trainer.warm_start.optimizer_state import Moments, slots_by_name
-from onward.trainer.warm_start.selection import Selection, listed, summary
+from onward.trainer.warm_start.optimizer_state import StateLoader, slots_by_name
+from onward.trainer.warm_start.selection import Selection, listed, summary, targets_in
 from onward.trainer.warm_start.settings import InitSettings
 from onward.trainer.warm_start.sources import open_source
 from onward.trainer.warm_start.vocabularies import require_same_ids
@@ -35,20 +35,20 @@ class WarmStart:
 
     def give_state(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Called once the model is on its device, or sharded, and the optimizers are built."""
-        parameters, moments = _parameters(model), Moments(optimizers)
-        while self._states:  # which lets go of the files
+        parameters, loader = _parameters(model), StateLoader(optimizers)
+        while self._states:  # popped, so that each source's tensors can be freed
             selection, slots = self._states.pop()
             contents = selection.contents
             with reading(selection.source.location), closing(contents):
                 for name, slot in slots.items():
                     saved = slot.read() if slot.read else {}
-                    moments.give(parameters[name], saved, f"{name} in {contents.label}")
+                    loader.load(parameters[name], saved, f"{name} in {contents.label}")
 
 
 def warm_start(model: nn.Module, sources: Sequence[InitSettings], task: Task | None = None) -> WarmStart:
     """With `task`, the sources' vocabularies are checked. A run that has begun takes what it took before."""
-    plain, live = PlainNames(model), model.state_dict()
-    targets = {plain(key): value for key, value in live.items() if isinstance(value, Tensor)}
+    live = model.state_dict()
+    targets = targets_in(live, PlainNames(model))
     if lazy := [name for name, target in targets.items() if nn.parameter.is_lazy(target)]:
         raise OnwardError(f"init cannot fill {lazy[0]}, which is lazy. Call the model in initialize().")
     with ExitStack() as files:

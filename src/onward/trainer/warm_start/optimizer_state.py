@@ -1,7 +1,7 @@
 """Matches a saved optimizer's state to the model's parameters, and loads it into the new optimizers.
 
 torch saves positions, and names only on request. Without names, the parameters of a group are taken to be in
-the model's order, as `parameters()` and any filter over it give them. The shapes must then allow exactly one
+the model's order, as `parameters()` and any filter over it load them. The shapes must then allow exactly one
 assignment, or the source is refused.
 """
 
@@ -28,22 +28,22 @@ _CURE = (
 Assignment = tuple[tuple[str, Slot], ...]
 
 
-class Moments:
+class StateLoader:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._homes = {
+        self._groups = {
             parameter: (optimizer, group)
             for optimizer in optimizers
             for group in optimizer.param_groups
             for parameter in group["params"]
         }
-        self._samples: dict[Any, dict[str, Any]] = {}
+        self._trial_states: dict[Any, dict[str, Any]] = {}
 
-    def give(self, parameter: Tensor, saved: dict[str, Any], what: str) -> None:
-        optimizer, group = self._homes[parameter]
+    def load(self, parameter: Tensor, saved: dict[str, Any], what: str) -> None:
+        optimizer, group = self._groups[parameter]
         kind = id(group), parameter.dtype, parameter.ndim
-        if kind not in self._samples:
-            self._samples[kind] = trial_state(optimizer, group, parameter)
-        trial, name = self._samples[kind], type(optimizer).__name__
+        if kind not in self._trial_states:
+            self._trial_states[kind] = trial_state(optimizer, group, parameter)
+        trial, name = self._trial_states[kind], type(optimizer).__name__
         if saved.keys() != trial.keys():
             raise OnwardError(
                 f"init.state: the optimizer state of {what} is {', '.join(saved) or 'empty'}, but {name} as "

@@ -3,9 +3,11 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from torch import Tensor
 
+from onward.checkpoint.codec.modules import PlainNames
 from onward.errors import OnwardError
 from onward.trainer.patterns import matching
 from onward.trainer.warm_start.contents import Contents
@@ -15,6 +17,11 @@ _SHOWN = 6
 Shapes = Mapping[str, tuple[int, ...]]
 
 
+def targets_in(state_dict: Mapping[str, Any], plain: PlainNames) -> dict[str, Tensor]:
+    """Return the tensors of a model's state dict, by their names without wrappers."""
+    return {plain(key): value for key, value in state_dict.items() if isinstance(value, Tensor)}
+
+
 class Selection:
     """`only`, `skip` and the left side of `rename` all speak of the source's names."""
 
@@ -22,12 +29,12 @@ class Selection:
         self.source = source
         self.contents = contents
         self._targets = targets
-        plain = unwrapped(contents.weights, source.rename, targets)
+        plain = _unwrapped(contents.weights, source.rename, targets)
         self.weights = {plain[key]: weight for key, weight in contents.weights.items()}
         chosen = self._matching("only", source.only) if source.only else set(self.weights)
         chosen -= self._matching("skip", source.skip)
         self._matching("rename", source.rename)
-        renames = {key: renamed(key, source.rename) for key in self.weights if key in chosen}
+        renames = {key: _renamed(key, source.rename) for key in self.weights if key in chosen}
 
         self.taken = {key: name for key, (name, _) in renames.items() if name in targets}
         """The model's name for each of the source's."""
@@ -50,7 +57,7 @@ class Selection:
         self._require_fit()
 
     def hint(self, fresh: Collection[str]) -> str | None:
-        found = rename_that_fits(
+        found = _rename_that_fits(
             {key: self.weights[key].shape for key in self.unused},
             {name: tuple(target.shape) for name, target in self._targets.items() if name in fresh},
         )
@@ -77,7 +84,7 @@ class Selection:
             )
 
 
-def renamed(name: str, rules: Mapping[str, str]) -> tuple[str, str | None]:
+def _renamed(name: str, rules: Mapping[str, str]) -> tuple[str, str | None]:
     """The new name, and the pattern that gave it: the first that matches."""
     for pattern, replacement in rules.items():
         expression = re.sub(r"\[!?+.[^]]*]|.", _as_expression, pattern)
@@ -94,7 +101,7 @@ def _as_expression(token: re.Match[str]) -> str:
     return {"*": "(.*)", "?": "."}.get(text, re.escape(text))
 
 
-def unwrapped(keys: Collection[str], rules: Mapping[str, str], wanted: Collection[str]) -> dict[str, str]:
+def _unwrapped(keys: Collection[str], rules: Mapping[str, str], wanted: Collection[str]) -> dict[str, str]:
     """Each key without what torch.compile and DDP add. A model may also call a part of its own "module",
     so that goes only where it has no siblings, and until the name is one that is `wanted`."""
     split = {key: [part for part in key.split(".") if part != "_orig_mod"] for key in keys}
@@ -107,22 +114,22 @@ def unwrapped(keys: Collection[str], rules: Mapping[str, str], wanted: Collectio
         wrappers = [depth for depth in range(len(parts) - 1) if children[tuple(parts[:depth])] == {"module"}]
         for count in range(len(wrappers) + 1):
             plain[key] = ".".join(part for depth, part in enumerate(parts) if depth not in wrappers[:count])
-            if renamed(plain[key], rules)[0] in wanted:
+            if _renamed(plain[key], rules)[0] in wanted:
                 break
     return plain
 
 
-def rename_that_fits(unused: Shapes, fresh: Shapes) -> tuple[str, int] | None:
+def _rename_that_fits(unused: Shapes, fresh: Shapes) -> tuple[str, int] | None:
     """The change of prefix that would fill the most tensors, as a setting, and how many."""
-    homes = defaultdict(list)
+    prefixes = defaultdict(list)
     for name, shape in fresh.items():
         for prefix, rest in _splits(name):
-            homes[rest, shape].append(prefix)
+            prefixes[rest, shape].append(prefix)
     votes = Counter(
         (old, new)
         for name, shape in unused.items()
         for old, rest in _splits(name)
-        for new in homes.get((rest, shape), ())
+        for new in prefixes.get((rest, shape), ())
     )
     if not votes:
         return None

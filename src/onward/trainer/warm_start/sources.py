@@ -78,13 +78,13 @@ def _file(folder: Folder, name: str, files: ExitStack) -> Contents:
 
 
 def _shards(folder: Folder, index: str, files: ExitStack) -> Contents:
-    homes = _json(folder, index).get("weight_map")
-    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
+    shard_of = _json(folder, index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
         raise unreadable(folder.where(index), "it has no weight_map")
-    shards = {home: _file(folder, home, files).weights for home in dict.fromkeys(homes.values())}
-    if lost := [key for key, home in homes.items() if key not in shards[home]]:
-        raise unreadable(folder.where(homes[lost[0]]), f"it lacks {lost[0]}, which {index} puts there")
-    return Contents(str(folder), {key: shards[home][key] for key, home in homes.items()})
+    shards = {shard: _file(folder, shard, files).weights for shard in dict.fromkeys(shard_of.values())}
+    if lost := [key for key, shard in shard_of.items() if key not in shards[shard]]:
+        raise unreadable(folder.where(shard_of[lost[0]]), f"it lacks {lost[0]}, which {index} puts there")
+    return Contents(str(folder), {key: shards[shard][key] for key, shard in shard_of.items()})
 
 
 def _json(folder: Folder, name: str) -> dict[str, Any]:
