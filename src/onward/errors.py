@@ -1,4 +1,4 @@
-"""Onward's one family of errors."""
+"""Defines Onward's errors and warning, and helps to word their messages."""
 
 import json
 import shlex
@@ -27,12 +27,15 @@ class OnwardWarning(UserWarning):
 
 
 def headline(error: BaseException) -> str:
-    """One line on why a run failed."""
+    """Say in one line why a run failed."""
     return str(error).partition("\n")[0] if isinstance(error, OnwardError) else type(error).__name__
 
 
 def missing_extra(user: str, module: str, extra: str) -> OnwardError:
-    """The command names where this copy came from, since Onward is not on PyPI."""
+    """Make the error for an optional package that is not installed.
+
+    Its pip command names where this copy came from, since Onward is not on PyPI.
+    """
     from importlib.metadata import distribution
     from urllib.parse import unquote
 
@@ -48,7 +51,7 @@ def missing_extra(user: str, module: str, extra: str) -> OnwardError:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to a misspelt word, or else lists the choices."""
+    """Return a sentence that offers the choice nearest to a misspelt word, or else lists the choices."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     if near := get_close_matches(word.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[near[0]]}?"

@@ -1,4 +1,4 @@
-"""How often something is due, and for how long: `100` steps, `"1epoch"`, `"10min"`, `"3h50m"`."""
+"""Parses intervals and durations: `100` steps, `"1epoch"`, `"10min"`, `"3h50m"`."""
 
 import re
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ _AMOUNT = r"([0-9]+(?:\.[0-9]+)?) *(d|days?|h|hrs?|hours?|m|mins?|minutes?|s|sec
 
 
 class Interval(NamedTuple):
-    """One of the three is set."""
+    """How often something is due: in steps, epochs or seconds. Exactly one of the three is set."""
 
     steps: int = 0
     epochs: int = 0
@@ -42,7 +42,7 @@ def parse_interval(name: str, value: int | float | str, *, may_be_time: bool = F
 
 
 class Moments(NamedTuple):
-    """At an interval, at listed steps and epochs, or both."""
+    """When something is due: at an interval, at listed steps and epochs, or both."""
 
     every: Interval | None
     at: list[Interval]

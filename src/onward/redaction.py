@@ -66,7 +66,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def redacted(tree: Any, name: str = "", names_sources: bool = False) -> Any:
-    """A copy of a text or of a tree of plain values, with placeholders for the secrets."""
+    """Copy a text or a tree of plain values, with placeholders for the secrets."""
     known = known_secrets()
 
     def walk(node: Any, key: str) -> Any:
@@ -84,7 +84,10 @@ def redacted(tree: Any, name: str = "", names_sources: bool = False) -> Any:
 
 
 def redacted_command(words: Sequence[str]) -> list[str]:
-    """More is hidden here than elsewhere, since nothing is computed from a stored command."""
+    """Hide whatever may be a secret in a command.
+
+    More is hidden here than elsewhere, since nothing is computed from a stored command.
+    """
     known = known_secrets()
     secrets = {value for name, value in _options(words) if _may_be_secret(name, value)}
     kept: list[str] = []
@@ -103,14 +106,14 @@ def _may_be_secret(name: str, value: str) -> bool:
 
 
 def masked(content: bytes) -> bytes:
-    """For a file of any format: the known secrets become as many asterisks."""
+    """Replace each known secret with as many asterisks, which suits a file of any format."""
     for secret in filter(_is_unmistakable, known_secrets()):
         content = content.replace(raw := secret.encode(errors="replace"), b"*" * len(raw))
     return content
 
 
 def known_secrets() -> dict[str, str | None]:
-    """Those of this process, the longest first, each with its environment variable or option."""
+    """Return this process's secrets, the longest first, each with its environment variable or option."""
     found: dict[str, str | None] = dict.fromkeys(_declared)
     found |= {v: name for name, v in _options(sys.argv) if is_secret(name, v) and _is_unmistakable(v)}
     for name in filter(_kind_of, os.environ):
@@ -120,7 +123,7 @@ def known_secrets() -> dict[str, str | None]:
 
 
 def secrets_by_source() -> dict[str, str]:
-    """Those that a restart is given again: by environment variable, or by an option that holds one."""
+    """Return the secrets that a restart is given again, by their environment variable or option."""
     found = {name: value for name, value in _options(sys.argv) if _redacted_text(value, {}) != value}
     found |= {f"${name}": url for name, url in os.environ.items() if "@" in url and _USER_INFO.search(url)}
     return found | {source: secret for secret, source in known_secrets().items() if source}
@@ -133,20 +136,20 @@ def with_sources(text: str, secrets: Mapping[str, str]) -> str:
 
 
 def without_own_secrets(text: str, name: str) -> str:
-    """For a value of the user's that may be a secret from anywhere. Only sure signs count."""
+    """Hide secrets in a user's value, wherever they came from. Only sure signs of a secret count."""
     if _kind_of(name) == "secret" and is_secret(name, text) and not PLACEHOLDER.search(text):
         return _placeholder(next((option for option, value in _options(sys.argv) if value == text), None))
     return text if "<hidden" in text else _redacted_text(text, {})
 
 
 def refilled(text: str) -> str:
-    """Put in the secrets that this process has from the sources that the placeholders name."""
+    """Replace placeholders with the secrets that this process has from the sources that they name."""
     values = dict(_options(sys.argv)) | secrets_by_source()
     return PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
 
 
 def may_be_equal(a: Any, b: Any) -> bool:
-    """Whether two values differ only in secrets, which may be rotated, added or dropped."""
+    """Tell whether two values differ only in secrets, which may be rotated, added or dropped."""
     return HIDDEN in (a, b) if isinstance(a, str | None) and isinstance(b, str | None) else False
 
 
@@ -187,7 +190,7 @@ def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 @lru_cache(4096)
 def _kind_of(name: str) -> str | None:
-    """ "secret" where the name alone tells. "token" and "key" have other meanings too."""
+    """Classify a name: "secret" if the name alone tells, or "token" or "key", which have other meanings."""
     words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name[-100:]).lower()).strip("_")
     if _SURELY.fullmatch(words):
         return "secret"
@@ -196,6 +199,6 @@ def _kind_of(name: str) -> str | None:
 
 
 def _is_unmistakable(value: str) -> bool:
-    """Whether a text that holds it must hold it as the secret, and not as an ordinary word or number."""
+    """Tell whether a value is too unusual to turn up in a text as an ordinary word or number."""
     is_word = len(value) < 16 and (value.isdigit() or (value.isalpha() and value[1:].islower()))
     return len(value) >= 8 and not is_word and not re.search(r"\s", value)

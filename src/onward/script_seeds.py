@@ -1,7 +1,7 @@
-"""The seed that a script gives a run without naming one.
+"""Finds the seed for a run that was not given one.
 
-It is whatever the script last seeded the global generators with, by any means, or else 0. Each further run
-of the script gets a seed derived from the one before, so that an ensemble's members differ.
+It is whatever the script last seeded the global generators with, by any means, or else 0. Each further run of
+the script gets a seed derived from the one before, so that an ensemble's members differ.
 """
 
 import random
@@ -21,6 +21,8 @@ _DRAWS_SEARCHED, _DRAWS_AT_ONCE = 2**23, 2**15
 
 
 class ScriptSeed(NamedTuple):
+    """A seed for the next run, and where it came from."""
+
     value: int
     given: int | None = None
     """The number that the script seeded with, which `value` is or descends from."""
@@ -42,12 +44,12 @@ def seed(value: int) -> None:
 
 
 def script_seed() -> ScriptSeed:
-    """The seed for a run that starts now."""
+    """Return the seed for a run that starts now."""
     return reseeded() or _next
 
 
 def reseeded() -> ScriptSeed | None:
-    """The seed that follows from the script's own seeding, if it has done any since Onward's last."""
+    """Return the seed that follows from the script's own seeding, if it has seeded since Onward last did."""
     number = torch.initial_seed() if _is_torch_seeded() else None
     base = _next if number is None else ScriptSeed(number, number)
     # set_seed(42) seeds all three alike, and then the run's seed is plainly 42.
@@ -66,7 +68,7 @@ def reseeded() -> ScriptSeed | None:
 
 
 def pass_on(run_seed: int, script: ScriptSeed) -> None:
-    """Note that a run has taken `script`, so that the next gets another seed."""
+    """Record that a run has taken `script`, so that the next run gets another seed."""
     global _next
     _next = ScriptSeed(_derived(run_seed, script.value), script.given)
 
@@ -78,7 +80,7 @@ def seed_for_script(run_seed: int, purpose: str, *numbers: int) -> None:
 
 
 def note_generators() -> None:
-    """Take the generators as they are now for Onward's doing."""
+    """Record the generators' present state as Onward's, so that `reseeded` sees only later seeding."""
     global _torch_seed
     _torch_seed, unseeded.random_state = torch.initial_seed(), random.getstate()
     _renew_numpy_generator()
@@ -86,7 +88,10 @@ def note_generators() -> None:
 
 @contextmanager
 def leaving_no_trace() -> Iterator[None]:
-    """For work that seeds, when the caller may be in the middle of a run of its own."""
+    """Restore the global generators and the thread count afterwards.
+
+    This is for work that seeds, when the caller may be in the middle of a run of its own.
+    """
     global _next, _torch_seed
     own, threads = (_next, _torch_seed, unseeded.random_state), torch.get_num_threads()
     python, numpy, bits = random.getstate(), np.random.get_state(legacy=False), _renew_numpy_generator()
@@ -124,7 +129,10 @@ def _numpy_start(number: int) -> list[int]:
 
 
 def _descends(state: Any, start: Any) -> bool:
-    """Whether a Mersenne Twister gets from `start` to `state` by drawing. Each is 624 words and a place."""
+    """Tell whether a Mersenne Twister gets from `start` to `state` by drawing.
+
+    Each is 624 words and a position.
+    """
     first, second = _twister(state).random_raw(2)
     earlier, draws = _twister(start), np.zeros(0, np.uint64)
     for _ in range(_DRAWS_SEARCHED // _DRAWS_AT_ONCE):

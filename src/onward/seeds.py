@@ -1,4 +1,4 @@
-"""Randomness is derived from a key, never carried from one piece of work to the next.
+"""Derives random generators from a key, so that no state is carried from one piece of work to the next.
 
 How a key becomes a generator's state is part of the run folder's format: tests pin it.
 """
@@ -38,12 +38,12 @@ _ACCELERATOR: Any
 
 
 def now() -> Moment:
-    """The step and epoch being worked for. While a batch is loaded ahead of time, that batch's own."""
+    """Return the current step and epoch. While a batch is loaded ahead of time, they are that batch's."""
     return _moment
 
 
 def generator(*key: int | str) -> torch.Generator:
-    """A CPU generator that depends on the run's seed and on `key` alone."""
+    """Return a CPU generator that depends only on the run's seed and on `key`."""
     try:
         parts = tuple(str(part) if isinstance(part, str) else operator.index(part) for part in key)
     except TypeError:
@@ -62,7 +62,7 @@ def checked_seed(value: int) -> int:
 
 
 def last_torch_seed() -> int:
-    """What `torch.initial_seed()` gives after the latest `seed_globals`."""
+    """Return what `torch.initial_seed()` gives after the latest `seed_globals`."""
     return int(_GLOBAL_STATE[0])
 
 
@@ -80,7 +80,7 @@ def entropy(key: tuple[int | str, ...], size: int) -> bytes:
 
 
 def seed_globals(run_seed: int, purpose: str, *numbers: int) -> None:
-    """Give every global generator a stream of its own for this piece of work."""
+    """Seed torch, NumPy and `random` for one piece of work, each with a stream of its own."""
     global _seed
     _seed = run_seed
     # What `entropy` gives for (run_seed, library, purpose, *numbers), spelt once: this runs in every step.
@@ -97,7 +97,7 @@ def seed_globals(run_seed: int, purpose: str, *numbers: int) -> None:
 
 @contextmanager
 def cpu_generators_only() -> Iterator[None]:
-    """Leave the accelerator's generators alone, and put the run's seed and moment back afterwards."""
+    """Keep `seed_globals` off the accelerator, and restore the run's seed, step and epoch afterwards."""
     global _seed, _moment, _ACCELERATOR
     own, state = (_seed, _moment, _ACCELERATOR), _GLOBAL_STATE.copy()
     _ACCELERATOR = None  # its generator could not be saved without starting the driver

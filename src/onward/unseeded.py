@@ -1,4 +1,4 @@
-"""The state of `random` before the script could seed it, noted when `onward` is imported.
+"""Records the state of `random` when `onward` is imported, before the script can seed it.
 
 Unlike torch and NumPy, that module keeps no sign of having been seeded.
 """

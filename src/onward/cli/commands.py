@@ -247,7 +247,7 @@ def average(
 
 @contextmanager
 def _printing_to_standard_error() -> Iterator[None]:
-    """Whatever the task prints, even from C or from another process, must stay out of the result."""
+    """Send whatever the task prints to standard error, even from C or a child, to keep the result clean."""
     sys.stdout.flush()
     original = os.dup(1)
     os.dup2(2, 1)

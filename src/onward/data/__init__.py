@@ -1,1 +1,1 @@
-"""Which examples a step gets, and loading them."""
+"""Chooses the examples of each step, and loads them."""

@@ -31,7 +31,7 @@ class Request(NamedTuple):
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """As in a worker, because CPU kernels split their sums by the thread count."""
+    """Use one CPU thread, as a worker does, because CPU kernels split their sums by the thread count."""
     if (threads := torch.get_num_threads()) > 1:
         torch.set_num_threads(1)
     try:
@@ -43,6 +43,8 @@ def one_thread() -> Iterator[None]:
 
 @dataclass
 class Loader:
+    """Fetches and collates the batches of requests, in this process or in workers."""
+
     dataset: Any
     collate: Collate | None
     seed: int
@@ -55,7 +57,7 @@ class Loader:
             raise OnwardError(f"collate must be a function of a list of examples, not {self.collate!r}.")
 
     def load(self, requests: Iterable[Request]) -> Generator[dict[int, Any], None, None]:
-        """Each request's batches, by slice. Workers start at the first, and run ahead to the last."""
+        """Yield each request's batches, by slice. Workers start at the first request and run ahead."""
         if self.workers:
             with map_in_workers(self._in_worker, requests, self.workers) as loaded:
                 yield from loaded

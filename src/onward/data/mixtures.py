@@ -1,4 +1,4 @@
-"""Several data sets as one, in fixed proportions. Each is gone through whole before any of it repeats.
+"""Mixes several data sets in fixed proportions. Each is read whole before any of it repeats.
 
 Which example comes when is part of the run folder's format: tests pin it.
 """
@@ -26,7 +26,7 @@ _BLOCK = 1024
 
 
 def mix(datasets: Sequence[Any], weights: Sequence[float], size: int | None = None) -> Any:
-    """Training data that draws on `datasets` in proportion to `weights`.
+    """Return training data that draws on `datasets` in proportion to `weights`.
 
     An epoch has `size` examples, by default as many as all have together. If any is a stream, so is the
     mixture, and without a size it never ends.
@@ -49,6 +49,8 @@ def mix(datasets: Sequence[Any], weights: Sequence[float], size: int | None = No
 
 
 class _Mixture:
+    """Holds a mixture's data sets and their shares, and shuffles each indexed one with its own seed."""
+
     def __init__(
         self, datasets: Sequence[Any], shares: list[float], size: int | None, key: tuple[int, ...]
     ) -> None:
@@ -85,7 +87,7 @@ class _Mixture:
 
 
 class IndexedMixture(_Mixture):
-    """Each data set has a run of the indices, which the run's own shuffle then mixes."""
+    """Mixes indexed data sets. Each gets a range of the indices, which the run's shuffle then mixes."""
 
     is_drawn_anew = True  # an index means another example in each epoch
 
@@ -126,7 +128,7 @@ class IndexedMixture(_Mixture):
 
 
 class StreamMixture(_Mixture):
-    """The next example comes from whichever data set is furthest behind its share."""
+    """Mixes data sets into a stream, taking each example from the one that is furthest behind its share."""
 
     def __init__(
         self, datasets: Sequence[Any], shares: list[float], size: int | None, key: tuple[int, ...]

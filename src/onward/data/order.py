@@ -1,7 +1,7 @@
-"""The order of an epoch's examples, as a function of (seed, epoch, position).
+"""Computes the order of an epoch's examples, as a function of (seed, epoch, position).
 
-Only integer hashing is used, because NumPy does not promise that its samplers stay the same between
-versions. The order is part of the run folder's format: tests pin it.
+Only integer hashing is used, because NumPy does not promise that its samplers stay the same between versions.
+The order is part of the run folder's format: tests pin it.
 """
 
 from functools import lru_cache
@@ -20,7 +20,7 @@ _ROUNDS = 8
 
 
 class Order:
-    """In file order, shuffled, or drawn with replacement in proportion to `weights`."""
+    """Orders examples: as stored, shuffled, or drawn with replacement in proportion to `weights`."""
 
     def __init__(self, size: int, seed: int, shuffle: bool, weights: NDArray[np.float64] | None) -> None:
         self.size = size
@@ -29,11 +29,11 @@ class Order:
         self._cumulative = None if weights is None else np.cumsum(weights)
 
     def take(self, epoch: int, start: int, stop: int) -> Indices:
-        """The examples at positions `start` up to `stop` of an epoch."""
+        """Return the examples at positions `start` up to `stop` of an epoch."""
         return self.at(epoch, np.arange(start, min(stop, self.size)))
 
     def at(self, epoch: int, places: Indices) -> Indices:
-        """The examples at any positions of an epoch."""
+        """Return the examples at any positions of an epoch."""
         positions = places.astype(np.uint64)
         if self._cumulative is not None:
             (key,) = _keys(1, self.seed, "draw", epoch)
@@ -76,7 +76,7 @@ def _keys(count: int, seed: int, purpose: str, epoch: int) -> Words:
 
 
 def _hashed(values: Words, key: np.uint64) -> Words:
-    """SplitMix64's output number `values` from the state `key`."""
+    """Return SplitMix64's outputs numbered `values`, from the state `key`."""
     words: Words = values * np.uint64(0x9E3779B97F4A7C15) + key
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -84,7 +84,10 @@ def _hashed(values: Words, key: np.uint64) -> Words:
 
 
 class FixedEpochs:
-    """The data's passes, laid end to end and cut anew. No example repeats before all have come."""
+    """Cuts consecutive passes over the data into epochs of `size`.
+
+    No example repeats before all have come.
+    """
 
     def __init__(self, passes: Order, size: int) -> None:
         self._passes = passes

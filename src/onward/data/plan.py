@@ -25,12 +25,14 @@ _BLOCK = 32768
 
 
 class Limits(NamedTuple):
+    """The most examples, and the most tokens with padding, that a batch may hold."""
+
     batch_size: int | None
     max_tokens: int | None
 
 
 class Batching(NamedTuple):
-    """The user's choices, not yet checked."""
+    """The user's choices of how to batch, not yet checked."""
 
     batch_size: int | None = None
     max_tokens: int | None = None
@@ -71,6 +73,8 @@ class Planned(NamedTuple):
 
 
 class Plan:
+    """Checks the user's batching, and finds the examples of every step of an indexed data set."""
+
     def __init__(self, dataset: Any, batching: Batching, seed: int) -> None:
         size = size_of(dataset, "The data set")
         batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size = batching
@@ -122,7 +126,7 @@ class Plan:
         }
 
     def steps(self, start: Position, until_epoch: int | None) -> Iterator[Planned]:
-        """Every step from `start` on, up to the start of an epoch or for ever."""
+        """Yield every step from `start` on, up to the start of `until_epoch` or for ever."""
         position = start
         while until_epoch is None or position.epoch < until_epoch:
             if self._grouped and not position.offset:
@@ -134,7 +138,7 @@ class Plan:
             position = position.next_epoch()
 
     def last_step(self, start: Position, epochs: int | None, steps: int | None) -> int:
-        """The step at which a run ends that now stands at `start`."""
+        """Return the step at which a run ends that now stands at `start`."""
         room = sys.maxsize if steps is None else max(0, steps - start.step)
         if epochs is None:
             return start.step + room
@@ -143,7 +147,7 @@ class Plan:
         return start.step + sum(1 for _ in islice(self.steps(start, epochs), room))
 
     def even_steps(self, start: Position, epochs: int) -> int:
-        """How many are left, if each batch but an epoch's last has `batch_size` examples."""
+        """Count the steps that are left, if each batch but an epoch's last has `batch_size` examples."""
         batch_size, rest = self.limits.batch_size, max(0, self._order.size - start.offset)
         assert batch_size is not None
         this_epoch = rest // batch_size if self._drop_last else -(-rest // batch_size)
@@ -151,7 +155,7 @@ class Plan:
         return this_epoch + later if start.epoch < epochs else 0
 
     def steps_to_see(self, examples: int) -> int:
-        """How many steps from the start it takes to get through so many."""
+        """Count the steps that it takes from the start to get through `examples` examples."""
         epochs = examples // self.epoch_size
         start = Position(self.last_step(Position(), epochs, None), epochs, examples=epochs * self.epoch_size)
         return next(p.position.step for p in self.steps(start, None) if p.position.examples >= examples)
@@ -243,7 +247,7 @@ def rows_of(dataset: Any, indices: list[int]) -> Any:
 
 
 def at_least(least: int, name: str, value: int | None) -> int | None:
-    """An optional count from the user, checked."""
+    """Check an optional whole number from the user, and return it."""
     if value is None:
         return None
     with suppress(TypeError):

@@ -39,7 +39,7 @@ _shared: list[Any] = []
 
 
 class PickleFile:
-    """A value in a file with no name, which no kill can leave behind. All workers map the same arrays."""
+    """Pickles a value into an unnamed file, which no kill can leave behind. All workers map its arrays."""
 
     def __init__(self, value: Any) -> None:
         self._file = TemporaryFile()  # noqa: SIM115
@@ -58,7 +58,7 @@ class PickleFile:
         self._file.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """In a worker it is a function that returns the value."""
+        """Arrive in a worker as a function that returns the value."""
         return functools.partial, (_unpack, DupFd(self._file.fileno()), self._spans, self._shared)
 
     def _write(self, value: Any) -> None:
@@ -78,7 +78,7 @@ class PickleFile:
 
 
 def pack_result(result: Any) -> bytes:
-    """For `pickle.loads`. Tensors go through shared memory, as from any loader worker."""
+    """Pickle a worker's result. Tensors go through shared memory, as from any loader worker."""
     _FromWorker(stream := io.BytesIO()).dump(result)
     return stream.getvalue()
 
@@ -94,6 +94,8 @@ def _unpack(descriptor: Any, spans: list[tuple[int, int]], shared: list[Any]) ->
 
 
 class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles for a spawned worker, with arrays and tensors as buffers outside the pickle."""
+
     def __init__(self, stream: io.BytesIO, write_buffer: Callable[[Any], None]) -> None:
         super().__init__(stream, protocol=5, buffer_callback=write_buffer)
         self.classes: list[type] = []
@@ -124,13 +126,18 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _FromWorker(ForkingPickler):
+    """Pickles a worker's result, naming each class that came by value by its id in the training process."""
+
     def reducer_override(self, value: Any) -> Any:
         return (_class_of, (_ids[value],)) if isinstance(value, type) and value in _ids else NotImplemented
 
 
 @contextmanager
 def _own_files_by_value() -> Iterator[None]:
-    """Modules that are neither installed nor in a package. A fresh import would undo `config.size = 64`."""
+    """Pickle by value the modules that are neither installed nor in a package.
+
+    A fresh import would undo an assignment such as `config.size = 64`.
+    """
     with ExitStack() as registered:
         for name, module in list(sys.modules.items()):
             if (
@@ -153,7 +160,10 @@ def _goes_by_value(module: str) -> bool:
 
 
 def _reduce_array(array: NDArray[Any]) -> Any:
-    """NumPy would read a mapped file whole, and copy each view, with other strides and so other sums."""
+    """Pickle a view or a mapped file as what it is.
+
+    NumPy would read a mapped file whole, and copy each view, with other strides and so other sums.
+    """
     root, base = array, array.base
     while base is not None:
         root, base = base if isinstance(base, np.ndarray) else root, getattr(base, "base", None)

@@ -1,4 +1,4 @@
-"""Data that can only be read in order. Its place is its own `state_dict`, or else a count to read past."""
+"""Reads data that has no index, and resumes it by its `state_dict` or else by reading up to the position."""
 
 import copy
 import inspect
@@ -27,9 +27,9 @@ def is_stream(dataset: Any) -> bool:
 
 
 class Cursor:
-    """Reads a stream, one pass after another. The global generators are seeded by the place in it.
+    """Reads a stream, one pass after another, with the global generators seeded by the position in it.
 
-    `key` sets a stream apart from the run's training data, which has none and is read once a step.
+    `key` sets a stream apart from the run's training data, which has no key and is read once a step.
     """
 
     def __init__(self, stream: Any, key: tuple[int, ...] = (), seed: int | None = None) -> None:
@@ -62,7 +62,7 @@ class Cursor:
         return state
 
     def read(self, number: int, offset: int, count: int) -> list[Any]:
-        """Rows from `offset` on in pass `number`. Fewer than `count` end the pass."""
+        """Read `count` rows from `offset` on in pass `number`. If there are fewer, the pass has ended."""
         if number != self._pass:
             # Copied, because the stream will go on to change what it is given.
             saved, self._saved, self._pass = copy.deepcopy(self._saved) or {}, None, number
@@ -76,7 +76,7 @@ class Cursor:
         return self._next(number, offset, count)
 
     def break_off(self) -> None:
-        """Leave the stream as a restart would, since many begin a pass differently when just loaded."""
+        """End this pass as a restart would, since many streams begin a pass differently when just loaded."""
         rows, self._rows = self._rows, None
         if inspect.isgenerator(rows) and rows is not self._stream:
             rows.close()
@@ -121,7 +121,7 @@ class Cursor:
             self._read_past(number, offset)
 
     def _read_past(self, number: int, offset: int) -> None:
-        """In the same portions as the first time, so that the stream draws the same random numbers."""
+        """Read up to `offset` in the same portions as before, so that the same random numbers are drawn."""
         lack = "does not save its shuffle buffer" if _is_stateful(self._stream) else "has no state_dict()"
         done = offset - self._sizes[0][0]
         _warn(
@@ -192,8 +192,11 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _without_leftovers(state: Any) -> Any:
-    """A Hugging Face stage that reads ahead resumes from its source's previous state. It also reports a
-    current one, which it never uses, and which differs after a resume: equal runs would look unequal."""
+    """Drop the part of a Hugging Face stream's state that differs after a resume and is never used.
+
+    A stage that reads ahead resumes from its source's previous state. It also reports a current one, which
+    would make equal runs look unequal.
+    """
     if type(state) is not dict:
         return state
     clean = {key: _without_leftovers(value) for key, value in state.items()}
@@ -206,7 +209,7 @@ def _without_leftovers(state: Any) -> Any:
 
 
 def _forgets_its_buffer(stream: Any) -> bool:
-    """The state of a shuffled Hugging Face stream leaves out the examples that wait in its buffer."""
+    """Tell whether it is a shuffled Hugging Face stream, whose state lacks the examples in its buffer."""
     stages = [getattr(stream, "_ex_iterable", None)]
     while stages:
         if (stage := stages.pop()) is not None:

@@ -1,4 +1,4 @@
-"""Loader processes that leave signals to their parent and never outlive it."""
+"""Runs loader workers, which leave signals to their parent and never outlive it."""
 
 import multiprocessing
 import os
@@ -31,15 +31,18 @@ _LEFT_TO_PARENT = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 
 @dataclass
 class _Calls(Dataset[bytes]):
-    """It pickles for itself, since the loader waits for ever for a result that its queue could not pickle."""
+    """Calls a function in a worker, and pickles its result or its error.
+
+    A DataLoader would wait for ever for a result that its queue could not pickle.
+    """
 
     function: Callable[[Any], Any]
 
     def __getitem__(self, argument: Any) -> bytes:
         try:
             result = self.function(argument)
-        except OnwardError as refusal:  # the loader would bury its message in a traceback
-            result = refusal
+        except OnwardError as error:  # the loader would bury its message in a traceback
+            result = error
         except Exception:
             result = ExceptionWrapper(where="in a loader worker")
         try:
@@ -54,7 +57,7 @@ class _Calls(Dataset[bytes]):
 
 @dataclass
 class _SentFunction:
-    """A function on its way to a spawned worker. It is unpacked at the first call, whose errors are shown."""
+    """Carries a function to a spawned worker, and unpickles it at the first call, where errors are shown."""
 
     unpack: Any
     default_dtype: torch.dtype
@@ -74,7 +77,7 @@ class _SentFunction:
 def map_in_workers(
     function: Callable[[Any], Any], arguments: Iterable[Any], workers: int
 ) -> Iterator[Iterator[Any]]:
-    """Like `map`, with results in order, computed ahead by `workers` processes."""
+    """Map `function` over `arguments` in order, computed ahead by `workers` processes."""
     context = _context()
     should_exit = context.RawValue("b", 0)
     with ExitStack() as starting:
@@ -106,9 +109,10 @@ def map_in_workers(
 
 
 def _context() -> Any:
-    """Linux forks on every Python, unless the program has chosen otherwise: it is quick and copies nothing.
+    """Choose between fork and spawn.
 
-    A fork server is never used, since a signal to the process group would end it, and its workers with it.
+    Linux forks on every Python, unless the program has chosen otherwise: it is quick and copies nothing. A
+    fork server is never used, since a signal to the process group would end it, and its workers with it.
     """
     default = multiprocessing.get_all_start_methods()[0]
     chosen = multiprocessing.get_start_method(allow_none=True) or default
@@ -138,7 +142,7 @@ def _cannot_be_sent(error: Exception) -> OnwardError:
 
 @contextmanager
 def _main_hidden() -> Iterator[None]:
-    """Or each worker would run the script again, and a script with no `__main__` guard would train there."""
+    """Hide `__main__`, or each worker would run the script again, and one with no guard would train there."""
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield

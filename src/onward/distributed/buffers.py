@@ -1,4 +1,4 @@
-"""Every slice starts from the step's buffers, and slice 0's are kept, as DDP keeps rank 0's.
+"""Starts every slice from the step's buffers, and keeps slice 0's changes, as DDP keeps rank 0's.
 
 Otherwise a slice would depend on which slices the same process had computed before it.
 """
@@ -19,7 +19,7 @@ Changes = dict[int, Layout | None]
 
 
 class Buffers:
-    """A copy of the modules' buffers as they are now."""
+    """Copies the modules' buffers, to find what a slice changes and to undo or broadcast that."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         owners = dict.fromkeys(owner for module in modules for owner in module.modules())
@@ -44,7 +44,7 @@ class Buffers:
                 owner._buffers[name] = None
 
     def changes(self) -> Changes:
-        """What has changed since the copy. Outside batch norm, that gets a warning."""
+        """Return what has changed since the copy, and warn of any change outside batch norm."""
         changes: Changes = {}
         for number, (owner, name) in enumerate(self._places):
             now, was = owner._buffers[name], self._copies.get(number)
@@ -64,7 +64,7 @@ class Buffers:
         return changes
 
     def broadcast(self, changes: Changes, is_rank_zero: bool, device: torch.device) -> None:
-        """Bring process 0's changes to the others, whose buffers must be as in the copy."""
+        """Send rank 0's changes to the other ranks, whose buffers must be as in the copy."""
         buffers = []
         for number, layout in changes.items():
             owner, name = self._places[number]

@@ -24,6 +24,8 @@ _ALIGNMENT = 512
 
 @dataclass
 class _Bucket:
+    """The gradients of some parameters in one flat tensor, with a row for each subtree of this rank."""
+
     dtype: torch.dtype
     device: torch.device
     offsets: dict[int, int] = field(default_factory=dict)
@@ -33,7 +35,10 @@ class _Bucket:
 
 
 class Exchange:
-    """All processes must give the same `parameters`, by number, in the order in which they will be ready."""
+    """Packs one pass's dense gradients into buckets, sends each as soon as it is full, and unpacks the sums.
+
+    All ranks must give the same `parameters`, by number, in the order in which they will be ready.
+    """
 
     def __init__(self, group: Group, spans: list[list[Span]], parameters: dict[int, Tensor]) -> None:
         self._group = group
@@ -103,6 +108,8 @@ def _rounded_up(number: int, multiple: int) -> int:
 
 
 class _Sent(NamedTuple):
+    """A bucket whose all-to-all is under way."""
+
     work: Any
     received: Tensor
     result: Tensor
@@ -110,6 +117,8 @@ class _Sent(NamedTuple):
 
 
 class Pipeline:
+    """Sums buckets across the ranks in the tree's order, adding one up while the next is being sent."""
+
     def __init__(self, spans: list[list[Span]], process_group: Any = None) -> None:
         self._spans = spans
         self._process_group = process_group
@@ -118,9 +127,10 @@ class Pipeline:
         self._returning: list[tuple[list[Any], Tensor, Callable[[Tensor], None]]] = []
 
     def put(self, held: Tensor, deliver: Callable[[Tensor], None]) -> None:
-        """`held` has a row for each subtree of this process, whose length the processes divide.
+        """Start to sum a bucket.
 
-        Its first row is overwritten with the total, which `deliver` gets during `drain`.
+        `held` has a row for each subtree of this rank, with a length that the number of ranks divides. Its
+        first row is overwritten with the total, which `deliver` gets during `drain`.
         """
         processes, length = len(self._spans), held.shape[1]
         chunk = length // processes
@@ -166,5 +176,5 @@ class Pipeline:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    """Not every type can travel as itself."""
+    """View a tensor as bytes, since the back ends cannot send every type."""
     return tensor.contiguous().view(torch.uint8)

@@ -1,7 +1,7 @@
-"""How the processes tell each other small things. With one process, nothing here touches torch.distributed.
+"""Sends small Python values between the ranks. With one process, nothing here touches torch.distributed.
 
-All processes must make the same calls in the same order. Each call names its occasion, so processes
-that have parted ways get an error instead of each other's messages.
+All ranks must make the same calls in the same order. Each call names its `occasion`, so ranks that are at
+different places in the program get an error instead of each other's messages.
 """
 
 import pickle
@@ -25,11 +25,13 @@ all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class PeerLost(RunFailure):
-    """Another process has gone, and its error is the one that matters."""
+    """Another rank has ended, and its error is the one that matters."""
 
 
 @dataclass
 class Group:
+    """The ranks of a run, as one of them sees them, with collectives for Python values."""
+
     rank: int = 0
     size: int = 1
     channel: Any = None
@@ -44,7 +46,7 @@ class Group:
         return self.rank == 0
 
     def share(self, occasion: str, value: T) -> list[T]:
-        """Every process's value, in the order of their ranks."""
+        """All-gather a value: return every rank's, in the order of the ranks."""
         if self.size == 1:
             return [value]
         message = pickle.dumps((occasion, value))
@@ -53,36 +55,36 @@ class Group:
         fits = longest <= _SLOT - _LENGTH
         messages = [slot[_LENGTH:] for slot in slots] if fits else self._exchange(message, longest)
         occasions, values = zip(*map(pickle.loads, messages), strict=True)
-        if differing := [rank for rank, other in enumerate(occasions) if other != occasions[0]]:
+        if strays := [rank for rank, other in enumerate(occasions) if other != occasions[0]]:
             raise OnwardError(
-                f"The processes have parted ways: process 0 is at {occasions[0]}, and process {differing[0]} at "
-                f"{occasions[differing[0]]}. All must run the same loops. Base a `break` only on values that "
+                f"The processes have parted ways: process 0 is at {occasions[0]}, and process {strays[0]} at "
+                f"{occasions[strays[0]]}. All must run the same loops. Base a `break` only on values that "
                 "all share, or end the run with run.finish(), which any one of them may call."
             )
         return list(values)
 
     def on_each(self, occasion: str, work: Callable[[], T]) -> T:
-        """Do the work in every process. If it is refused in one, it is in all."""
+        """Do the work on every rank. If it raises an `OnwardError` on one, raise that on all."""
         if self.size == 1:
             return work()
         result: Any = None
-        refusal = None
+        own_error = None
         try:
             result = work()
         except OnwardError as error:
             kind = next(kind for kind in (DamageError, RunFailure, OnwardError) if isinstance(error, kind))
-            refusal = kind(str(error))
-        for refusal_anywhere in filter(None, self.share(occasion, refusal)):
-            raise refusal_anywhere
+            own_error = kind(str(error))
+        for shared_error in filter(None, self.share(occasion, own_error)):
+            raise shared_error
         return result  # type: ignore[no-any-return]
 
     def on_rank_zero(self, occasion: str, work: Callable[[], T]) -> T:
-        """Do the work in process 0, and give its result or its refusal to all."""
+        """Do the work on rank 0, and give its result or its `OnwardError` to all ranks."""
         result = self.on_each(occasion, lambda: work() if self.is_rank_zero else None)
         return self.broadcast(result, 0)  # type: ignore[return-value]
 
     def broadcast(self, value: T, source: int) -> T:
-        """The value that the process `source` has given."""
+        """Return the value that the rank `source` has given."""
         values = [value]
         if self.size > 1:
             with self.connected():
@@ -90,7 +92,7 @@ class Group:
         return values[0]
 
     def collect(self, value: T) -> list[T]:
-        """Like `share`, for large values that only process 0 needs. The others get an empty list."""
+        """Gather values on rank 0, which suits large ones. The other ranks get an empty list."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_rank_zero else []
@@ -100,7 +102,7 @@ class Group:
 
     @contextmanager
     def connected(self) -> Iterator[None]:
-        """Around calls of torch.distributed, whose errors do not say that a peer is the cause."""
+        """Turn the errors of torch.distributed into `PeerLost`, since they do not name the cause."""
         try:
             yield
         except RuntimeError as error:

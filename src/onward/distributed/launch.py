@@ -1,4 +1,4 @@
-"""Joins the processes that torchrun started, and sees that they end together and say why once."""
+"""Connects the processes that torchrun started, makes them end together, and shows each error once."""
 
 import atexit
 import os
@@ -34,7 +34,7 @@ _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def join() -> Group:
-    """All processes of the job, which must all call this. It is just this one unless a launcher says so."""
+    """Connect to the other ranks, if a launcher has started any, and return the group. All must call this."""
     global _joined
     _end_with_torchrun()
     if not dist.is_initialized() and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
@@ -47,7 +47,10 @@ def join() -> Group:
 
 
 def is_first_to_tell(error: BaseException) -> bool:
-    """Whether this process should show the error. One that all meet is shown once, and its echoes never."""
+    """Tell whether this rank should show the error.
+
+    One that several ranks raise is shown once, and a `PeerLost` only if no other error was.
+    """
     global _has_failed
     _has_failed = True
     if _joined is None:
@@ -68,7 +71,10 @@ def is_under_torchrun() -> bool:
 
 
 def forgo_restarts(cause: signal.Signals) -> None:
-    """torchrun takes a stop for a failure, and would start the run again with a fresh time limit."""
+    """Keep torchrun from restarting a run that has stopped on purpose.
+
+    It takes a stop for a failure, and would start the run again with a fresh time limit.
+    """
     # If it passed the signal on, it is ending already. SIGTERM is also how it prepares a restart.
     if cause is signal.SIGTERM or cause.name in os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", ""):
         return
@@ -101,7 +107,10 @@ def _connect() -> None:
 
 
 def _fresh_prefix(store: Any, rank: int, size: int) -> str:
-    """torchrun's store outlives a restart, and still holds the addresses of the processes that died."""
+    """Agree on a new prefix for the store's keys.
+
+    torchrun's store outlives a restart, and still holds the addresses of the processes that died.
+    """
     own = uuid.uuid4().hex
     if rank:
         store.set(f"onward/hello/{rank}", own)
@@ -147,7 +156,10 @@ def _form_group() -> Group:
 
 
 def _end_with_torchrun() -> None:
-    """A SIGKILL leaves torchrun's processes running, since each has a session of its own."""
+    """Kill this process when torchrun ends.
+
+    A SIGKILL would leave its children running, since each has a session of its own.
+    """
     global _is_watching
     if is_under_torchrun() and not _is_watching:
         _is_watching = True
@@ -156,7 +168,7 @@ def _end_with_torchrun() -> None:
 
 
 def _require_torchrun() -> None:
-    """It may have died before the watch began. Its store was listening before this process started."""
+    """Fail if torchrun died before the watch began. Its store was listening before this process started."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         try:
@@ -172,7 +184,10 @@ def _watch(ancestors: tuple[int, ...]) -> None:
 
 
 def _ancestors() -> tuple[int, ...]:
-    """This process's parent, and its session leader's, which is torchrun even with a script in between."""
+    """Return the parents of this process and of its session leader.
+
+    The second is torchrun, even with a script in between.
+    """
     with suppress(OSError):
         if (leader := os.getsid(0)) != os.getpid():
             fields = Path(f"/proc/{leader}/stat").read_bytes().rpartition(b") ")[2].split()
@@ -181,7 +196,11 @@ def _ancestors() -> tuple[int, ...]:
 
 
 def _choose_interface(store: Any, rank: int, size: int) -> None:
-    """The one by which this process reaches the store. All processes must call this."""
+    """Tell Gloo to use the network interface by which this rank reaches the store. All must call this.
+
+    Left alone, Gloo offers the other hosts the address of this host's name, which is often a loopback
+    address.
+    """
     server = store
     while hasattr(server, "underlying_store"):
         server = server.underlying_store
@@ -199,7 +218,7 @@ def _choose_interface(store: Any, rank: int, size: int) -> None:
 
 
 def _address_towards(host: str) -> str:
-    """This host's, or nothing if that is loopback. To connect a UDP socket sends no packet."""
+    """Return this host's address on the route to `host`, or "" for loopback. No packet is sent."""
     with suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
             with suppress(OSError), socket.socket(family, kind) as probe:

@@ -18,12 +18,16 @@ Span = tuple[int, int]
 
 
 class Subtree(NamedTuple):
+    """The summed gradients of `size` consecutive slices, from slice `first` on."""
+
     first: int
     size: int
     gradients: Gradients
 
 
 class OrderedSum:
+    """Sums subtrees that are added from left to right, merging siblings as soon as both are there."""
+
     def __init__(self, subtrees: Iterable[Subtree] = ()) -> None:
         self.subtrees: list[Subtree] = []
         for subtree in subtrees:
@@ -65,7 +69,7 @@ def add(left: Tensor | None, right: Tensor) -> Tensor:
 
 
 def sum_rows(rows: Tensor, spans: list[Span]) -> Tensor:
-    """The total of subtrees that stand in the rows of one tensor, which is overwritten."""
+    """Sum the subtrees that stand in the rows of one tensor, which is overwritten."""
     if len({size for _, size in spans}) > 1:
         return OrderedSum(Subtree(*span, {0: row}) for span, row in zip(spans, rows, strict=True)).total()[0]
     while len(rows) > 1:  # the same tree a level at a time: 9 kernels for 512 processes, not 511
@@ -76,7 +80,7 @@ def sum_rows(rows: Tensor, spans: list[Span]) -> Tensor:
 
 @lru_cache(maxsize=256)
 def cut(count: int, parts: int) -> tuple[range, ...]:
-    """Runs of nearly equal length, the longer ones first. With too few to go round, the last are empty."""
+    """Cut `count` items into ranges of nearly equal length, the longer ones first. The last may be empty."""
     size, longer = divmod(count, parts)
     starts = [index * size + min(index, longer) for index in range(parts + 1)]
     return tuple(range(starts[index], starts[index + 1]) for index in range(parts))
@@ -84,7 +88,7 @@ def cut(count: int, parts: int) -> tuple[range, ...]:
 
 @cache
 def spans_by_process(slices: int, processes: int) -> list[list[Span]]:
-    """The first slice and the size of each subtree that each process ends up holding."""
+    """Return, for each rank, the first slice and the size of each subtree that it ends up holding."""
     sums = (OrderedSum(Subtree(index, 1, {}) for index in held) for held in cut(slices, processes))
     return [[(first, size) for first, size, _ in total.subtrees] for total in sums]
 

@@ -1,4 +1,4 @@
-"""The gradient of one pass over a step's slices, from each slice's `.grad` to the total in every process."""
+"""Sums the gradients of one pass over a step's slices, from each `.grad` to the total on all ranks."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ from onward.errors import OnwardError
 
 
 class Holding(NamedTuple):
-    """What a process tells the others once its slices are done."""
+    """Which gradients a rank has, as it tells the others once its slices are done."""
 
     used: int
     """A bit for each parameter that has a dense gradient there."""
@@ -25,7 +25,7 @@ class Holding(NamedTuple):
 
 
 class PassSum:
-    """Dense and sparse gradients are summed apart, under the parameters' numbers, and joined at the end."""
+    """Sums dense and sparse gradients apart, under the parameters' numbers, and joins them at the end."""
 
     def __init__(self, group: Group, parameters: list[Tensor], slices: int, overlaps: bool) -> None:
         self._group = group
@@ -61,7 +61,10 @@ class PassSum:
 
     @contextmanager
     def sending(self, index: int) -> Iterator[None]:
-        """Around the last backward pass of this process's last slice, whose weight must be 1."""
+        """Send each gradient as soon as the backward pass has computed it.
+
+        This is for the last backward pass of this rank's last slice, whose weight must be 1.
+        """
         with ExitStack() as hooks:
             for number, parameter in enumerate(self._parameters if self._exchange else ()):
                 if parameter.requires_grad and self._early >> number & 1:
@@ -70,7 +73,7 @@ class PassSum:
             yield
 
     def holding(self) -> Holding:
-        """Sends whatever can be sent before the others' holdings are known."""
+        """Return what this rank holds, after sending whatever does not depend on what the others hold."""
         for subtree in self._dense.subtrees:
             self._used |= sum(1 << number for number in subtree.gradients)
         if self._exchange:

@@ -1,4 +1,4 @@
-"""Models that the user has wrapped in DistributedDataParallel or sharded with FSDP2."""
+"""Checks and prepares models that the user has wrapped in DistributedDataParallel or sharded with FSDP2."""
 
 import gc
 import warnings
@@ -21,7 +21,7 @@ _prepared: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 def require_unwrapped(group: Group, parameters: list[Tensor]) -> None:
-    """For `run.steps`, which sums the gradients itself."""
+    """Refuse a wrapped, sharded or lazy model in `run.steps`, which sums the gradients itself."""
     if _wrappers_of(parameters) or _are_sharded(parameters):
         raise OnwardError(
             "run.steps() sums the gradients itself, so the model needs no DistributedDataParallel or FSDP. "
@@ -35,7 +35,7 @@ def require_unwrapped(group: Group, parameters: list[Tensor]) -> None:
 
 
 def prepare_wrappers(group: Group, parameters: list[Tensor]) -> None:
-    """For `run.batches`."""
+    """Fix the order of DDP's sums for `run.batches`, and warn if nothing averages the gradients."""
     if group.size > 1 and parameters and not order_sums(group, parameters) and not _are_sharded(parameters):
         _warn(
             f"run.batches() gives each of the {group.size} processes its share of a batch, and Onward sees "
@@ -61,6 +61,8 @@ def order_sums(group: Group, parameters: list[Tensor]) -> bool:
 
 
 class _Mean:
+    """The state of DDP's communication hook, `_ordered_mean`."""
+
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         self.process_group = process_group
         self.processes = process_group.size()
@@ -86,7 +88,7 @@ def _ordered_mean(mean: _Mean, bucket: dist.GradBucket) -> Future[Tensor]:  # ty
 
 
 def _wrappers_of(parameters: list[Tensor]) -> list[DistributedDataParallel]:
-    """`Run` is often given the bare model, which knows nothing of its wrapper."""
+    """Find the DDP wrappers of the parameters. `Run` is often given the bare model, with no link to them."""
     if not dist.is_initialized():
         return []
     ours = set(parameters)

@@ -19,7 +19,7 @@ _SPLITS = ("train", "valid", "test")
 def evaluate(
     location: str, split: str = "valid", which: str | None = None, overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """A row like those of the run's log."""
+    """Score a run or an export on a split, and return a row like those of the run's log."""
     group = join()
     mute(not group.is_rank_zero)
     if split not in _SPLITS:

@@ -27,6 +27,7 @@ from onward.trainer.patterns import matching
 
 
 def export_run(location: str, out: str, which: str | None, only: Sequence[str] = ()) -> str:
+    """Export one checkpoint, or the tensors of it that `only` matches. Return a message for the user."""
     with opened(location, which) as trained:
         files, note, part = trained.weight_files(), trained.note, ""
         if only:
@@ -41,7 +42,7 @@ def export_run(location: str, out: str, which: str | None, only: Sequence[str] =
 def _write_export(
     trained: Trained, out: str, files: Mapping[str, Mapping[str, Weight]], note: dict[str, Any]
 ) -> str:
-    """Returns where the main weights now are."""
+    """Write an export's files, and return where the main weights now are."""
     target = open_folder(out)
     require_apart_from_runs(out)
     assets = trained.assets()
@@ -56,7 +57,7 @@ def _write_export(
     with writing(out), ExitStack() as pending:
         earlier = _earlier_files(target, trained)
         _require_free(target, {*files, *others}, earlier)
-        # The weights come first, since reading them may show damage, and take their names last.
+        # The weights come first, since reading them may show damage, and are renamed into place last.
         for name, weights in files.items():
             _write_weights(file := pending.enter_context(staged(target, name)), weights)
             checksums[name] = checksum_of(file)
@@ -70,7 +71,7 @@ def _write_export(
 
 
 def _earlier_files(target: Folder, trained: Trained) -> list[str]:
-    """Those of an earlier export that are still as it wrote them. Whatever else is there stays."""
+    """List the files of an earlier export that are still as it wrote them. Only these may be replaced."""
     note = read_note(target)
     if is_run(target) or (note is None and (target.size("") is not None or contents(target))):
         raise OnwardError(
@@ -102,7 +103,7 @@ def _is_linked(target: Folder, name: str) -> bool:
 
 
 def _write_weights(file: IO[bytes], weights: Mapping[str, Weight]) -> None:
-    """As safetensors, with one tensor in memory at a time."""
+    """Write a safetensors file, with one tensor in memory at a time."""
     # Wider types come first, so that every tensor is aligned.
     in_order = sorted(weights.items(), key=lambda item: -DTYPES[item[1].dtype][1])
     file.write(header_for({key: (weight.dtype, weight.shape) for key, weight in in_order}))
@@ -113,6 +114,7 @@ def _write_weights(file: IO[bytes], weights: Mapping[str, Weight]) -> None:
 def average_run(
     location: str, out: str, last: int | None = None, best: int | None = None, named: Sequence[str] = ()
 ) -> str:
+    """Export the mean of some checkpoints, one tensor at a time. Return a message for the user."""
     if sum(map(bool, (last, best, named))) != 1:
         raise OnwardError("Say which checkpoints to average, with one of --last, --best and --checkpoint.")
     folder = open_folder(location)
@@ -143,7 +145,10 @@ def _last_steps(folder: Folder, count: int) -> list[str]:
 
 
 def _recent_steps(folder: Folder, steps: list[int]) -> list[int]:
-    """The newest saves in a row. One with under half the steps of the next is too unlike it to average."""
+    """Return the newest consecutive saves.
+
+    One with under half the steps of the next is too unlike it to average.
+    """
     folder.fetch_logs()
     saves, named = saves_in(events_of(folder)), pick(folder, "last").manifest.kept.values()
     recent = steps[-1:]

@@ -42,10 +42,10 @@ _CURE = "Copy the export again, or export the run again."
 
 
 def load(path: str | os.PathLike[str], checkpoint: str | int | None = None, **settings: Any) -> nn.Module:
-    """The model of a run or an export, on the CPU and in eval mode. It needs no training data.
+    """Return the model of a run or an export, on the CPU and in eval mode. It needs no training data.
 
-    `checkpoint` is "last", "best", a step or a kept name: by default the best, or else the last.
-    `settings` are as in a config; `task="file.py:Class"` names a task whose file has moved.
+    `checkpoint` is "last", "best", a step or a kept name: by default the best, or else the last. `settings`
+    are as in a config; `task="file.py:Class"` names a task whose file has moved.
     """
     with leaving_no_trace(), opened(path, None if checkpoint is None else str(checkpoint)) as trained:
         return trained.model(trained.train_config(nested(settings))).cpu()
@@ -55,10 +55,11 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None, **se
 def opened(
     location: str | os.PathLike[str], which: str | None, group: Group | None = None
 ) -> Iterator[Trained]:
+    """Open the checkpoint `which` of a run, or an export, and close its files afterwards."""
     folder = open_folder(location)
     with ExitStack() as held, damage_explained(folder):
         if is_run(folder):
-            # One process chooses, because a live run may save another checkpoint in between.
+            # Rank 0 chooses, because a live run may save another checkpoint in between.
             step = (group or Group()).on_rank_zero(
                 "the checkpoint", lambda: pick(folder, which, "weights").step
             )
@@ -81,6 +82,7 @@ def opened(
 
 @contextmanager
 def damage_explained(folder: Folder, cure: str = "; choose one with --checkpoint") -> Iterator[None]:
+    """Add to a `DamageError` how to find a checkpoint that is whole."""
     try:
         yield
     except DamageError as error:
@@ -90,7 +92,7 @@ def damage_explained(folder: Folder, cure: str = "; choose one with --checkpoint
 
 
 def objective_of(trained: Trained, train_config: TrainConfig, group: Group) -> Objective:
-    """The model on its device, with `onward.now()` as when it was validated."""
+    """Build the model on its device, and set `onward.now()` to the step at which it was validated."""
     settings = train_config.settings
     device = choose_device(settings.device, settings.deterministic, group.size)
     model = trained.model(train_config).to(device)
@@ -99,6 +101,8 @@ def objective_of(trained: Trained, train_config: TrainConfig, group: Group) -> O
 
 
 class FromRun(Trained):
+    """Reads one checkpoint of a run. The moving average, if there is one, replaces what it averages."""
+
     def __init__(self, checkpoint: Checkpoint, held: ExitStack) -> None:
         manifest = checkpoint.manifest
         note = {"format": FORMAT, "step": manifest.step, "epoch": manifest.progress.epoch}
@@ -108,7 +112,7 @@ class FromRun(Trained):
         if not self._modules:
             raise OnwardError(f"{self.folder} tracks no module, so it has no weights.")
         self._main = "model" if "model" in self._modules else self._modules[0]
-        # Also where this checkpoint is whole, since an average may take in earlier ones.
+        # The setting counts even if this checkpoint has every tensor, since an average may use earlier ones.
         settings = (self.config() or {}).get("checkpoint")
         self._leaves_out = bool(isinstance(settings, dict) and settings.get("leave_out_frozen")) or any(
             entry.is_left_out for entry in manifest.objects[self._main].tensors.values()
@@ -131,7 +135,7 @@ class FromRun(Trained):
         return {name.removeprefix(f"{ASSETS}/"): name for name in files_under(self.folder, ASSETS)}
 
     def weight_files(self, checkpoint: Checkpoint | None = None) -> dict[str, dict[str, Weight]]:
-        """Of another checkpoint of the run, if one is given. Tied weights appear under each name."""
+        """Return this checkpoint's weights, or another's of the run. Tied ones appear under each name."""
         checkpoint = checkpoint or self._checkpoint
         files = {}
         for module in (name for name in self._modules if name in checkpoint.manifest.objects):
@@ -146,20 +150,20 @@ class FromRun(Trained):
 
     def fill(self, model: nn.Module) -> None:
         checkpoint = self._checkpoint
-        # With what was frozen, because torch chooses some kernels by that.
+        # This restores requires_grad too, because torch chooses some kernels by it.
         restore_part(checkpoint, self._main, ModuleState(self._main, model).restore)
         if self._main == "model":
             apply_stored_average(model, checkpoint)
 
     def _reopen(self, train_config: TrainConfig) -> None:
-        """Weights that are left out must be built as they were for training, from the same data."""
+        """Read the training data if weights were left out, since they must be built as for training."""
         if self._leaves_out:
             data_of(train_config.task, "train", train_config.settings.seed)
         else:
             super()._reopen(train_config)
 
     def _used_part(self, config: dict[str, Any]) -> dict[str, Any]:
-        """What a checkpoint leaves out may have come from `init`."""
+        """Keep `init` too if weights were left out, since they may have come from it."""
         return dict(with_secrets(super()._used_part(config))) | {
             "init": config.get("init", []) if self._leaves_out else []
         }
@@ -188,7 +192,7 @@ class FromRun(Trained):
 
 
 def read_note(folder: Folder) -> dict[str, Any] | None:
-    """None unless it is one of ours: other tools write an export.json too."""
+    """Read a folder's export.json. Return None unless it is Onward's, since other tools write one too."""
     try:
         note = json.loads(folder.read(EXPORT_NOTE)) if folder.size(EXPORT_NOTE) else None
     except (ValueError, RecursionError):
@@ -205,6 +209,8 @@ def read_note(folder: Folder) -> dict[str, Any] | None:
 
 
 class FromExport(Trained):
+    """Reads what `onward export` or `onward average` wrote."""
+
     def __init__(self, folder: Folder, held: ExitStack, note: dict[str, Any]) -> None:
         super().__init__(folder, held, note)
         self._files = list(files_under(folder))

@@ -1,4 +1,4 @@
-"""Where `--out` may point. A command replaces only its own earlier output, and only if that is unchanged."""
+"""Checks where `--out` points. A command replaces only its own earlier output, and only if unchanged."""
 
 import os
 from collections.abc import Iterator
@@ -19,13 +19,13 @@ _CHUNK = 2**20
 
 
 def real_location(location: str | os.PathLike[str]) -> str:
-    """With links followed."""
+    """Return the absolute path or address, with links followed."""
     location = os.fspath(location)
     return resolved(location) if ":/" in location else os.path.realpath(os.path.expanduser(location))
 
 
 def require_apart_from_runs(out: str) -> None:
-    """Elsewhere in a run folder, an output is as safe as any file of the user's."""
+    """Refuse an output under a name that a run manages. Elsewhere in a run folder it is safe."""
     parts = real_location(out).split("/")
     for depth, part in enumerate(parts):
         parent = "/".join(parts[:depth]) or "/"
@@ -51,7 +51,7 @@ def stored_checksum(folder: Folder, name: str) -> str:
 
 
 class OutputFile:
-    """The file that `--out` names, through any link. It is known as Onward's by a checksum beside it."""
+    """Writes the file that `--out` names, through any link. A checksum beside it marks it as Onward's."""
 
     def __init__(self, out: str, command: str) -> None:
         self._out = out
@@ -89,7 +89,7 @@ class OutputFile:
         return bool(recorded) and stored_checksum(self.folder, self.name).encode() in recorded
 
     def _record_checksum(self, file: IO[bytes]) -> None:
-        """The earlier file stays listed, in case a kill comes before it is replaced."""
+        """Store the new file's checksum, and the old one's in case a kill comes before it is replaced."""
         earlier = [stored_checksum(self.folder, self.name)] if self.folder.size(self.name) else []
         lines = (f"{checksum}\n".encode() for checksum in dict.fromkeys([checksum_of(file), *earlier]))
         self.folder.write(self._checksum_file, list(lines))

@@ -1,4 +1,4 @@
-"""The settings that each use of a trained model reads. Giving it any other is refused."""
+"""Lists the settings that each use of a trained model reads, and refuses overrides of any other."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -22,7 +22,10 @@ def require_effect_in_use(
     read: Collection[str],
     split: str | None,
 ) -> None:
-    """`read` are the keys and sections that the command reads, and `split` is the one that it scores."""
+    """Refuse overrides that would have no effect.
+
+    `read` are the keys and sections that the command reads, and `split` is the one that it scores.
+    """
     given = flattened(overrides)
     unused = [*_unread(train_config, given, read)]
     if any(key.startswith("task.") and key != "task.name" for key in given):
@@ -48,7 +51,10 @@ def _unread(train_config: TrainConfig, given: Mapping[str, Any], read: Collectio
 
 
 def _other_splits(train_config: TrainConfig, stored: Mapping[str, Any], split: str | None) -> Unused:
-    """Where the old file is gone, the task may need to know where it has moved."""
+    """Yield the files of the splits that are not scored.
+
+    One whose old file is gone is left out, since the task may need to know where it has moved.
+    """
     for other in ("valid", "test") if split else ():
         was = stored["task"].get(other) if isinstance(stored.get("task"), Mapping) else None
         paths = was if isinstance(was, list) else [was] * bool(was)

@@ -1,6 +1,7 @@
-"""File in, file out. The batches are validation's, so the bytes do not depend on the number of processes.
+"""Writes a model's predictions for a file.
 
-Processes take the batches in turn. Process 0 writes each line as soon as all before it are written.
+The batches are those of validation, so the bytes do not depend on the number of processes. The ranks take the
+batches in turn, and rank 0 writes each line as soon as all before it are written.
 """
 
 import os
@@ -29,6 +30,8 @@ from onward.trainer.task import Task, refuse_data_faults, say_what_was_read
 
 
 class _Predicted(NamedTuple):
+    """One batch's column names and encoded rows."""
+
     names: list[str]
     lines: dict[int, bytes]
     """By the example's place in the input."""
@@ -82,19 +85,21 @@ def _require_input(source: Path, out: str) -> None:
 
 
 def _require_unread(out: str, task: Task) -> None:
-    """Earlier predictions may have become a run's data."""
+    """Refuse an output that is one of the task's files: earlier predictions may have become its data."""
     for key, paths in task_paths(task).items():
         if os.path.exists(real_location(out)) and real_location(out) in map(real_location, paths):
             raise OnwardError(f"--out is {out}, the run's {key}, which would be lost. Choose another name.")
 
 
 class _Prediction(Evaluation):
+    """Runs the task's `predict` on the batches that an evaluation would score."""
+
     @property
     def batches(self) -> int | None:
         return None if self._order is None else len(self._batches)
 
     def rounds(self, form: Format) -> Generator[list[_Predicted], None, None]:
-        """Process 0 gets every process's batch, and the others nothing."""
+        """Yield each round's predictions: those of all ranks on rank 0, and none on the others."""
         with self._own_batches() as own_batches:
             for own_batch in own_batches:
                 own = self._group.on_each("a prediction", partial(self._predict, form, *own_batch))
@@ -129,6 +134,8 @@ def _length(column: Any) -> int | str:
 
 
 class _Output:
+    """Writes rows in the input's order, holding back those that arrive early."""
+
     def __init__(self, file: IO[bytes], form: Format, total: int | None) -> None:
         self._file = file
         self._total = total

@@ -24,7 +24,7 @@ _NEEDS_QUOTES = re.compile(r'["\r\n]')
 
 
 class Format(ABC):
-    """Any process makes rows. Process 0 writes them in order, after the header."""
+    """Encodes predictions for one kind of file. Any rank encodes rows, and rank 0 writes them in order."""
 
     def header(self, names: Sequence[str], total: int | None) -> bytes:
         return b""
@@ -46,7 +46,7 @@ def format_of(file: str) -> Format:
 
 
 class _Array(Format):
-    """The first column alone."""
+    """Writes the first column as a .npy array."""
 
     def __init__(self) -> None:
         self._row: tuple[np.dtype[Any], tuple[int, ...]] | None = None
@@ -79,7 +79,7 @@ class _Array(Format):
 
 
 class _Picture(_Array):
-    """The first column's images in a grid: bytes, or values from 0 to 1."""
+    """Writes the first column's images as a PNG grid. They are bytes, or values from 0 to 1."""
 
     def header(self, names: Sequence[str], total: int | None) -> bytes:
         self._file, self._name, self._total = [super().header(names, total)], names[0], total or 0
@@ -96,6 +96,8 @@ class _Picture(_Array):
 
 
 class _Text(Format):
+    """Writes a line for each example: CSV, TSV, JSON, or the first column as plain text."""
+
     def __init__(self, suffix: str) -> None:
         self._separator = _SEPARATORS[suffix]
         self._is_plain = suffix == ".txt"
@@ -138,7 +140,7 @@ def _as_array(tensor: Tensor) -> NDArray[Any]:
 
 
 def _plain(column: str, value: Any) -> Any:
-    """As JSON holds it, with the fewest digits that give a float32 back."""
+    """Convert a value to what JSON can hold, with the fewest digits that give a float32 back."""
     if isinstance(value, Tensor):
         value = _as_array(value)
     if isinstance(value, np.ndarray | np.generic):

@@ -27,6 +27,8 @@ SETTINGS = "onward.yaml"
 
 
 class Weight(NamedTuple):
+    """A tensor that is read only when asked for, so that a model of any size can be exported."""
+
     dtype: str
     shape: list[int]
     read: Callable[[], Tensor]
@@ -37,6 +39,8 @@ class Weight(NamedTuple):
 
 
 class Trained(ABC):
+    """A trained model in a folder: its config, the files that its task wrote, and its weights."""
+
     def __init__(self, folder: Folder, held: ExitStack, note: dict[str, Any]) -> None:
         self.folder = folder
         self.note = note
@@ -45,19 +49,19 @@ class Trained(ABC):
 
     @abstractmethod
     def config(self) -> dict[str, Any] | None:
-        """None for a loop of the user's own."""
+        """Return the stored settings, or None if a loop of the user's own trained the model."""
 
     @abstractmethod
     def assets(self) -> dict[str, str]:
-        """Where each file that `Task.export` wrote now lies, by the name it was given."""
+        """Return where each file that `Task.export` wrote now lies, by the name that it was given."""
 
     @abstractmethod
     def weight_files(self) -> dict[str, dict[str, Weight]]:
-        """The files of an export, each with its weights under the module's own keys."""
+        """Return the weight files of an export, each with its weights under the module's own keys."""
 
     @abstractmethod
     def fill(self, model: nn.Module) -> None:
-        """Give the trained weights to a model that the task has just built."""
+        """Load the trained weights into a model that the task has just built."""
 
     @property
     def moment(self) -> seeds.Moment:
@@ -66,7 +70,7 @@ class Trained(ABC):
     def train_config(
         self, overrides: Mapping[str, Any], read: Sequence[str] = BUILDING, split: str | None = None
     ) -> TrainConfig:
-        """Its task is reopened, and the thread count is the run's. `read` is what may be overridden."""
+        """Build and reopen the task, and set the run's thread count. `read` is what may be overridden."""
         if (config := self.config()) is None:
             raise OnwardError(
                 f"A loop of your own made {self.folder}, so it names no task that could build the model. "
@@ -113,7 +117,7 @@ class Trained(ABC):
 
 
 def _without_hidden(tree: dict[str, Any]) -> dict[str, Any]:
-    """A secret that was not stored, and is not given again, is left to the task's default."""
+    """Drop the secrets that were not stored and are not given again, so that the task's defaults apply."""
     for key in hidden_in(tree):
         say(f"{key} held a secret, which was not stored. If it is needed here, add {key}=VALUE.")
     if isinstance(task := tree.get("task"), dict):

@@ -1,4 +1,4 @@
-"""A run or an export may come from a stranger, so the code that it names must not lie inside it."""
+"""Refuses to import code that lies inside a run or an export, since either may come from a stranger."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from onward.trainer.config.setting_types import flattened
 
 
 def require_code_outside(folder: Folder, config: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
-    """Of the task and the optimizers that a folder's config names. The user vouches for an override."""
+    """Check the task and the optimizers that a folder's config names. The user's overrides are trusted."""
     named_by_user = flattened(overrides)
     for key, name in flattened(config).items():
         is_code = key == "task.name" or f".{key}".endswith(".optimizer.name")
@@ -41,7 +41,7 @@ def _require_outside(folder: Folder, key: str, name: str) -> None:
 
 
 def _files_of_module(name: str) -> Iterator[str]:
-    """Those that importing it would run. `importlib.util.find_spec` would import its packages."""
+    """Yield the files that importing it would run. `importlib.util.find_spec` would import its packages."""
     search = [*sys.path, os.getcwd()]
     for part in name.split("."):
         if not part.isidentifier() or (spec := PathFinder.find_spec(part, search)) is None:

@@ -1,4 +1,4 @@
-"""events.jsonl: what happened to a run and when. Unlike the metrics, it is never cut back."""
+"""Appends to events.jsonl what happened to a run and when. Unlike the metrics, it is never truncated."""
 
 import os
 import threading

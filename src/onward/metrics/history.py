@@ -1,4 +1,4 @@
-"""A run's events, and the settings that it had at an earlier step. `config.yaml` holds only the latest."""
+"""Reads a run's events, and finds its settings at an earlier step. `config.yaml` holds only the latest."""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
@@ -54,22 +54,22 @@ def events_of(folder: Folder) -> list[Event]:
 
 
 def sound_events(rows: Iterable[dict[str, Any]]) -> list[Event]:
-    """The rows that have an `event` and a `step`, without the fields that an edit has made unusable.
+    """Return the rows that have an `event` and a `step`, without fields that an edit has made unusable.
 
-    Those of format 1 may hold secrets.
+    They are redacted, since those of format 1 may hold secrets.
     """
     events = ({k: v for k, v in row.items() if k not in _IS_SOUND or _IS_SOUND[k](v)} for row in rows)
     return list(redacted([event for event in events if event.keys() >= {"event", "step"}]))
 
 
 def last_turn(events: Iterable[Event]) -> Event:
-    """How the run last began or ended, or nothing. A save that was under way may be logged after it."""
+    """Return the event with which the run last began or ended, or {}. A save may be logged after it."""
     turns = [event for event in events if event["event"] in ("start", "stop", "fail", "finish", "fork")]
     return turns[-1] if turns else {}
 
 
 def changes_in(events: Iterable[Event]) -> list[Event]:
-    """The changes that hold, oldest first. A start from an earlier checkpoint undoes those after it."""
+    """Return the changes that hold, oldest first. A start from an earlier checkpoint undoes later ones."""
     held: list[Event] = []
     for event in events:
         if event["event"] == "start":
@@ -80,7 +80,7 @@ def changes_in(events: Iterable[Event]) -> list[Event]:
 
 
 def saves_in(events: Iterable[Event]) -> set[int]:
-    """The steps that were saved. A start from an earlier checkpoint undoes those after it."""
+    """Return the steps that were saved. A start from an earlier checkpoint undoes later saves."""
     steps: set[int] = set()
     for event in events:
         if event["event"] == "start":
@@ -91,7 +91,7 @@ def saves_in(events: Iterable[Event]) -> set[int]:
 
 
 def origin_of(events: Iterable[Event]) -> int:
-    """The step that the run began at: 0, unless a warm start took over another's."""
+    """Return the step that the run began at: 0, unless a warm start took over another run's."""
     for event in events:
         if event["event"] == "start" and not event.get("resumed"):
             return int(event["step"])
@@ -101,7 +101,7 @@ def origin_of(events: Iterable[Event]) -> int:
 
 
 def undone_since(step: int, changes: list[Event]) -> dict[str, Any]:
-    """Of each part of the identity that has changed after `step`, the value for going on from there."""
+    """Return the value at `step` of each part of the identity that has changed since."""
     values: dict[str, Any] = {}
     for event in reversed(changes):
         if event["step"] > step:
@@ -111,7 +111,7 @@ def undone_since(step: int, changes: list[Event]) -> dict[str, Any]:
 
 
 def config_at(step: int, config: Mapping[str, Any], changes: list[Event]) -> dict[str, Any]:
-    """As it was for going on from `step`."""
+    """Return the config as it was for going on from `step`."""
     earlier = copy.deepcopy(dict(config))
     for key, value in undone_since(step, changes).items():
         section, _, name = key.rpartition(".")

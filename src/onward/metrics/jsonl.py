@@ -1,4 +1,4 @@
-"""Lines of JSON, as the logs hold them."""
+"""Writes and reads the lines of JSON that the logs hold."""
 
 import json
 import math
@@ -21,7 +21,7 @@ def to_line(row: dict[str, Any]) -> bytes:
 
 
 def read_rows(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
-    """The whole rows of a log, or of its end. A kill may have torn a line."""
+    """Yield the whole rows of a log, or of its last bytes."""
     if not path.is_file():
         return
     with open(path, "rb") as file:
@@ -42,14 +42,14 @@ def parse_rows(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
 
 
 def is_number(value: Any) -> bool:
-    """Of a value in a row, which `float` can then read."""
+    """Tell whether a value in a row is a number, which `float` can then read."""
     if type(value) in (int, bool):
         return bool(abs(value) < 1e308)
     return type(value) is float or value in ("NaN", "Infinity", "-Infinity")
 
 
 def spelt_out(value: Any) -> Any:
-    """JSON has no NaN or infinity. As text, both Python's float() and JavaScript's Number() read them."""
+    """Turn NaN and infinity, which JSON lacks, into text that float() and JavaScript's Number() read."""
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, dict):

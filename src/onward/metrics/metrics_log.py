@@ -1,4 +1,7 @@
-"""metrics.jsonl, which holds no clock values and is cut back on resume, so it equals an undisturbed run's."""
+"""Writes metrics.jsonl, and the same rows as TensorBoard's event files.
+
+The log holds no clock values and is truncated on resume, so it equals an undisturbed run's.
+"""
 
 import json
 import textwrap
@@ -20,6 +23,8 @@ _STRING = 7  # DT_STRING, of TensorFlow's types
 
 
 class MetricsLog:
+    """Appends rows to the log and to TensorBoard, and keeps the log's length and checksum."""
+
     def __init__(self, directory: Path, step: int, length: int) -> None:
         """Go on from a checkpoint at `step`, when the log had `length` bytes."""
         self._file = open(directory / METRICS, "a+b")  # noqa: SIM115
@@ -74,7 +79,7 @@ class MetricsLog:
 
 
 def loggable(name: str, value: Any) -> Any:
-    """The value as it is now, in a form that the log can hold. One on a GPU stays there, to spare a sync."""
+    """Copy a value into a form that the log can hold. One on a GPU stays there, to spare a sync."""
     if name == "step":
         raise OnwardError("run.log() adds the step by itself. Leave `step` out, or call it something else.")
     if type(value) in (float, int, Latest, IfFinite):
@@ -98,7 +103,7 @@ def loggable(name: str, value: Any) -> Any:
 
 
 class Board:
-    """Writes on the caller's thread, so that a row is in the file before the checkpoint that follows it."""
+    """Writes TensorBoard's events on the caller's thread, so that a row is stored before the next save."""
 
     def __init__(self, directory: Path, first_step: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -112,7 +117,7 @@ class Board:
         self._event = Event
         self._write(Event(file_version="brain.Event:2"))
         # Hides what an earlier start wrote from this step on. The reader ignores the first marker that
-        # it meets, so the first start writes one too.
+        # it finds, so the first start writes one too.
         self._write(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
 
     def add(self, row: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""What the user sees: a bar on a terminal, plain lines anywhere else. All of it goes to standard error."""
+"""Shows progress and messages on standard error: a bar on a terminal, and plain lines anywhere else."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ _is_muted = _is_hushed = False
 
 
 def mute(is_muted: bool) -> None:
-    """Of several processes, one speaks for all."""
+    """Turn all output of this process off or on. With several, only rank 0 prints."""
     global _is_muted
     _is_muted = is_muted
 
@@ -53,7 +53,7 @@ def format_values(values: Mapping[str, Any]) -> str:
 
 
 def printable(text: str) -> str:
-    """On one line, with no control character that a terminal would obey."""
+    """Escape line breaks and the control characters that a terminal would obey."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -64,6 +64,8 @@ def aligned(rows: Sequence[Sequence[str]], indent: str = "") -> str:
 
 
 class Progress:
+    """Shows the step, the time left and the latest values, no more often than a reader can use."""
+
     def __init__(self, first: int, total: int | None, clock: Callable[[], float] = time.monotonic) -> None:
         self._first = first
         self._total = total

@@ -1,4 +1,4 @@
-"""Logged values on their way to a row: a weighted mean within each step, then a plain mean of steps."""
+"""Averages logged values into a row: a weighted mean within each step, then a plain mean of the steps."""
 
 import math
 from itertools import groupby
@@ -26,6 +26,8 @@ def fetched(value: Any) -> Any:
 
 
 class Entry(NamedTuple):
+    """One value that a slice has logged."""
+
     step: int
     place: tuple[int, int]  # (pass, slice), which fixes the order of every sum
     weight: float
@@ -34,12 +36,14 @@ class Entry(NamedTuple):
 
 
 class Window:
+    """Collects the values that were logged since the last row, and averages them in a fixed order."""
+
     def __init__(self, totals: dict[str, list[Any]] | None = None) -> None:
         self.entries: list[Entry] = []
         self._totals = {name: list(total) for name, total in (totals or {}).items()}
 
     def totals(self) -> dict[str, list[Any]]:
-        """For each name, [sum, steps], or [latest value, 0]. Values on a GPU are fetched only here."""
+        """Return [sum, steps] or [latest value, 0] for each name. Values on a GPU are fetched only here."""
         self.entries.sort(key=itemgetter(0, 1))
         for _, entries in groupby(self.entries, key=itemgetter(0)):
             by_name: dict[str, list[Entry]] = {}
@@ -58,7 +62,7 @@ class Window:
         return means
 
     def _add(self, name: str, logged: list[Entry]) -> None:
-        if len(logged) == 1 and type(only := logged[0].value) in (float, Latest):  # by far the commonest
+        if len(logged) == 1 and type(only := logged[0].value) in (float, Latest):  # the usual case
             total, steps = self._totals.get(name, (0, 0))
             self._totals[name] = (
                 [only.value, 0] if type(only) is Latest else [total + only if steps else only, steps + 1]

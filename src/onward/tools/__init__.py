@@ -1,1 +1,1 @@
-"""What the commands do to a run folder."""
+"""The commands that inspect, compare, fork, replay and drill runs."""

@@ -9,7 +9,7 @@ from onward.storage.folder import open_folder
 
 
 def check_run(location: str, report: Callable[[str], None]) -> bool:
-    """Whether there is a checkpoint, and all are whole and finite."""
+    """Report on each checkpoint, and return whether there is one and all are whole and finite."""
     folder = open_folder(location)
     require_run(folder)
     faults = 0

@@ -17,6 +17,7 @@ class Cleared(OnwardError):
 
 @contextmanager
 def while_kept(checkpoint: Checkpoint) -> Iterator[None]:
+    """Raise `Cleared` in place of a read error if a live run has removed the checkpoint meanwhile."""
     try:
         yield
     except (DamageError, FileNotFoundError):
@@ -34,7 +35,7 @@ def copy_file(source: Folder, target: Folder, name: str) -> None:
 
 
 def copy_checkpoint(checkpoint: Checkpoint, target: Folder, manifest: Manifest) -> None:
-    """`manifest` takes the place of the checkpoint's own. The caller has verified it."""
+    """Copy a checkpoint that the caller has verified, with `manifest` in place of its own."""
     directory = directory_of(checkpoint.step)
     with while_kept(checkpoint):
         for file in manifest.files:

@@ -18,6 +18,8 @@ _SHOWN = 8
 
 @dataclass
 class Comparison:
+    """The differences between two runs, or a summary if there are none."""
+
     findings: list[str] = field(default_factory=list)
     summary: str = ""
 

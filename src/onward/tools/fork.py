@@ -44,6 +44,8 @@ _RETRIES = 3
 
 
 class _Plan(NamedTuple):
+    """The checkpoint that a fork starts from, its config, and its identity before and after the overrides."""
+
     checkpoint: Checkpoint | None
     """None for the very start."""
     train_config: TrainConfig | None = None
@@ -52,7 +54,7 @@ class _Plan(NamedTuple):
 
 
 def fork_run(location: str, new: str, which: str | None, overrides: Mapping[str, Any]) -> str:
-    """Returns what to tell the user."""
+    """Fork a run into the folder `new`, and return a message for the user."""
     for _ in range(_RETRIES):
         with suppress(Cleared):
             return _fork(location, new, which, overrides)
@@ -125,7 +127,7 @@ def _plan(
     skipped = config.get("skip_steps") or []
     skipping = config_from_tree(merged(config, overrides)).settings.skip_steps
     first_skip = Skips(skipping).first_beyond(Skips(skipped))
-    # What the source skips would otherwise come back.
+    # Keep the source's skips, which an override would otherwise replace.
     if overrides.get("skip_steps", skipped):
         overrides = {**overrides, "skip_steps": list(dict.fromkeys([*skipped, *skipping]))}
     checkpoint: Checkpoint | None
@@ -167,7 +169,10 @@ def _require_room(source: Folder, target: Folder) -> None:
 
 
 def _begin(source: Folder, target: Folder) -> None:
-    """Until the marker goes, nothing trains here, and the same command starts the copy anew."""
+    """Mark the folder as an unfinished fork, and copy run.json and the assets.
+
+    Until the marker goes, nothing trains here, and the same command starts the copy anew.
+    """
     _require_room(source, target)
     target.write(FORKING, [])
     for name in (RUN_FILE, CONFIG, EVENTS, METRICS, ASSETS, SAMPLES, CHECKPOINTS):

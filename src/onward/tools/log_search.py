@@ -17,18 +17,18 @@ _BUFFER_BYTES = 2**14
 
 
 def open_log(folder: Folder, name: str) -> IO[bytes]:
-    """Empty if there is no such log."""
+    """Open a log for random access. It is empty if there is no such log."""
     return io.BufferedReader(LogReader(folder, name), _BUFFER_BYTES)
 
 
 def last_rows(log: IO[bytes], length: int) -> list[Row]:
-    """Those in the last `length` bytes."""
+    """Return the rows in the last `length` bytes."""
     log.seek(max(0, log.seek(0, os.SEEK_END) - length))
     return list(_rows_from(io.BytesIO(log.read(length)), 0))
 
 
 def rows_at(log: IO[bytes], step: int, near: int) -> list[Row]:
-    """`near` is where to start looking: the log's length when that step was saved."""
+    """Return a step's rows. `near` is where to start looking: the log's length when that step was saved."""
     near, reach = min(near, log.seek(0, os.SEEK_END)), 2**12
     while (start := max(0, near - reach)) and _is_reached(log, start, step):
         reach *= 2
@@ -37,7 +37,7 @@ def rows_at(log: IO[bytes], step: int, near: int) -> list[Row]:
 
 
 def training_rows_around(path: Path, step: int) -> tuple[Row | None, Row | None]:
-    """The last training row before the step, and the first at it or after it."""
+    """Return the last training row before the step, and the first at it or after it."""
     if not path.is_file():
         return None, None
     with open(path, "rb") as log:
@@ -62,7 +62,7 @@ def _is_reached(log: IO[bytes], offset: int, step: int) -> bool:
 
 
 def _rows_from(log: IO[bytes], offset: int) -> Iterator[Row]:
-    """Those that begin at the offset or after it. A kill may have torn a line."""
+    """Yield the whole rows that begin at the offset or after it."""
     log.seek(max(0, offset - 1))
     if offset:
         log.readline()

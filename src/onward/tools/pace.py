@@ -13,12 +13,14 @@ ACTIVITIES = ("training", "validating", "sampling", "saving", "lost to kills")
 
 
 class _Timestamp(NamedTuple):
+    """A time at which the run is known to have been at a step."""
+
     time: float
     step: int
 
 
 def last_step_of(length: Any, newest: Manifest | None) -> int | None:
-    """`length` is what run.json says. Where that is only epochs, those to come are like those done."""
+    """Estimate the run's last step from run.json's `length`, taking future epochs to be like past ones."""
     steps, epochs = (length.get(unit) if isinstance(length, dict) else None for unit in ("steps", "epochs"))
     ends = [steps] if isinstance(steps, int) else []
     if isinstance(epochs, int) and newest and (done := newest.progress.epoch):
@@ -27,7 +29,7 @@ def last_step_of(length: Any, newest: Manifest | None) -> int | None:
 
 
 def seconds_a_step(events: list[Event], live: Lease | None = None) -> float | None:
-    """In the latest start that got anywhere, with its validations and saves."""
+    """Estimate a step's time, with validations and saves, from the latest start that made progress."""
     starts = [list(_timestamps(start)) for start in _by_start(events)]
     if live and starts and starts[-1] and live["renewed"] > starts[-1][0].time:
         starts[-1].append(_Timestamp(live["renewed"], live["step"]))
@@ -39,7 +41,7 @@ def seconds_a_step(events: list[Event], live: Lease | None = None) -> float | No
 
 
 def seconds_by_activity(events: list[Event]) -> dict[str, float]:
-    """What was lost is the steps that were done again, at the run's pace."""
+    """Add up where the run's time went. What kills lost is the steps that were redone, at the run's pace."""
     seconds: Counter[str] = Counter()
     steps = redone = 0
     for start in _by_start(events):
@@ -54,7 +56,7 @@ def seconds_by_activity(events: list[Event]) -> dict[str, float]:
 def _seconds_of(start: list[Event]) -> dict[str, float]:
     if timings := [event for event in start if event["event"] == "timing" and "seconds" in event]:
         return dict(timings[-1]["seconds"])
-    # A loop of the user's own tells only of its saves.
+    # A loop of the user's own logs no timings, only its saves.
     seen, saving = list(_timestamps(start)), sum(event.get("stall_seconds", 0) for event in start)
     if not seen:
         return {}
@@ -66,7 +68,7 @@ def _seconds_of(start: list[Event]) -> dict[str, float]:
 def _by_start(events: list[Event]) -> list[list[Event]]:
     starts: list[list[Event]] = [[]]
     for event in events:
-        if event["event"] == "fork":  # what came before was its source's doing
+        if event["event"] == "fork":  # earlier events are the source run's
             starts = [[]]
         elif event["event"] == "start":
             starts.append([event])
@@ -76,7 +78,7 @@ def _by_start(events: list[Event]) -> list[list[Event]]:
 
 
 def _timestamps(start: list[Event]) -> Iterator[_Timestamp]:
-    """Not always in order: a save is logged once it is written, when training has gone on."""
+    """Yield a start's timestamps, not always in order: a save is logged only once it is written."""
     for event in start:
         if "time" in event:
             logged = datetime.fromisoformat(event["time"]).timestamp()

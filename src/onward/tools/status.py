@@ -1,4 +1,4 @@
-"""Where a run stands. Reads manifests and the ends of logs, and does not load torch."""
+"""Reads where a run stands from its manifests and the ends of its logs, and shows it. It loads no torch."""
 
 import json
 import shlex
@@ -29,7 +29,7 @@ _MOST_LISTED = 12
 
 
 def read_status(location: str) -> Status | list[Status]:
-    """One run's status, or a list of them for a folder of runs."""
+    """Return one run's status, or a list of them for a folder of runs."""
     folder = open_folder(location)
     runs = runs_in(folder)
     return status_of(folder) if runs == [folder] else list(map(status_of, runs))
@@ -109,7 +109,7 @@ def _state(events: list[Event], finished: bool, is_live: bool, was_held: bool) -
 
 
 def _scores_of(log: IO[bytes], manifests: list[Manifest]) -> dict[str, dict[str, dict[str, Any]]]:
-    """By step and split."""
+    """Return the scores that were logged for the checkpoints, by step and split."""
     scores: dict[str, dict[str, dict[str, Any]]] = {str(manifest.step): {} for manifest in manifests}
     for manifest in manifests:
         for row in rows_at(log, manifest.step, near=manifest.log.length):
@@ -122,7 +122,7 @@ def _scores_of(log: IO[bytes], manifests: list[Manifest]) -> dict[str, dict[str,
 
 
 def _resume_command(folder: Folder, facts: dict[str, Any], newest: Manifest | None) -> str | None:
-    """None for a loop in a notebook."""
+    """Return the command that resumes the run, or None for a loop in a notebook."""
     processes = newest.processes if newest else 1
     torchrun = ["torchrun", "--nproc-per-node", str(processes)]
     if folder.size(CONFIG) is not None:
@@ -165,7 +165,7 @@ def format_status(status: Status | list[Status]) -> str:
 
 
 def watch(location: str, as_json: bool) -> None:
-    """A terminal is redrawn. Anywhere else, each new status is printed."""
+    """Show the status while the run is live: redrawn on a terminal, and printed on each change elsewhere."""
     statuses = _while_live(location)
     if sys.stdout.isatty() and not as_json:
         from rich.live import Live
@@ -187,7 +187,7 @@ def _while_live(location: str) -> Iterator[Status | list[Status]]:
             yield (shown := status)
         if all(run["state"] != "live" for run in (status if isinstance(status, list) else [status])):
             return
-        time.sleep(max(_WATCH_SECONDS, 4 * (time.monotonic() - began)))  # a bucket bills each look
+        time.sleep(max(_WATCH_SECONDS, 4 * (time.monotonic() - began)))  # a bucket charges for each request
 
 
 def state_of(status: Status) -> str:

@@ -1,4 +1,4 @@
-"""What can be done to a model's repeated blocks without changing its keys: recompute, compile, shard."""
+"""Recomputes, compiles or shards a model's repeated blocks, without changing the keys of its state dict."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ _OWN_FORWARD = "_onward_own_forward"
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The members with weights of the outermost ModuleLists and Sequentials: a transformer's layers."""
+    """Find the members with weights of the outermost ModuleLists and Sequentials: a transformer's layers."""
     found = []
     for child in model.children():
         is_member = isinstance(model, nn.ModuleList | nn.Sequential) and _can_be_called(child)
@@ -40,7 +40,10 @@ def recompute_activations(model: nn.Module) -> None:
 
 
 def compile_model(model: nn.Module, by_block: bool) -> None:
-    """Which kernel runs must not depend on the shapes seen before, since a resumed run has seen fewer."""
+    """Compile for each shape apart.
+
+    Which kernel runs must not depend on the shapes seen before, since a resumed run has seen fewer.
+    """
     config: Any = torch._dynamo.config
     # Past these limits a new shape would run uncompiled.
     config.recompile_limit = config.accumulated_recompile_limit = _MAX_SHAPES
@@ -51,9 +54,10 @@ def compile_model(model: nn.Module, by_block: bool) -> None:
 
 
 def spare_recurrent_layers(model: nn.Module) -> bool:
-    """Keep them out of autocast, and say whether there are any.
+    """Keep recurrent layers out of autocast, and return whether there are any.
 
-    For bf16 on a GPU: cuDNN's layers would compute in fp16, where no loss scale protects their gradients.
+    This is for bf16 on a GPU: cuDNN's layers would compute in fp16, where no loss scale protects their
+    gradients.
     """
     layers = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
     for layer in layers:
@@ -62,7 +66,7 @@ def spare_recurrent_layers(model: nn.Module) -> bool:
 
 
 def restore_forwards(model: nn.Module) -> None:
-    """Undo the three above, so that the model can be copied and pickled as before."""
+    """Give each module its own `forward` back, so that the model can be copied and pickled as before."""
     for module in model.modules():
         if _OWN_FORWARD in vars(module):
             del module.forward
@@ -93,7 +97,10 @@ def shard(model: nn.Module, device: torch.device, processes: int) -> Callable[[C
 
 
 class _Root(nn.Module):
-    """FSDP gathers weights when a module is called, and a task may call only parts of its model."""
+    """Wraps the loss in a module's call, where FSDP gathers weights.
+
+    A task may call only parts of its model.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -142,7 +149,7 @@ def _checkpointed(block: nn.Module, plain: Callable[..., Any], /, *args: Any, **
 
 @contextmanager
 def _keeping_buffers(block: nn.Module) -> Iterator[None]:
-    """Batch norm would count the batch a second time."""
+    """Restore the block's buffers after a recomputation, or batch norm would count the batch twice."""
     buffers = Buffers([block])
     try:
         yield

@@ -1,4 +1,4 @@
-"""Whether prepared data may be stored. The tools decide it and the recipes obey, so it lies below both."""
+"""Says whether prepared data may be cached. Commands set this and recipes read it, so it lies below both."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,13 +8,13 @@ _may_store = ContextVar("may_store", default=True)
 
 
 def may_store() -> bool:
-    """Tells whether what is prepared now may be added to the cache."""
+    """Tell whether what is prepared now may be added to the cache."""
     return _may_store.get()
 
 
 @contextmanager
 def storing_nothing() -> Iterator[None]:
-    """Keeps what is prepared in here out of the cache, which is still read."""
+    """Keep what is prepared in here out of the cache, which is still read."""
     token = _may_store.set(False)
     try:
         yield

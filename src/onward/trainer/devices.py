@@ -1,4 +1,4 @@
-"""Where the model runs, in what precision, and how batches get there."""
+"""Chooses the device and the precision, and moves batches to the device."""
 
 import copy
 import dataclasses
@@ -44,7 +44,7 @@ def choose_device(name: str, is_deterministic: bool, processes: int) -> torch.de
 
 
 def fastest_precision(device: torch.device) -> str:
-    """Without instructions of its own, bf16 is emulated and far slower than fp32."""
+    """Choose bf16 if the device has instructions for it. Emulated, it is far slower than fp32."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
@@ -56,7 +56,7 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """The host runs ahead of a GPU, so on a side stream a batch travels while the last is computed."""
+    """Move a batch to the device. On CUDA a side stream copies it while the last batch is computed."""
     if device.type == "cpu":
         return batch
     if device.type == "mps":
@@ -79,7 +79,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def _in_single_precision(part: Any) -> Any:
-    """MPS has no float64, which is what Python's and NumPy's numbers are collated to."""
+    """Narrow float64, which MPS lacks and which Python's and NumPy's numbers are collated to."""
     return part.to(_SINGLE[part.dtype]) if isinstance(part, Tensor) and part.dtype in _SINGLE else part
 
 

@@ -1,6 +1,6 @@
 """Scores a model on a whole split. Each example counts once, and the noise is the same every time.
 
-The batches are fixed by the settings. Processes take them in turn, and process 0 adds them up in order.
+The batches are fixed by the settings. The ranks take them in turn, and rank 0 adds them up in order.
 """
 
 import copy
@@ -32,7 +32,7 @@ Sums = dict[str, tuple[float, int]]
 
 
 class Scored(NamedTuple):
-    """One batch, on the CPU."""
+    """One batch's losses, logged values and outputs, on the CPU."""
 
     terms: Sums
     logged: Sums
@@ -40,7 +40,10 @@ class Scored(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """One process's batch in a round. With no examples it is a stand-in: FSDP needs all to take part."""
+    """One rank's batch in a round.
+
+    With no examples it is a dummy, since FSDP needs all ranks to take part.
+    """
 
     number: int
     examples: int
@@ -48,10 +51,12 @@ class _Batch(NamedTuple):
 
 
 class Evaluation:
+    """Cuts a split into fixed batches, and scores the model on them as often as it is asked."""
+
     def __init__(
         self, group: Group, objective: Objective, dataset: Any, settings: Settings, only: Any = None
     ) -> None:
-        """`only` are the numbers of some of the examples."""
+        """Plan the batches, of all examples or of those whose numbers are in `only`."""
         self._group = group
         self._objective = objective
         self._dataset = dataset
@@ -74,7 +79,7 @@ class Evaluation:
             self._start = copy.deepcopy(Cursor(dataset).state())
 
     def scores(self, should_stop: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
-        """None if it was told to stop before the end."""
+        """Return the mean losses and the task's metrics, or None if it was told to stop before the end."""
         objective = self._objective
         own: dict[int, Scored] = {}
         with self._own_batches() as own_batches:
@@ -142,6 +147,7 @@ class Evaluation:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode without gradients, and restore each module's mode afterwards."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -170,7 +176,10 @@ def scored(loss: Tensor | Loss, counts: Mapping[str, int], examples: int) -> Sco
 
 
 def means(batches: list[Scored]) -> dict[str, Any]:
-    """A term that counts nothing has no mean, and adds nothing. If none counts, the loss is NaN and not 0."""
+    """Average the batches' losses and logged values.
+
+    A term that counts nothing has no mean, and adds nothing. If none counts, the loss is NaN and not 0.
+    """
     terms, logged = _totals(batch.terms for batch in batches), _totals(batch.logged for batch in batches)
     counted = [total / count for total, count in terms.values() if count]
     loss = sum(counted[1:], counted[0]) if counted else math.nan
@@ -178,7 +187,7 @@ def means(batches: list[Scored]) -> dict[str, Any]:
 
 
 def join_outputs(batches: list[Scored], order: Any) -> dict[str, Any]:
-    """Back in the data's order, if the batches followed `order`."""
+    """Concatenate the batches' outputs, back in the data's order if the batches followed `order`."""
     by_name = defaultdict(list)
     for batch in batches:
         for name, output in batch.outputs.items():

@@ -17,6 +17,8 @@ from onward.trainer.task import Loss, Task
 
 @dataclass
 class Objective:
+    """Computes a task's loss with a model, on its device and in its precision."""
+
     task: Task
     model: nn.Module
     device: torch.device
@@ -37,11 +39,14 @@ class Objective:
 
     @property
     def collate(self) -> Collate | None:
-        """None for the default, which lets the loader take its short cuts."""
+        """Return the task's `collate`, or None for the default, which lets the loader take its fast paths."""
         return None if type(self.task).collate is Task.collate else self.task.collate
 
     def gathered(self, work: Callable[[], Any]) -> Any:
-        """Work that uses the model. Where that is sharded, all processes must do it together."""
+        """Do work that uses the model, with its weights gathered if it is sharded.
+
+        All ranks must call this.
+        """
         return self.through_fsdp(work) if self.through_fsdp else work()
 
     def compute(self, batch: Any) -> Tensor | Loss:
@@ -63,7 +68,7 @@ class Objective:
 
 
 def with_total(terms: dict[str, Any]) -> dict[str, Any]:
-    """The loss, followed by its terms if it has several."""
+    """Return the total loss, followed by its terms if it has several."""
     first, *others = terms.values()
     parts = {name if name != "loss" else "loss_term": term for name, term in terms.items()} if others else {}
     return {"loss": sum(others, first), **parts}

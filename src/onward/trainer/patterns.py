@@ -7,12 +7,12 @@ from onward.errors import OnwardError, suggestion
 
 
 def matches(name: str, pattern: str) -> bool:
-    """`*` also crosses dots, and a module's name stands for all that it holds."""
+    """Match one name. `*` also crosses dots, and a module's name stands for all that it holds."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def matching(setting: str, patterns: Iterable[str], names: Collection[str]) -> set[str]:
-    """A pattern that matches nothing is a mistake."""
+    """Return the names that any of the patterns match, and refuse a pattern that matches none."""
     found: set[str] = set()
     for pattern in patterns:
         if not (hits := {name for name in names if matches(name, pattern)}):

@@ -1,4 +1,4 @@
-"""Stretches of one run with their own rate, frozen parts and task settings.
+"""Divides a run into phases, each with its own learning rate, frozen parameters and task settings.
 
 The phase is a function of the step or the epoch, so a resume lands in the right one with nothing stored.
 """
@@ -22,7 +22,7 @@ from onward.trainer.task import Task, exported_files
 
 
 class PhaseSettings(Section):
-    """What a phase does not set is as at the top level, whatever the phase before it set."""
+    """One of `phases`. What it does not set is as at the top level, whatever the phase before it set."""
 
     steps: Positive | None = None
     """The length of a [phase](optimizing.md#phases)."""
@@ -37,7 +37,7 @@ class PhaseSettings(Section):
 
 
 def length_of(phases: Sequence[PhaseSettings]) -> tuple[str, int | None]:
-    """The unit that they are counted in, and their sum unless the last is open."""
+    """Return the unit that the phases are counted in, and their total length unless the last is open."""
     unit = "epochs" if any(phase.epochs for phase in phases) else "steps"
     lengths = [getattr(phase, unit) for phase in phases]
     if not all(lengths[:-1]) or (unit == "epochs" and any(phase.steps for phase in phases)):
@@ -48,6 +48,8 @@ def length_of(phases: Sequence[PhaseSettings]) -> tuple[str, int | None]:
 
 
 class Phases:
+    """Finds the current phase, and applies its settings to the task."""
+
     def __init__(self, phases: Sequence[PhaseSettings], task: Task) -> None:
         self.all = list(phases) or [PhaseSettings()]
         self._unit = length_of(phases)[0]
@@ -57,11 +59,11 @@ class Phases:
         self._unchanged = {name: getattr(task, name) for changes in self.changes for name in changes}
 
     def number(self) -> int:
-        """Of the phase that `onward.now()` lies in, from 0."""
+        """Return the number, from 0, of the phase that `onward.now()` lies in."""
         return bisect_right(self._ends, seeds.now().epoch if self._unit == "epochs" else seeds.now().step)
 
     def first_unreached(self, steps: int | None, epochs: int | None) -> int | None:
-        """Counted from 1."""
+        """Return the number, from 1, of the first phase that a run of this length never reaches."""
         length = epochs if self._unit == "epochs" else steps
         return next(
             (n for n, end in enumerate(self._ends, start=2) if length is not None and end >= length), None
@@ -81,17 +83,17 @@ class Phases:
             self.leave()
 
     def leave(self) -> None:
-        """Scores are taken with the task's own settings, so that those of all phases compare."""
+        """Restore the task's own settings. Scores are taken with them, so that all phases compare."""
         vars(self._task).update(self._unchanged)
 
     def around(self, collate: Callable[[list[Any]], Any] | None) -> Callable[[list[Any]], Any] | None:
-        """A worker has its own copy of the task, and runs ahead into the next phase."""
+        """Wrap `collate` to enter its batch's phase, since a worker runs ahead with a copy of the task."""
         if collate is None or not self._unchanged:
             return collate
         return lambda examples: (self.enter(), collate(examples))[1]
 
     def data_now(self, training_data: Any) -> Any:
-        """The data set that the present phase reads."""
+        """Return the data set that the current phase reads."""
         is_phased = isinstance(training_data, _PhasedData)
         return training_data.datasets[self.number()] if is_phased else training_data
 
@@ -115,6 +117,8 @@ class Phases:
 
 
 class _PhasedData:
+    """Reads each example from the data set of the phase that its batch lies in."""
+
     def __init__(self, phases: Phases, datasets: list[Any]) -> None:
         self._phases = phases
         self.datasets = datasets
@@ -131,7 +135,11 @@ class _PhasedData:
 
 
 class Freezer:
-    """A module that it freezes whole is also put in eval mode, so its dropout and statistics rest too."""
+    """Freezes each phase's parameters.
+
+    A module that is frozen whole is also put in eval mode, which stops its dropout and its running
+    statistics.
+    """
 
     def __init__(self, model: nn.Module, freeze: list[str], phases: Phases) -> None:
         self._model = model
@@ -148,7 +156,7 @@ class Freezer:
         self._applied: int | None = None
 
     def resume(self, phase: int, has_changed: bool) -> None:
-        """The checkpoint has brought back the modes and flags of its phase."""
+        """Skip the next `apply` unless settings changed: the checkpoint restored the modes and flags."""
         self._applied = None if has_changed else phase
 
     def apply(self, phase: int) -> None:

@@ -54,13 +54,13 @@ def require_effect_in_training(train_config: TrainConfig, parts: TrainState, val
 def newly_chosen(
     train_config: TrainConfig, unused: Iterable[tuple[str, str]], stored: Mapping[str, Any]
 ) -> Unused:
-    """Those of `unused` that are set to something other than a default, or what the `stored` config has."""
+    """Yield those of `unused` that are set neither to a default nor to what the `stored` config has."""
     if not (unused := list(unused)):
         return
     config, plain = train_config.config(), Settings(dir="-")
     try:
         suited = validated(Settings, merged(defaults_of(train_config.task), {"dir": "-"}), "", [])
-    except OnwardError:  # they are whole only with the user's
+    except OnwardError:  # the task's defaults are valid only together with the user's settings
         suited = train_config.settings
     usual = [
         {"task": default_values(train_config.task), **each.model_dump(mode="json")}
@@ -74,7 +74,7 @@ def newly_chosen(
 
 
 def unused_by_settings(train_config: TrainConfig) -> Unused:
-    """What can be told without the data."""
+    """Yield the settings that other settings make unused. This needs no data."""
     settings = train_config.settings
     owners: dict[str, Settings | ModelSettings] = {
         f"models.{name}.": own for name, own in settings.models.items()
@@ -102,7 +102,7 @@ def unused_by_settings(train_config: TrainConfig) -> Unused:
 
 
 def unused_by_task(train_config: TrainConfig) -> Unused:
-    """A field counts as used if any phase uses it."""
+    """Yield the task's fields that it reports as unused in every phase."""
     phases, keys = Phases(train_config.settings.phases, train_config.task), setting_keys(train_config.task)
     found = [train_config.task.unused_fields()]
     for number, changes in enumerate(phases.changes):
@@ -157,5 +157,5 @@ def _at(tree: Any, key: str) -> Any:
 
 
 def _as_read_back(value: Any) -> Any:
-    """As it would come out of config.yaml, where dotted keys are opened."""
+    """Return a value as it would come out of config.yaml, where dotted keys are opened."""
     return parse_config(to_yaml({"value": value}), CONFIG)["value"]

@@ -1,4 +1,4 @@
-"""How a task says which of its weights have a row for each token or class, and what the rows stand for."""
+"""Lets a task say which weights have a row for each token or class, and what the rows stand for."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -12,6 +12,8 @@ ReadNames = Callable[[ReadFile], Sequence[str] | None]
 
 
 class Vocabulary(NamedTuple):
+    """A list of tokens or classes, and the parts of a model that have a row for each."""
+
     noun: str
     """What the ids stand for, in the plural: "tokens", "classes"."""
     parts: Sequence[nn.Module | Tensor | None]
@@ -23,5 +25,5 @@ class Vocabulary(NamedTuple):
 
 
 def json_list(file: str, key: str) -> ReadNames:
-    """For names that are a list in a JSON file."""
+    """Return a reader of names that are the list `key` in a JSON file."""
     return lambda read: json.loads(content)[key] if (content := read(file)) else None

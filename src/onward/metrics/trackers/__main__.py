@@ -23,6 +23,8 @@ _BATCH_BYTES = 2**16
 
 
 class Mirror:
+    """Sends the log's rows to one tracker as they are written, and reconnects after any error."""
+
     def __init__(self, name: str, log: str, run: dict[str, Any]) -> None:
         self._name, self._log, self._run = name, log, run
         self._ending = ""

@@ -30,8 +30,10 @@ def checked_trackers(names: str | Iterable[str]) -> list[str]:
 
 
 class Sidecars:
+    """Runs one process for each tracker."""
+
     def __init__(self, trackers: list[str], log: Path, run: Mapping[str, Any]) -> None:
-        """`run` has the `id`, `name` and `settings` that the trackers know the run by."""
+        """Start the processes. `run` has the `id`, `name` and `settings` that the trackers show."""
         self._processes = []
         for tracker in trackers:
             command = [sys.executable, "-P", "-m", __package__, tracker, str(log)]
@@ -47,7 +49,7 @@ class Sidecars:
             _tell(process, json.dumps(run))
 
     def close(self, ending: Ending) -> None:
-        """Each gives up by itself once it gets nowhere."""
+        """Tell the processes how the run ended, and wait. Each gives up once it makes no progress."""
         try:
             for process in self._processes:
                 _tell(process, "stopped" if ending == "left" else ending)

@@ -1,4 +1,4 @@
-"""MLflow, set up by its own variables. The server says which steps it has, so none is sent twice."""
+"""Sends metrics to MLflow, which its own environment variables set up."""
 
 import json
 import os
@@ -15,6 +15,8 @@ _LONGEST_NAME, _LONGEST_VALUE = 240, 500
 
 
 class Tracker:
+    """Finds or creates the MLflow run, and sends it the steps that the server does not have yet."""
+
     def __init__(self, id: str, name: str, settings: dict[str, Any]) -> None:
         # By itself the client would try for minutes, and the caller tries again in any case.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
@@ -61,7 +63,7 @@ class Tracker:
 
 
 def _as_key(name: str) -> str:
-    """MLflow refuses a whole batch for one name with other letters, or that is no plain relative path."""
+    """Make a name valid. MLflow refuses a whole batch for one that is no plain relative path."""
     parts = re.sub(r"[^\w./ -]", "_", name)[:_LONGEST_NAME].split("/")
     return "/".join(part if part.strip(".") and not part.startswith("..") else f"_{part}" for part in parts)
 

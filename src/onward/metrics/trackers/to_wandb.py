@@ -1,4 +1,4 @@
-"""Weights & Biases, set up by its own variables.
+"""Sends metrics to Weights & Biases, which its own environment variables set up.
 
 Online, the run is resumed, and its summary says how far it has got. An offline run cannot be resumed, and
 a kill tears its file, so each start writes the whole log anew and removes the earlier copies.
@@ -20,6 +20,8 @@ _WANDB_STEP = "onward/wandb_step"  # after a resume `run.step` may be 0, and the
 
 
 class Tracker:
+    """Resumes or creates the W&B run, and sends it the rows that it does not have yet."""
+
     def __init__(self, id: str, name: str, settings: dict[str, Any]) -> None:
         # The machine's load, the console and the code would be this process's, not the training's.
         own = wandb.Settings(silent=True, console="off", x_disable_stats=True, x_disable_meta=True)

@@ -1,6 +1,6 @@
-"""One HTML page on one run or several.
+"""Writes one HTML page on one run or several.
 
-`curves` thins the log, `facts` gathers the rest, and `page` fills in `page.html`, where `charts.js` draws.
+`curves` thins the log, and `page` gathers the rest and fills in `page.html`, where `charts.js` draws.
 """
 
 from onward.tools.report.page import write_report

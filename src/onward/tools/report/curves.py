@@ -1,4 +1,4 @@
-"""The log's numbers as curves, thinned as they are read so that no spike is lost and memory stays flat."""
+"""Reads the log's numbers as curves, thinned as they come so that no spike is lost and memory stays flat."""
 
 import math
 from itertools import islice
@@ -17,6 +17,8 @@ _NO_MEASURES = {"step", "split", "checkpoint", "epoch", "examples", "tokens"}
 
 
 class Curve:
+    """Holds one metric's steps and values, and thins them once they are many."""
+
     def __init__(self) -> None:
         self.steps, self.values = np.empty(0), np.empty(0)
         self.is_thinned = False
@@ -28,7 +30,10 @@ class Curve:
             self._thin()
 
     def as_json(self) -> dict[str, list[Any]]:
-        """What is not finite goes as text, which JavaScript's Number() reads."""
+        """Return the points for the page.
+
+        What is not finite goes as text, which JavaScript's Number() reads.
+        """
         values = [spelt_out(float(f"{value:.7g}")) for value in self.values.tolist()]
         return {"steps": self.steps.astype(np.int64).tolist(), "values": values}
 
@@ -44,7 +49,7 @@ class Curve:
 
 
 def read_curves(path: Path) -> dict[tuple[str, str], Curve]:
-    """By name and split. Past `MOST_CURVES`, further ones are left out."""
+    """Read the curves by name and split, up to `MOST_CURVES` of them."""
     curves: dict[tuple[str, str], Curve] = {}
     if not path.is_file():
         return curves

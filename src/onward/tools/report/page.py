@@ -34,12 +34,16 @@ _LONGEST_TEXT = 4000
 
 
 class Mark(NamedTuple):
+    """A restart, a change or a best checkpoint, drawn on the charts at its step."""
+
     kind: str
     step: int
     text: str
 
 
 class Sample(NamedTuple):
+    """An image or a text that the task made at a step."""
+
     step: int
     is_image: bool
     content: str
@@ -48,6 +52,8 @@ class Sample(NamedTuple):
 
 @dataclass
 class Facts:
+    """What the page says of one run, besides its curves."""
+
     status: Status
     settings: dict[str, str]
     marks: list[Mark]
@@ -56,7 +62,7 @@ class Facts:
 
 
 class _ReportFile(OutputFile):
-    """Known by its title, so it needs no checksum beside it."""
+    """Writes the page. An earlier report is known by its title, so it needs no checksum beside it."""
 
     def _is_own(self) -> bool:
         with self.folder.open(self.name) as file:
@@ -67,7 +73,7 @@ class _ReportFile(OutputFile):
 
 
 def write_report(locations: Sequence[str], out: str) -> str:
-    """Returns what to tell the user."""
+    """Write the page for some runs or folders of runs, and return a message for the user."""
     if not out.lower().endswith((".html", ".htm")):
         raise OnwardError(f"--out is {out}. Give a name that ends in .html.")
     found = (run for location in locations for run in runs_in(open_folder(location)))
@@ -113,7 +119,7 @@ def _page(folders: list[Folder]) -> str:
 
 
 def _settings(runs: list[Facts]) -> tuple[dict[str, list[str]], dict[str, Any]]:
-    """Those that differ between the runs, and the others."""
+    """Return the settings that differ between the runs, and those that they share."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     values = {key: [run.settings.get(key, "") for run in runs] for key in keys}
     differing = {key: row for key, row in values.items() if len(set(row)) > 1}
@@ -173,7 +179,7 @@ def _change(event: Event) -> Mark:
 
 
 def _samples(folder: Folder) -> dict[str, list[Sample]]:
-    """Of each name the last, and a few on the way there."""
+    """Read the last sample of each name, and a few earlier ones."""
     files = defaultdict(list)
     for file in folder.names(SAMPLES):
         if match := re.fullmatch(r"(.*)-([0-9]{1,18})\.(png|txt)", file):

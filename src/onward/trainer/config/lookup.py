@@ -35,7 +35,7 @@ def find_task(name: str) -> type[Task]:
 
 
 def name_of(task: type[Task]) -> str:
-    """A name that `find_task` resolves from any working directory."""
+    """Return a name that `find_task` resolves from any working directory."""
     for entry in recipes():
         if entry.module in sys.modules and entry.load() is task:
             return entry.name
@@ -46,7 +46,7 @@ def name_of(task: type[Task]) -> str:
 
 
 def starter_config(recipe: str) -> str:
-    """The commented config that lies beside a recipe's code."""
+    """Return the commented config that lies beside a recipe's code."""
     if recipe not in recipe_names():
         raise OnwardError(f"There is no recipe {recipe}. {suggestion(recipe, recipe_names())}")
     path = Path(inspect.getfile(find_task(recipe))).with_name("init.yaml")

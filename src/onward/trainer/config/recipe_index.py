@@ -1,4 +1,4 @@
-"""The recipes that are installed, by any package. Listing them loads none, nor torch."""
+"""Lists the recipes that any package has installed, without loading them or torch."""
 
 from importlib.metadata import EntryPoints, entry_points
 

@@ -1,4 +1,4 @@
-"""What sections of settings are made of, and how a mistake in one is explained."""
+"""Defines the types that settings share, validates a section of them, and explains a mistake."""
 
 import typing
 from collections.abc import Mapping
@@ -38,6 +38,8 @@ Patterns = Annotated[list[str], Listed]
 
 
 class Section(BaseModel):
+    """The base class of a group of settings, which refuses unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", coerce_numbers_to_str=True, defer_build=True, serialize_by_alias=True
     )
@@ -61,18 +63,18 @@ def keys_of(model: type[BaseModel], prefix: str = "") -> list[str]:
 
 
 def section_in(annotation: Any) -> type[BaseModel] | None:
-    """Also where there is a list or a mapping of them."""
+    """Find the class of settings in a type, also where that is a list or a mapping of them."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(section_in, typing.get_args(annotation))), None)
 
 
 def validated(model: type[Model], values: Mapping[str, Any], prefix: str, known: list[str]) -> Model:
-    """`known` are all the keys that a misspelt one may have meant."""
+    """Validate values, or explain the first mistake. `known` are the keys that a misspelt one may mean."""
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        # A misspelt key also causes a missing one, and is the more useful of the two to hear about.
+        # A misspelt key also causes a missing one, and is the more useful of the two to report.
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         raise OnwardError(_explained(faults[0], prefix, known)) from None
 

@@ -58,6 +58,8 @@ Mode = Annotated[Literal["min", "max"], Word]
 
 
 class EvalSettings(Section):
+    """`eval.*`: when to validate, and which checkpoints count as the best."""
+
     every: Annotated[Interval, checked_by(parse_interval, "eval.every")] = "1epoch"
     """Steps (`500`) or epochs (`2epochs`) between validations."""
     at: Annotated[list[Annotated[Interval, checked_by(parse_interval, "eval.at")]], Listed] = []
@@ -78,6 +80,8 @@ class EvalSettings(Section):
 
 
 class CheckpointSettings(Section):
+    """`checkpoint.*`: when to save, and which checkpoints to keep."""
+
     every: Annotated[Interval, checked_by(parse_interval, "checkpoint.every", may_be_time=True)] = "10min"
     """Steps, epochs or a time."""
     keep: Positive = 3
@@ -93,6 +97,8 @@ class CheckpointSettings(Section):
 
 
 class LogSettings(Section):
+    """`log.*`: how often a row is logged, and which trackers get it."""
+
     every: Annotated[Interval, checked_by(parse_interval, "log.every")] = 10
     """Steps or epochs. A change alters which rows the log gets, and nothing else."""
     trackers: Annotated[list[Annotated[Literal["mlflow", "wandb"], Word]], Listed] = []
@@ -100,6 +106,8 @@ class LogSettings(Section):
 
 
 class SampleSettings(Section):
+    """`samples.*`: when the task makes samples."""
+
     every: Annotated[Interval, checked_by(parse_interval, "samples.every")] | None = "1epoch"
     """When to call the task's [`sample()`](trainer.md#samples), besides at the end; `null` for never."""
     at: Annotated[list[Annotated[Interval, checked_by(parse_interval, "samples.at")]], Listed] = []
@@ -118,6 +126,8 @@ class ModelSettings(Section):
 
 
 class Settings(Section):
+    """All settings of the trainer, except the task's own."""
+
     dir: Annotated[str, Field(min_length=1)]
     """The [run folder](format.md), which may be [on S3](s3.md). By default `runs/` and the task's name."""
     seed: Annotated[int, BeforeValidator(not_a_bool)] = 0
@@ -201,7 +211,10 @@ class Settings(Section):
         return any(schedule.depends_on_length for schedule in schedules)
 
     def dump(self) -> dict[str, Any]:
-        """For `config.yaml`. A model lists only what it does not inherit, so that it goes on inheriting."""
+        """Return the values for `config.yaml`.
+
+        A model lists only what it does not inherit, so that it goes on inheriting.
+        """
         values = self.model_dump(mode="json")
         for own in values["models"].values():
             for name in ("optimizer", "schedule"):

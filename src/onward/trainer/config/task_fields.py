@@ -1,4 +1,4 @@
-"""A task's dataclass fields as the `task.*` settings."""
+"""Turns a task's dataclass fields into the `task.*` settings, and back."""
 
 import dataclasses
 import os
@@ -21,7 +21,10 @@ _RULES = ConfigDict(
 
 
 def settings_model(task: type[Task], may_be_partial: bool = False) -> type[BaseModel]:
-    """Its attributes are numbered, since a field may have any name, even one that pydantic uses."""
+    """Build a pydantic model of the task's fields.
+
+    Its attributes are numbered, since a field may have any name, even one that pydantic uses.
+    """
     hints = _hints(task)
     definitions: dict[str, Any] = {}
     for number, field in enumerate(_fields(task)):
@@ -35,7 +38,7 @@ def build_task(task: type[Task], settings: BaseModel) -> Task:
 
 
 def checked_changes(task: Task, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Some of a task's settings, as values of their fields' types by the fields' names."""
+    """Validate some of a task's settings, and return them as typed values by the fields' names."""
     if not changes:
         return {}
     model = settings_model(type(task), may_be_partial=True)
@@ -56,7 +59,7 @@ def task_values(task: Task) -> dict[str, Any]:
 
 
 def default_values(task: Task) -> dict[str, Any]:
-    """As `task_values` would give them. A field that has no default counts with its value."""
+    """Return the defaults as `task_values` would. A field that has no default counts with its value."""
     hints, values = _hints(type(task)), task_values(task)
     for field in (field for field in _fields(type(task)) if not _is_required(field)):
         default = field.default_factory() if callable(field.default_factory) else field.default
@@ -65,12 +68,12 @@ def default_values(task: Task) -> dict[str, Any]:
 
 
 def setting_keys(task: Task) -> dict[str, str]:
-    """By the fields' names."""
+    """Return each field's key, such as `task.train`, by the field's name."""
     return {field.name: f"task.{_key(field)}" for field in _fields(task)}
 
 
 def task_paths(task: Task) -> dict[str, list[str]]:
-    """What each setting of type `Path` names."""
+    """Return the paths that each setting of type `Path` names."""
     hints, values = _hints(type(task)), task_values(task)
     found = {_key(field): values[_key(field)] for field in _fields(task) if _holds_paths(hints[field.name])}
     return {f"task.{key}": _texts_in(value) for key, value in found.items()}
@@ -84,7 +87,7 @@ def declare_secrets(task: Task) -> None:
 
 
 def task_identity_keys(task: type[Task]) -> dict[str, str]:
-    """Each with the name of its field."""
+    """Return the keys that are part of the run's identity, each with the name of its field."""
     hints = _hints(task)
     return {
         f"task.{_key(field)}": field.name
@@ -137,7 +140,7 @@ def _texts_in(value: Any) -> list[str]:
 
 
 def _as_path(value: Any, hint: Any) -> Any:
-    """A task made in Python may hold text where its field says `Path`."""
+    """Turn text into a `Path` where the field's type says so. A task made in Python may hold either."""
     if not _holds_paths(hint) or str in typing.get_args(hint):
         return value
     if type(value) in (list, tuple):
@@ -152,7 +155,10 @@ def _resolved(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON holds it. An object is known by its name, since its repr may hold an address."""
+    """Convert a value to what JSON can hold.
+
+    An object goes by its name, since its repr may hold an address.
+    """
     if isinstance(value, SecretStr):  # declared, and so hidden like any other secret
         return value.get_secret_value()
     if isinstance(value, set | frozenset):

@@ -1,4 +1,4 @@
-"""Defaults, then the file, then the command line: the one place where settings meet and are checked."""
+"""Merges the defaults, the file and the command line, in that order, into one checked `TrainConfig`."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -47,6 +47,8 @@ _OF_ANY_KIND = {
 
 @dataclass
 class TrainConfig:
+    """A task and the settings to train it with."""
+
     task: Task
     settings: Settings
 
@@ -78,7 +80,7 @@ def config_from_command(what: str, overrides: Iterable[str]) -> TrainConfig:
 
 
 def config_from_name(what: str, overrides: Mapping[str, Any], interpolate: bool = False) -> TrainConfig:
-    """`what` is a YAML file, a recipe, `file.py:Class`, `module:Class` or a run folder."""
+    """Build the config of a YAML file, a recipe, `file.py:Class`, `module:Class` or a run folder."""
     path = Path(os.path.expanduser(what))
     if what.lower().endswith((".yaml", ".yml", ".json")) or (path.is_file() and path.suffix != ".py"):
         tree = read_config(path)

@@ -1,4 +1,4 @@
-"""YAML files and `key=value` to one tree of values, which the settings' types then check.
+"""Parses YAML files and `key=value` into one tree of values, which the settings' types then check.
 
 YAML 1.1 would read `010` as 8, `3:50:00` as 13800, `1.10` as 1.1 and `no` as false. Here a word stays
 text unless nothing is lost by converting it, and the setting's own type decides the rest.
@@ -145,7 +145,7 @@ def with_secrets(tree: Any) -> Any:
 
 
 def hidden_in(tree: Any, key: str = "") -> list[str]:
-    """The settings that hold the placeholder of a secret."""
+    """List the settings that hold the placeholder of a secret."""
     if isinstance(tree, str):
         return [key] if PLACEHOLDER.search(tree) else []
     entries = children(tree).items()
@@ -153,6 +153,8 @@ def hidden_in(tree: Any, key: str = "") -> list[str]:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML, quoting any text that `_scalar` would read back as another type."""
+
     def represent_str(self, data: str) -> yaml.ScalarNode:
         style = None if isinstance(_scalar(data), str) else "'"
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
@@ -205,6 +207,10 @@ def _scalar(text: str) -> Any:
 
 
 def _require_bounded(tree: dict[str, Any]) -> None:
+    """Refuse a config that would be too large with its `${…}` filled in, without filling them in.
+
+    OmegaConf sets no limit, and thirty references that each double a text would make gigabytes.
+    """
     values = characters = references = 0
     pending: list[tuple[list[str], Any]] = [([], tree)]
     while pending:
@@ -230,7 +236,7 @@ def _require_bounded(tree: dict[str, Any]) -> None:
 
 
 def _target(tree: dict[str, Any], origin: list[str], reference: str) -> tuple[list[str], Any]:
-    """The path and value that a reference names, or else the text on the way there, which may lead on."""
+    """Return the path and value that a reference names, or a text on the way, which may refer further."""
     ups = len(reference) - len(reference.lstrip("."))  # ${.a} is a sibling, ${..a} one of the parent
     keys = [*(origin[:-ups] if ups else []), *re.findall(r"[^.\[\]\s]+", reference)]
     value: Any = tree

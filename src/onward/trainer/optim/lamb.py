@@ -7,7 +7,7 @@ import torch
 
 
 class Lamb(torch.optim.Optimizer):
-    """As in the paper. `debias=False` and `max_norm=10` give a variant that much published code uses."""
+    """LAMB as in the paper. `debias=False` and `max_norm=10` give a variant that much published code uses."""
 
     def __init__(
         self,

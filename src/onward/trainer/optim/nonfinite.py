@@ -14,6 +14,8 @@ _MOST_UNCHECKED = 100
 
 
 class _Unchecked(NamedTuple):
+    """A step whose loss and gradient norm are still on the device."""
+
     step: int
     examples: list[int]
     loss: Tensor
@@ -21,7 +23,7 @@ class _Unchecked(NamedTuple):
 
 
 class LateWatch:
-    """For a GPU, where looking at a number costs a sync. Steps are looked at later, several at a time.
+    """Checks several steps at a time, after the fact, since reading a number from a GPU costs a sync.
 
     Meanwhile `halt` tells the fused optimizer, on the device, to leave the weights alone.
     """
@@ -44,7 +46,10 @@ class LateWatch:
             self.check()
 
     def check(self) -> None:
-        """All processes must call this together: each has seen only the losses of its own slices."""
+        """Raise at the first step that is not finite.
+
+        All ranks must call this: each has only its own losses.
+        """
         steps, self._unchecked = self._unchecked, []
         if not steps:
             return

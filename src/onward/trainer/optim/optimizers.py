@@ -1,4 +1,4 @@
-"""An optimizer by name or import path, with its parameters grouped by pattern."""
+"""Builds an optimizer by name or import path, with its parameters grouped by pattern."""
 
 import inspect
 import os
@@ -35,7 +35,7 @@ def _name(name: str) -> str:
 
 
 def _numbers(value: Any) -> Any:
-    """The config's reader leaves `1e-8` as text, and only a known setting has a type to convert it by."""
+    """Convert text such as `1e-8` to numbers, since `options` has no types that would do so."""
     if isinstance(value, dict | list):
         return (
             {k: _numbers(v) for k, v in value.items()}
@@ -49,6 +49,8 @@ def _numbers(value: Any) -> Any:
 
 
 class GroupSettings(Section):
+    """One rule of `optimizer.groups`."""
+
     match: Annotated[Patterns, Field(min_length=1)]
     """The patterns of a rule. A parameter takes what each rule that matches it sets, and the later rule
     wins."""
@@ -59,7 +61,7 @@ class GroupSettings(Section):
 
 
 class OptimizerSettings(Section):
-    """What is left unset has the default of the optimizer's class."""
+    """`optimizer.*`. What is left unset has the default of the optimizer's class."""
 
     name: Annotated[str, AfterValidator(_name)] = "adamw"
     """`adam`, `adamax`, `adagrad`, `sgd`, `lamb`, or a class such as `torch.optim.RMSprop` or
@@ -84,7 +86,7 @@ class OptimizerSettings(Section):
 def build_optimizer(
     settings: OptimizerSettings, parameters: list[Tensor], named: Mapping[str, Tensor]
 ) -> Optimizer:
-    """`named` are all of the task's parameters, a tied one under each of its names."""
+    """Build the optimizer of `parameters`. `named` are all of the model's, a tied one under each name."""
     kind = _class_of(settings.name)
     options = settings.model_dump(exclude={"name", "clip", "groups", "options"}, exclude_none=True)
     if doubled := settings.options.keys() & OptimizerSettings.model_fields.keys():
@@ -120,7 +122,7 @@ def trial_shape(parameter: Tensor) -> tuple[int, ...]:
 
 
 def trial_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
-    """What a trial of the optimizer keeps after one step on a small stand-in. Nothing else tells."""
+    """Find what state the optimizer keeps, by one step of a copy of it on a small dummy parameter."""
     kind = type(optimizer)
     dummy = torch.ones(
         trial_shape(parameter), dtype=parameter.dtype, device=parameter.device
@@ -143,7 +145,7 @@ def trial_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) 
 def _groups(
     rules: list[GroupSettings], parameters: list[Tensor], named: Mapping[str, Tensor]
 ) -> list[dict[str, Any]]:
-    """A parameter takes what each rule that matches it sets. Where two set the same, the later wins."""
+    """Group the parameters by what the rules that match them set. Where two set the same, the later wins."""
     chosen: dict[Tensor, dict[str, float]] = {parameter: {"lr_scale": 1.0} for parameter in parameters}
     for rule in rules:
         for parameter in {

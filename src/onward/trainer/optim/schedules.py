@@ -1,4 +1,4 @@
-"""The learning rate as a function of the step, so there is no scheduler to lose.
+"""Computes the learning rate as a function of the step, so there is no scheduler to save.
 
 Only `plateau` has a state, which lives in `run.state`.
 """
@@ -18,6 +18,8 @@ _LEAST_GAIN = 1e-4  # as a share of the best score
 
 
 class Stretch(NamedTuple):
+    """A length as the user gave it: an amount and its unit."""
+
     amount: float
     unit: str  # "step", "share" (of the run), "epoch" or "example"
 
@@ -49,6 +51,8 @@ READERS = {
 
 
 class ScheduleSettings(Section):
+    """`schedule.*`: how the learning rate changes over the run."""
+
     name: Annotated[Name, Word] = "constant"
     """`linear`, `cosine`, `inverse_sqrt`, `wsd`, `step` or `plateau`: see [the
     schedule](optimizing.md#the-schedule)."""
@@ -94,8 +98,10 @@ class Span(NamedTuple):
 
 
 class Schedule:
+    """Gives the factor on the peak learning rate at each step."""
+
     def __init__(self, settings: ScheduleSettings, total: int, measure: Callable[[Stretch], Span]) -> None:
-        """`measure` is for epochs and examples."""
+        """Resolve the settings' lengths. `measure` does so for those in epochs or examples."""
 
         def span(length: float | str) -> Span:
             stretch = parse_stretch("", length)
@@ -117,7 +123,7 @@ class Schedule:
             )
 
     def factor(self, step: int, plateaus: int = 0, examples: int = 0) -> float:
-        """The share of the full rate for the step after `step` finished ones, which saw `examples`."""
+        """Return the factor for the step after `step` finished ones, which saw `examples`."""
         settings, floor = self._settings, self._settings.floor
         warm = min(1.0, self._warmup.times_in(step, examples))
         progress = min(1.0, max(0, step - self._decay_from) / max(1, self._total - self._decay_from))
@@ -140,7 +146,10 @@ class Schedule:
 
 
 def watch_for_plateau(state: dict[str, Any], score: float, mode: str, patience: int) -> bool:
-    """Whether the rate is now to drop: after more than `patience` validations in a row with no real gain."""
+    """Record a score, and tell whether the learning rate is now to drop.
+
+    It drops after more than `patience` validations in a row with no real gain.
+    """
     best, sign = state.get("best", math.inf if mode == "min" else -math.inf), 1 if mode == "min" else -1
     if sign * (best - score) > (_LEAST_GAIN * abs(best) if math.isfinite(best) else 0):
         state.update(best=score, waited=0)

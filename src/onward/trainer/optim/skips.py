@@ -1,4 +1,4 @@
-"""`skip_steps`: steps whose batch is passed over. They still count, so later steps keep their data."""
+"""Parses `skip_steps`: steps whose batch is not trained on. They count, so later steps keep their data."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from onward.errors import OnwardError
 
 
 def parse_steps(name: str, value: int | str) -> list[range]:
-    """A step, a range such as 120-125 with both ends, or several with commas between."""
+    """Parse a step, a range such as 120-125 with both ends, or several with commas between."""
     spans = []
     for part in str(value).split(","):
         match = re.fullmatch(r" *([0-9]{1,18}) *(?:- *([0-9]{1,18}) *)?", part)
@@ -18,6 +18,8 @@ def parse_steps(name: str, value: int | str) -> list[range]:
 
 
 class Skips:
+    """The set of steps that `skip_steps` names."""
+
     def __init__(self, values: Iterable[int | str]) -> None:
         self.spans = [span for value in values for span in parse_steps("skip_steps", value)]
 
@@ -25,6 +27,6 @@ class Skips:
         return any(step in span for span in self.spans)
 
     def first_beyond(self, other: "Skips") -> int | None:
-        """The first step that this skips and the other does not."""
+        """Return the first step that this skips and the other does not."""
         edges = [span.start for span in self.spans] + [span.stop for span in other.spans]
         return min((step for step in edges if step in self and step not in other), default=None)

@@ -1,1 +1,1 @@
-"""A new run's first weights, taken from other runs and files."""
+"""Takes a new run's first weights from other runs and files."""

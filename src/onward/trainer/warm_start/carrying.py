@@ -1,4 +1,4 @@
-"""What a new run takes from the runs that `init.state` names, besides the optimizer's state and step."""
+"""Takes the moving average, the loss scale and the counters from the source runs that have `init.state`."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -28,8 +28,10 @@ _COUNTS = ("tokens", "skipped_steps")
 
 
 class Carried:
+    """What a new run takes from its source runs, besides the weights, the optimizer's state and the step."""
+
     def __init__(self, parts: TrainState, settings: Settings, scaler: torch.GradScaler | None) -> None:
-        """Fills the moving average and the scaler."""
+        """Load the moving average and the loss scale, and collect `state` and `report`."""
         self.state: dict[Any, Any] = {}
         """What `run.state` begins with."""
         self.report = ""
@@ -54,7 +56,7 @@ class Carried:
 
 
 class _SourceRuns:
-    """The sources that are runs and have `state`, at the step that they share."""
+    """Reads the sources that are runs and have `state`, at the step that they share."""
 
     def __init__(self, sources: Sequence[InitSettings], step: int) -> None:
         self._checkpoints = []
@@ -64,7 +66,7 @@ class _SourceRuns:
                     self._checkpoints.append((source, Checkpoint(folder, step)))
 
     def trainer_states(self) -> list[tuple[dict[Any, Any], Any]]:
-        """The `run.state` of each that the trainer made, with the fingerprint of its validation data."""
+        """Return the `run.state` of each that the trainer made, with its validation data's fingerprint."""
         return [
             (_decoded(source, checkpoint, STATE), checkpoint.manifest.identity["validation data"])
             for source, checkpoint in self._checkpoints
@@ -83,7 +85,10 @@ class _SourceRuns:
 
     @torch.no_grad()
     def load_average(self, average: MovingAverage, model: nn.Module) -> bool:
-        """All or none: a fresh parameter's first values would linger in an average that is under way."""
+        """Load the whole moving average or none of it, and return which.
+
+        A fresh parameter's first values would linger in an average that is under way.
+        """
         plain, state = PlainNames(model), average.state_dict()
         targets = targets_in(model.state_dict(), plain)
         with ExitStack() as files:

@@ -42,6 +42,8 @@ _MAX_DEPTH = 3
 
 
 class Weight(NamedTuple):
+    """One tensor of a source, not yet read."""
+
     shape: tuple[int, ...]
     identity: Hashable
     """Equal for the names of a tied weight."""
@@ -61,6 +63,8 @@ class Slot(NamedTuple):
 
 @dataclass
 class Contents:
+    """What one source holds: its weights, and its step and optimizer state if it has them."""
+
     label: str
     weights: dict[str, Weight]
     step: int | None = None
@@ -75,6 +79,7 @@ def unreadable(place: object, fault: object) -> DamageError:
 
 @contextmanager
 def reading(source: str) -> Iterator[None]:
+    """Turn damage or a read error into a message about `init.from`."""
     try:
         yield
     except DamageError as error:
@@ -87,7 +92,8 @@ def reading(source: str) -> Iterator[None]:
 
 
 def run_contents(folder: Folder, which: str | None, with_state: bool) -> Contents:
-    # The moments belong to the weights that were trained, and not to their average.
+    """Read one checkpoint of an Onward run."""
+    # The optimizer's state belongs to the weights that were trained, and not to their average.
     checkpoint = pick(folder, which or ("last" if with_state else None), "all" if with_state else "weights")
     objects = checkpoint.manifest.objects
     if not (modules := [name for name, stored in objects.items() if stored.kind == "module"]):
@@ -125,6 +131,7 @@ def _parameter_state(checkpoint: Checkpoint, owner: str, node: Any) -> dict[str,
 
 
 def safetensors_weights(file: BinaryIO, size: int, place: str) -> dict[str, Weight]:
+    """Read a safetensors header, for loading a tensor at a time. The library cannot do that from a bucket."""
     start = 8 + int.from_bytes(file.read(8), "little")
     if start > min(size, _MAX_HEADER_BYTES):
         raise unreadable(place, "it has no safetensors header")
@@ -153,6 +160,7 @@ def _read_tensor_at(file: Any, offset: int, dtype: torch.dtype, shape: tuple[int
 
 
 def torch_contents(folder: Folder, name: str) -> Contents:
+    """Read what `torch.save` wrote for a plain script or for Lightning."""
     place = folder.where(name)
     saved = _torch_load(folder, name)
     if not isinstance(saved, Mapping) or not (tensors := _weights_in(saved)):
@@ -197,7 +205,7 @@ def _torch_load(folder: Folder, name: str) -> Any:
 
 
 def _verify_zip(file: Any) -> None:
-    """torch does not look at the archive's checksums, and may have been told to write none."""
+    """Verify the archive's checksums. torch does not, and may have been told to write none."""
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             with archive.open(member) as stream:

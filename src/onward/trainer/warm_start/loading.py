@@ -27,6 +27,8 @@ from onward.trainer.warm_start.vocabularies import require_same_ids
 
 @dataclass
 class WarmStart:
+    """The result of a warm start: its report, its step, and optimizer state that is still to be loaded."""
+
     report: str
     step: int = 0
     _states: list[tuple[Selection, dict[str, Slot]]] = field(default_factory=list)
@@ -34,7 +36,7 @@ class WarmStart:
     """No tensor is left fresh."""
 
     def give_state(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        """Called once the model is on its device, or sharded, and the optimizers are built."""
+        """Load the optimizer state, once the model is on its device or sharded and has its optimizers."""
         parameters, loader = _parameters(model), StateLoader(optimizers)
         while self._states:  # popped, so that each source's tensors can be freed
             selection, slots = self._states.pop()
@@ -46,7 +48,7 @@ class WarmStart:
 
 
 def warm_start(model: nn.Module, sources: Sequence[InitSettings], task: Task | None = None) -> WarmStart:
-    """With `task`, the sources' vocabularies are checked. A run that has begun takes what it took before."""
+    """Copy the sources' tensors into the model. With `task`, check the sources' vocabularies first."""
     live = model.state_dict()
     targets = targets_in(live, PlainNames(model))
     if lazy := [name for name, target in targets.items() if nn.parameter.is_lazy(target)]:
@@ -145,7 +147,7 @@ def _report(
     fresh: Collection[str],
     with_state: Collection[str],
 ) -> str:
-    """`names` are all of the model's."""
+    """Say in a few lines what was loaded and what was not. `names` are all of the model's."""
     lines = []
     for selection in selections:
         contents, loaded = selection.contents, selection.taken.values()

@@ -29,6 +29,11 @@ Assignment = tuple[tuple[str, Slot], ...]
 
 
 class StateLoader:
+    """Puts saved per-parameter state into the new optimizers, if it is what they would keep.
+
+    `Optimizer.load_state_dict` is not used: it casts, checks nothing, and brings back the old learning rate.
+    """
+
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._groups = {
             parameter: (optimizer, group)
@@ -75,7 +80,7 @@ def _described(value: Any) -> str:
 
 
 def laid_out(whole: Tensor, parameter: Tensor) -> Tensor:
-    """On the parameter's device, with its strides, and sharded as it is."""
+    """Copy a whole tensor to the parameter's device, with its strides, and sharded as it is."""
     moment = torch.empty_like(parameter, dtype=whole.dtype)
     local = local_part(moment)
     if shard := shard_of(moment):
@@ -85,7 +90,7 @@ def laid_out(whole: Tensor, parameter: Tensor) -> Tensor:
 
 
 def slots_by_name(selection: Selection, parameters: Mapping[str, Tensor]) -> dict[str, Slot]:
-    """By the model's names."""
+    """Return a source's saved optimizer state, by the model's names of the parameters."""
     contents = selection.contents
     if not contents.groups:
         raise OnwardError(
@@ -103,7 +108,7 @@ def slots_by_name(selection: Selection, parameters: Mapping[str, Tensor]) -> dic
 
 
 def _slots_by_key(selection: Selection, parameters: Collection[str]) -> dict[str, Slot]:
-    """Those that hold state, by the source's names. `parameters` are the model's."""
+    """Return the slots that hold state, by the source's names. `parameters` are the model's."""
     slots = [slot for group in selection.contents.groups for slot in group if slot.read]
     keys = [_key_named(slot.name, selection.weights) if slot.name else None for slot in slots]
     named = {key: slot for key, slot in zip(keys, slots, strict=True) if key}
@@ -111,7 +116,7 @@ def _slots_by_key(selection: Selection, parameters: Collection[str]) -> dict[str
 
 
 def _key_named(name: str, keys: Collection[str]) -> str | None:
-    """The optimizer may have been built from a wrapper, or from a part of what was saved."""
+    """Find the source's key for a name in its optimizer, which may be a wrapper's or a submodule's name."""
     if name in keys:
         return name
     bare = ".".join(part for part in name.split(".") if part not in ("module", "_orig_mod"))
@@ -120,7 +125,10 @@ def _key_named(name: str, keys: Collection[str]) -> str | None:
 
 
 def _candidates(selection: Selection, parameters: Collection[str]) -> list[str]:
-    """The file does not mark its buffers. The model tells, for those that it takes."""
+    """List the source's keys that may be parameters.
+
+    The file does not say, but the model does for its own.
+    """
     first: dict[Hashable, str] = {}
     for key, weight in selection.weights.items():
         name = selection.taken.get(key)
@@ -131,7 +139,10 @@ def _candidates(selection: Selection, parameters: Collection[str]) -> list[str]:
 
 
 def _by_order(selection: Selection, keys: list[str]) -> dict[str, Slot]:
-    """Deals the keys out in turn. Of each way to fill the groups so far, two assignments are enough."""
+    """Assign the keys to the groups' slots in order, and refuse unless exactly one assignment fits.
+
+    For each count of filled slots, two assignments are enough to show an ambiguity.
+    """
     groups, label = selection.contents.groups, selection.contents.label
     total = sum(map(len, groups))
     ways: dict[tuple[int, ...], list[Assignment]] = {(0,) * len(groups): [()]}

@@ -23,7 +23,10 @@ def targets_in(state_dict: Mapping[str, Any], plain: PlainNames) -> dict[str, Te
 
 
 class Selection:
-    """`only`, `skip` and the left side of `rename` all speak of the source's names."""
+    """Pairs a source's tensors with the model's.
+
+    `only`, `skip` and the left side of `rename` all use the source's names.
+    """
 
     def __init__(self, source: InitSettings, contents: Contents, targets: Mapping[str, Tensor]) -> None:
         self.source = source
@@ -85,7 +88,7 @@ class Selection:
 
 
 def _renamed(name: str, rules: Mapping[str, str]) -> tuple[str, str | None]:
-    """The new name, and the pattern that gave it: the first that matches."""
+    """Return the new name, and the pattern that gave it: the first that matches."""
     for pattern, replacement in rules.items():
         expression = re.sub(r"\[!?+.[^]]*]|.", _as_expression, pattern)
         if match := re.fullmatch(expression + "()", name) or re.fullmatch(expression + r"(\..*)", name):
@@ -102,8 +105,11 @@ def _as_expression(token: re.Match[str]) -> str:
 
 
 def _unwrapped(keys: Collection[str], rules: Mapping[str, str], wanted: Collection[str]) -> dict[str, str]:
-    """Each key without what torch.compile and DDP add. A model may also call a part of its own "module",
-    so that goes only where it has no siblings, and until the name is one that is `wanted`."""
+    """Strip what torch.compile and DDP add to the keys.
+
+    A model may also call a part of its own "module", so that goes only where it has no siblings, and until
+    the name is one that is `wanted`.
+    """
     split = {key: [part for part in key.split(".") if part != "_orig_mod"] for key in keys}
     children = defaultdict(set)
     for parts in split.values():
@@ -120,7 +126,7 @@ def _unwrapped(keys: Collection[str], rules: Mapping[str, str], wanted: Collecti
 
 
 def _rename_that_fits(unused: Shapes, fresh: Shapes) -> tuple[str, int] | None:
-    """The change of prefix that would fill the most tensors, as a setting, and how many."""
+    """Find the change of prefix that would fill the most tensors. Return it as a setting, and how many."""
     prefixes = defaultdict(list)
     for name, shape in fresh.items():
         for prefix, rest in _splits(name):
@@ -138,7 +144,7 @@ def _rename_that_fits(unused: Shapes, fresh: Shapes) -> tuple[str, int] | None:
 
 
 def summary(names: Iterable[str], among: Iterable[str]) -> str:
-    """A module stands for its tensors where all of them are meant."""
+    """List tensor names briefly, with a module in place of its tensors where all of them are meant."""
     meant = dict.fromkeys(names)
     mixed = {prefix for name in among if name not in meant for prefix, _ in _splits(name)} | {""}
     modules = (next((f"{p}*" for p, _ in _splits(name) if p not in mixed), name) for name in meant)

@@ -1,4 +1,4 @@
-"""One source of first weights."""
+"""Defines the settings of a warm start."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from onward.trainer.config.setting_types import Patterns, Section, flattened
 
 
 def _resolved(location: str) -> str:
-    """It need not exist: a run that has a checkpoint no longer reads it."""
+    """Make a path absolute. It need not exist: a run that has a checkpoint no longer reads it."""
     is_address = re.match(r"(?i)s3:/|[a-z][\w+.-]*://", location)
     return location if is_address else os.path.abspath(os.path.expanduser(location))
 
@@ -21,7 +21,7 @@ def _as_text(value: Any) -> Any:
 
 
 def _rejoined(rules: Any) -> Any:
-    """The command line opens `init.rename.encoder.*=…` at every dot."""
+    """Rejoin the patterns that the command line split at every dot, as in `init.rename.encoder.*=…`."""
     return flattened(rules) if isinstance(rules, Mapping) else {} if rules is None else rules
 
 
@@ -35,6 +35,8 @@ def _balanced(rules: dict[str, str]) -> dict[str, str]:
 
 
 class InitSettings(Section):
+    """One of `init`: a source of first weights, and which of its tensors to take."""
+
     location: Annotated[
         str, Field(alias="from", min_length=1), BeforeValidator(_as_text), AfterValidator(_resolved)
     ]

@@ -23,7 +23,7 @@ _IN_A_FOLDER = [name + end for name in ("model.safetensors", "pytorch_model.bin"
 
 
 def open_source(source: InitSettings, files: ExitStack) -> Contents:
-    """What has been opened is closed with `files`."""
+    """Open a run, an export, a folder of weights or a file. It is closed with `files`."""
     folder = open_folder(source.location)
     names = folder.names()
     if names and is_run(folder):

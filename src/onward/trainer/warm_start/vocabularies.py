@@ -51,7 +51,7 @@ def require_same_ids(
 
 
 def _tensors_of(vocabulary: Vocabulary, targets: Mapping[str, Tensor]) -> set[str]:
-    """Every name of each, since a tied weight has several."""
+    """Return the names of a vocabulary's tensors, a tied one under each of its names."""
     places = {
         memory_key(tensor)
         for part in vocabulary.parts
@@ -70,7 +70,7 @@ def _source_names(vocabulary: Vocabulary, location: str) -> Sequence[str]:
 
 
 def _files_beside(location: str) -> ReadFile:
-    """A run and a partial export keep them in a subfolder."""
+    """Return a reader of the files beside a source's weights, or in the assets of a run or an export."""
     if not (folder := open_folder(location)).names():
         parent, _, file = location.rstrip("/").rpartition("/")
         if not file.startswith(("model.", "pytorch_model.")):  # its neighbours may be another model's
