@@ -55,10 +55,10 @@ class Group:
         fits = longest <= _SLOT - _LENGTH
         messages = [slot[_LENGTH:] for slot in slots] if fits else self._exchange(message, longest)
         occasions, values = zip(*map(pickle.loads, messages), strict=True)
-        if strays := [rank for rank, other in enumerate(occasions) if other != occasions[0]]:
+        if others := [rank for rank, other in enumerate(occasions) if other != occasions[0]]:
             raise OnwardError(
-                f"The processes have parted ways: process 0 is at {occasions[0]}, and process {strays[0]} at "
-                f"{occasions[strays[0]]}. All must run the same loops. Base a `break` only on values that "
+                f"The processes have parted ways: process 0 is at {occasions[0]}, and process {others[0]} at "
+                f"{occasions[others[0]]}. All must run the same loops. Base a `break` only on values that "
                 "all share, or end the run with run.finish(), which any one of them may call."
             )
         return list(values)
