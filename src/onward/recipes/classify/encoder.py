@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.classify.first_token import skip_unread_tokens
 from onward.recipes.common.cache import Arrays, cached_arrays
 from onward.recipes.common.checks import TokenCounts

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.checks import column_fault, structure_fault
 from onward.recipes.common.labels import LabelColumn
 from onward.recipes.common.tables import read_table

@@ -12,7 +12,7 @@ import torch
 from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 
-from onward.errors import OnwardError
+from onward import Loss, OnwardError, Task
 from onward.recipes.classify import losses
 from onward.recipes.classify.encoder import Encoder, logits_and_embedding, output_layer
 from onward.recipes.classify.examples import (
@@ -33,8 +33,7 @@ from onward.recipes.common.scores import multi_label_scores, single_label_scores
 from onward.recipes.common.settings import FREE, Count, listed, switch
 from onward.recipes.common.summaries import counted, if_any
 from onward.recipes.common.tables.settings import Column, TableSettings
-from onward.trainer.task import Loss, Task
-from onward.trainer.vocabulary import Vocabulary
+from onward.toolkit import Vocabulary
 
 # Not at the top of the export, where from_pretrained would take the LSTM's weights for a broken encoder's.
 _LSTM_ENCODER = "encoder"

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.cache import Arrays, cached_arrays
 from onward.recipes.common.tables.files import MAX_LINE, open_bounded, place, too_long
 

@@ -12,11 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.classify.vec_file import read_vectors
 from onward.recipes.common.cache import Arrays, fingerprint
 from onward.recipes.common.checks import TokenCounts
-from onward.trainer.vocabulary import json_list
+from onward.toolkit import json_list
 
 # The files list words by frequency. These are kept for the texts to come, beside the training data's own.
 COMMON_WORDS = 50_000

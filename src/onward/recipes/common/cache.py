@@ -18,7 +18,7 @@ import safetensors.numpy
 import xxhash
 from numpy.typing import NDArray
 
-from onward.trainer.caching import may_store
+from onward.toolkit import may_store
 
 Arrays = dict[str, NDArray[Any]]
 

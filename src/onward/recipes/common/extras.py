@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from onward.errors import missing_extra
+from onward.toolkit import missing_extra
 
 
 def needed(module: str, recipe: str) -> Any:

@@ -14,12 +14,11 @@ from typing import IO, NamedTuple, cast
 
 import xxhash
 
-from onward.checkpoint.layout import RUN_FILE, read_run_file
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.settings import listed
 from onward.recipes.common.summaries import first_few, if_any
 from onward.recipes.common.tables.files import require_file
-from onward.storage.folder import open_folder
+from onward.toolkit import is_run
 
 Files = Path | list[Path]
 
@@ -101,7 +100,7 @@ def _all_in(path: Path, runs: list[str]) -> Iterator[Entry]:
         return
     for folder, subfolders, files in os.walk(path, followlinks=True):
         # A run that lies among its data must not learn from its own samples.
-        if RUN_FILE in files and Path(folder) != path and read_run_file(open_folder(folder)):
+        if Path(folder) != path and is_run(folder):
             subfolders.clear()
             runs.append(os.path.relpath(folder, path))
         else:

@@ -18,9 +18,9 @@ import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.cache import Arrays, create_private, entry_path, hash_json, make_private_folders
-from onward.trainer.caching import may_store
+from onward.toolkit import may_store
 
 NOTES = "notes"
 """The name of an array that tells about the data. It is no part of the fingerprint."""

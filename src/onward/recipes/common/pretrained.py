@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.cache import hash_json
-from onward.trainer.vocabulary import ReadFile
+from onward.toolkit import ReadFile
 
 
 def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:

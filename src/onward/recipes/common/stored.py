@@ -5,9 +5,8 @@ from typing import TypeVar
 
 from pydantic import BaseModel, TypeAdapter
 
-from onward.checkpoint.layout import ASSETS
-from onward.errors import OnwardError
-from onward.storage.folder import open_folder
+from onward import OnwardError
+from onward.toolkit import read_asset
 
 Facts = TypeVar("Facts")
 
@@ -18,12 +17,13 @@ def write_facts(folder: Path, recipe: str, facts: BaseModel) -> None:
 
 def read_facts(location: Path | str, recipe: str, kind: type[Facts], role: str = "The model") -> Facts:
     """`location` is a run or an export, and `kind` a pydantic model or a dataclass."""
-    folder, name = open_folder(str(location)), f"{recipe}.json"
-    found = [each for each in (f"{ASSETS}/{name}", name) if folder.size(each) is not None]
-    if not found:
-        raise OnwardError(f"{role} has no {name}. Give a run of the {recipe} recipe, or an export of one.")
+    name = f"{recipe}.json"
     try:
-        return TypeAdapter(kind).validate_json(folder.read(found[0]))
+        if (content := read_asset(location, name)) is None:
+            raise OnwardError(
+                f"{role} has no {name}. Give a run of the {recipe} recipe, or an export of one."
+            )
+        return TypeAdapter(kind).validate_json(content)
     except (OSError, ValueError):
         raise OnwardError(
             f"{role} has a damaged {name}. Resume that run, which writes it again, and export it anew."

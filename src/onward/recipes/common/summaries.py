@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from onward.metrics.progress import printable
+from onward.toolkit import printable
 
 _MOST_SHOWN = 8
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import xxhash
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.tables.files import not_plain, open_bounded, read_pieces, too_long
 
 _BLOCK = 2**16  # characters

@@ -11,7 +11,7 @@ import xxhash
 from torch import Tensor
 from torch.nn.functional import pad
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.tables.files import read_lines
 
 SIDE = 8

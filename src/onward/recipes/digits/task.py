@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from onward import Loss, Task
 from onward.recipes.common.settings import Count, NotNegative, Rate
 from onward.recipes.common.summaries import Overview, counted, if_any
 from onward.recipes.digits.images import SIDE, Images, read_images
-from onward.trainer.task import Loss, Task
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.extras import needed
 from onward.recipes.common.pretrained import quiet
 from onward.recipes.common.settings import Count, Rate

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.tables import Places
 from onward.recipes.common.tables.dates import read_dates
 from onward.recipes.ehr.histories import Array

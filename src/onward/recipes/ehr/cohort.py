@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.summaries import if_any
 from onward.recipes.ehr.columns import find_columns, read_columns
 from onward.recipes.ehr.events import read_events

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.settings import listed
 from onward.recipes.common.tables import columns_among, read_table
 from onward.recipes.common.tables.settings import Column

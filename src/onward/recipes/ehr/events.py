@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.summaries import counted, if_any
 from onward.recipes.common.tables.dates import DAY
 from onward.recipes.ehr.cells import Cells, numbered

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from onward import generator, now
 from onward.recipes.common.cache import fingerprint
 from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, MAX_VISIT, PAD, UNKNOWN, Blueprint
 from onward.recipes.ehr.histories import Histories
-from onward.seeds import generator, now
 
 Example = dict[str, Any]
 Finish = Callable[[Histories, int, Tensor], Example]

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onward import Loss
 from onward.recipes.common.scores import ranking_scores
 from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, PAD
-from onward.trainer.task import Loss
 
 Batch = Mapping[str, Any]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.summaries import counted, if_any
 from onward.recipes.common.tables import Places
 from onward.recipes.common.tables.files import format_of, open_bounded, require_file

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.settings import FREE, CheckSettings, Count, Rate, listed, refuse_unused
 from onward.recipes.common.tables.settings import Column, TableSettings
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from onward.errors import OnwardError
-from onward.metrics.progress import say
+from onward import Loss, OnwardError, Task
 from onward.recipes.common.stored import read_facts
 from onward.recipes.common.summaries import Overview
 from onward.recipes.ehr import objectives
@@ -28,10 +27,7 @@ from onward.recipes.ehr.histories import Histories
 from onward.recipes.ehr.pickles import has_labels, is_pickle
 from onward.recipes.ehr.settings import EhrSettings
 from onward.recipes.ehr.summary import add_patients
-from onward.trainer.task import Loss, Task
-from onward.trainer.vocabulary import Vocabulary, json_list
-from onward.trainer.warm_start.loading import warm_start
-from onward.trainer.warm_start.settings import InitSettings
+from onward.toolkit import Vocabulary, json_list, load_weights, say
 
 _FINE_TUNING_LENGTH = 64
 
@@ -100,8 +96,7 @@ class Ehr(Task, EhrSettings):
         """Here and not in `model`, so that a restart does not need the pre-trained weights."""
         if source := self._source:
             only = ["bert.*"] if self._blueprint.is_classifier or source.is_classifier else []
-            start = InitSettings.model_validate({"from": self.pretrained, "only": only})
-            say(warm_start(model, [start]).report)
+            load_weights(model, str(self.pretrained), only)
             for split, histories in self._splits.items():
                 if split != "train" and (seen := source.may_have_seen(histories)):
                     say(

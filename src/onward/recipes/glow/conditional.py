@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from onward import Loss
 from onward.recipes.glow.data import Examples
 from onward.recipes.glow.mode import Batch, Mode
 from onward.recipes.glow.models import DualGlow, label_vectors
 from onward.recipes.glow.pixels import bits_per_dimension
-from onward.trainer.task import Loss
 
 
 class Conditional(Mode):

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from onward.errors import OnwardError, suggestion
-from onward.metrics.progress import say
+from onward import OnwardError
 from onward.recipes.common.cache import fingerprint
 from onward.recipes.common.folders import natural_order
 from onward.recipes.common.one_column import number_in
@@ -22,6 +21,7 @@ from onward.recipes.glow.images import Images, read_images
 from onward.recipes.glow.labels import read_labels
 from onward.recipes.glow.pixels import augmented
 from onward.recipes.glow.settings import GlowSettings
+from onward.toolkit import say, suggestion
 
 _MOST_CLASSES = 100_000
 

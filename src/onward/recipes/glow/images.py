@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.arrays import of_split, read_arrays
 from onward.recipes.common.cache import Arrays
 from onward.recipes.common.folders import folder_labels, is_folder, list_files

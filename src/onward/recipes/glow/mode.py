@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward.metrics.progress import say
+from onward import Task
 from onward.recipes.common.folders import files_of
 from onward.recipes.common.stored import read_facts, write_facts
 from onward.recipes.common.summaries import Overview
@@ -17,9 +17,7 @@ from onward.recipes.glow.data import Aligned, Examples, Facts, split_rows
 from onward.recipes.glow.pixels import dequantised, quantised, viewable
 from onward.recipes.glow.settings import GlowSettings
 from onward.recipes.glow.summary import add_images
-from onward.trainer.devices import to_device
-from onward.trainer.task import Task
-from onward.trainer.vocabulary import Vocabulary, json_list
+from onward.toolkit import Vocabulary, json_list, say, to_device
 
 Batch = Mapping[str, Any]
 _PAIRS_SHOWN = 16

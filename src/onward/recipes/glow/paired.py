@@ -5,13 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from onward.errors import OnwardError
+from onward import Loss, OnwardError
 from onward.recipes.glow.flow import Encoded, flattened
 from onward.recipes.glow.mode import Batch
 from onward.recipes.glow.models import GlowModel
 from onward.recipes.glow.pixels import bits_per_dimension
 from onward.recipes.glow.single import Single
-from onward.trainer.task import Loss
 
 
 class Paired(Single):

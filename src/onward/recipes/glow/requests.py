@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.arrays import read_arrays
 from onward.recipes.common.one_column import cell_in, is_heading, number_in, trimmed
 from onward.recipes.common.tables.files import place

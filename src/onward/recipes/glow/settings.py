@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.folders import Files, files_of
 from onward.recipes.common.settings import FREE, CheckSettings, Count, NotNegative, refuse_unused
-from onward.trainer.config.setting_types import Listed, Word
+from onward.toolkit import Listed, Word
 
 Mixing = Literal["convolution", "lu", "reverse", "shuffle"]
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from onward import Loss
 from onward.recipes.common.summaries import counted, if_any
 from onward.recipes.glow.flow import flattened
 from onward.recipes.glow.mode import Batch, Mode
 from onward.recipes.glow.models import GlowModel
 from onward.recipes.glow.pixels import bits_per_dimension, quantised, viewable
 from onward.recipes.glow.requests import Latents, read_orders
-from onward.trainer.task import Loss
 
 _LARGEST_SIDE_IN_A_BIG_GRID = 64
 

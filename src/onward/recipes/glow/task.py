@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from onward import Task
 from onward.recipes.common.modes import ByMode
 from onward.recipes.glow.conditional import Conditional
 from onward.recipes.glow.paired import Paired
 from onward.recipes.glow.settings import GlowSettings
 from onward.recipes.glow.single import Single
-from onward.trainer.task import Task
 
 
 @dataclass

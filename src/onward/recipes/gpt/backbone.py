@@ -9,8 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from onward.checkpoint.layout import CONFIG
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.checks import TokenCounts
 from onward.recipes.common.extras import needed
 from onward.recipes.common.pretrained import (
@@ -22,7 +21,7 @@ from onward.recipes.common.pretrained import (
     unknown_id,
 )
 from onward.recipes.gpt.settings import GptSettings
-from onward.trainer.vocabulary import Vocabulary
+from onward.toolkit import Vocabulary, is_run
 
 END_OF_TEXT = "<|endoftext|>"
 _NEW_CONTEXT = 256
@@ -63,7 +62,7 @@ class Backbone:
     @classmethod
     def pretrained(cls, name: str, dropout: float | None, has_weights: bool = True) -> Self:
         transformers = needed("transformers", "gpt")
-        if (Path(name) / CONFIG).is_file() and not (Path(name) / "config.json").exists():
+        if is_run(name) and not (Path(name) / "config.json").exists():
             raise OnwardError(
                 f"task.model: {name} is a run folder. Export it first (onward export {name} --out DIR), "
                 "and give task.model=DIR."

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.cache import Arrays, cached_arrays
 from onward.recipes.common.checks import structure_fault
 from onward.recipes.common.mapped import mapped_arrays

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from string import ascii_lowercase
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from onward.errors import OnwardError
+from onward import Loss, OnwardError, Task
 from onward.recipes.common.cache import Arrays
 from onward.recipes.common.labels import Classes, LabelColumn, Targets, class_names
 from onward.recipes.common.scores import single_label_scores
@@ -22,23 +22,23 @@ from onward.recipes.gpt.head import WithHead
 from onward.recipes.gpt.rows import Rows, read_rows, split_rows
 from onward.recipes.gpt.sequences import Example, Examples, Layout, TrainingFileExamples, pad_batch, tokenised
 from onward.recipes.gpt.settings import GptSettings
-from onward.trainer.task import Loss, Task
-from onward.trainer.vocabulary import Vocabulary
+from onward.toolkit import Vocabulary
 
 _HEAD_DROPOUT = 0.1
 
 
 class FineTuning(Task):
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "epochs": 3,
-        "batch_size": 32,
-        "optimizer": {"lr": 6.25e-5, "weight_decay": 0.01, "clip": 1.0},
-        "schedule": {"name": "linear", "warmup": 0.002},
-        "eval": {"best": "accuracy"},
-    }
-
     def __init__(self, settings: GptSettings) -> None:
         self._settings = settings
+
+    def defaults(self) -> Mapping[str, Any]:
+        return {
+            "epochs": 3,
+            "batch_size": 32,
+            "optimizer": {"lr": 6.25e-5, "weight_decay": 0.01, "clip": 1.0},
+            "schedule": {"name": "linear", "warmup": 0.002},
+            "eval": {"best": "accuracy"},
+        }
 
     def data(self, split: str) -> Examples | None:
         settings = self._settings

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from onward.errors import OnwardError
+from onward import Loss, OnwardError, Task
 from onward.recipes.common.checks import structure_fault
 from onward.recipes.common.settings import listed
 from onward.recipes.common.summaries import counted, first_few, if_any
@@ -19,8 +19,7 @@ from onward.recipes.gpt.backbone import Backbone, tokens_of
 from onward.recipes.gpt.corpus import Corpus, Files, Windows
 from onward.recipes.gpt.generation import continuation
 from onward.recipes.gpt.settings import GptSettings
-from onward.trainer.task import Loss, Task
-from onward.trainer.vocabulary import Vocabulary
+from onward.toolkit import Vocabulary
 
 _NO_TARGET = -100
 _LONGEST_PROMPT = 1_000_000

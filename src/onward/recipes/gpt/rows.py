@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.checks import column_fault, structure_fault
 from onward.recipes.common.labels import LabelColumn
 from onward.recipes.common.tables import read_table

@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.checks import Checked
 from onward.recipes.common.settings import FREE, Count, NotNegative, Rate, held_out, listed, refuse_unused
 from onward.recipes.common.tables.settings import Column, TableSettings
-from onward.trainer.config.setting_types import Word
+from onward.toolkit import Word
 
 Mode = Literal["language", "classification", "entailment", "similarity", "choice"]
 

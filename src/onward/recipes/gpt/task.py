@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from onward import Task
 from onward.recipes.common.modes import ByMode
 from onward.recipes.gpt.fine_tuning import FineTuning
 from onward.recipes.gpt.language import LanguageModelling
 from onward.recipes.gpt.settings import GptSettings
-from onward.trainer.task import Task
 
 
 @dataclass

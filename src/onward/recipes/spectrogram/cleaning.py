@@ -10,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.extras import needed
 from onward.recipes.common.folders import Entry
 from onward.recipes.spectrogram.formats import Channel, Samples, channels_of, damage_of

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.folders import Entry
 from onward.recipes.common.one_column import number_in
 from onward.recipes.common.summaries import first_few, if_any

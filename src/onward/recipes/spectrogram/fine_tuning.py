@@ -7,15 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from onward.errors import OnwardError, suggestion
+from onward import Loss, OnwardError
 from onward.recipes.common.folders import natural_order, splits_as_classes
 from onward.recipes.common.scores import ranking_scores, single_label_scores
 from onward.recipes.common.summaries import class_counts, first_few, if_any
 from onward.recipes.spectrogram.mode import Batch, Examples, Mode
 from onward.recipes.spectrogram.model import Classifier
 from onward.recipes.spectrogram.windows import Windows
-from onward.trainer.task import Loss
-from onward.trainer.vocabulary import Vocabulary, json_list
+from onward.toolkit import Vocabulary, json_list, suggestion
 
 _BACKBONE_PACE = 0.1
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.arrays import BAD_NPY, not_an_array
 from onward.recipes.common.extras import needed
 from onward.recipes.common.folders import Entry

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward.errors import OnwardError
-from onward.metrics.progress import say
+from onward import OnwardError, Task
 from onward.recipes.common.cache import fingerprint, hash_json
 from onward.recipes.common.folders import Entry, files_of
 from onward.recipes.common.stored import read_facts, write_facts
@@ -23,7 +22,7 @@ from onward.recipes.spectrogram.recordings import Recordings, find_recordings, o
 from onward.recipes.spectrogram.settings import Design, Facts, SpectrogramSettings
 from onward.recipes.spectrogram.transforms import Transform
 from onward.recipes.spectrogram.windows import Windows
-from onward.trainer.task import Task
+from onward.toolkit import say
 
 Batch = Mapping[str, Any]
 _WINDOWS_TO_MEASURE = 1000

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward import Loss
 from onward.recipes.spectrogram.masks import masked
 from onward.recipes.spectrogram.mode import Batch, Examples, Mode
 from onward.recipes.spectrogram.model import Reconstructor, pooled
-from onward.trainer.task import Loss
 
 _PICTURES = 4
 _WHITE = 3.0  # the z-score that is drawn white

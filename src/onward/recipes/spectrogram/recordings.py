@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.cache import Arrays
 from onward.recipes.common.folders import Entry, Listing, files_of, list_files
 from onward.recipes.common.mapped import NOTES, as_lines, from_lines, mapped_arrays

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.folders import Files, files_of
 from onward.recipes.common.settings import (
     FREE,
@@ -18,7 +18,7 @@ from onward.recipes.common.settings import (
     refuse_unused,
 )
 from onward.recipes.common.tables.settings import TableSettings
-from onward.trainer.config.setting_types import Listed, Word
+from onward.toolkit import Listed, Word
 
 Positive = Annotated[Finite, Field(gt=0)]
 Whole = Annotated[int, Field(ge=0)]

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from onward.errors import suggestion
 from onward.recipes.common.summaries import counted, first_few, if_any
 from onward.recipes.spectrogram.cleaning import matches
 from onward.recipes.spectrogram.windows import Windows
+from onward.toolkit import suggestion
 
 
 def headline(windows: Windows) -> str:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from onward import Task
 from onward.recipes.common.modes import ByMode
 from onward.recipes.spectrogram.fine_tuning import FineTuning
 from onward.recipes.spectrogram.pretraining import Pretraining
 from onward.recipes.spectrogram.settings import SpectrogramSettings
-from onward.trainer.task import Task
 
 
 @dataclass

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.folders import Entry
 from onward.recipes.common.one_column import cell_in, is_heading, number_in
 

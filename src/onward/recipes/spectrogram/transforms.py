@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.spectrogram.settings import Design, Facts
 
 _LOWEST_FREQUENCY = 0.1

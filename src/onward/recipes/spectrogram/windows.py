@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.folders import Entry
 from onward.recipes.spectrogram.formats import Event
 from onward.recipes.spectrogram.recordings import Recordings

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.cache import hash_json
 from onward.recipes.translate.batches import Source, Target
 from onward.recipes.translate.criteria import criterion
@@ -17,7 +17,7 @@ from onward.recipes.translate.languages import Languages
 from onward.recipes.translate.settings import AdversarySettings
 from onward.recipes.translate.translator import Translator
 from onward.recipes.translate.vocabulary import RESERVED, UNKNOWN, Vocabulary
-from onward.trainer.evaluation import evaluating
+from onward.toolkit import evaluating
 
 
 class Adversary:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.checks import ENOUGH_ROWS, structure_fault
 from onward.recipes.translate.files import TextFile
 from onward.recipes.translate.settings import TranslateSettings

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.cache import Arrays, fingerprint
 from onward.recipes.common.checks import TokenCounts
 from onward.recipes.common.mapped import mapped_arrays

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.one_column import cell_in, is_heading, may_be_thousands, number_in, trimmed
 from onward.recipes.common.tables.files import place
 from onward.recipes.common.text_files import digest_of, read_text_lines

@@ -8,13 +8,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from onward.checkpoint.layout import ASSETS
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.cache import Arrays, cached_arrays, hash_json
 from onward.recipes.translate.files import TextFile
 from onward.recipes.translate.settings import TranslateSettings
 from onward.recipes.translate.vocabulary import Vocabulary, commonest_words, learn_subwords
-from onward.trainer.vocabulary import ReadFile
+from onward.toolkit import ASSETS, ReadFile
 
 _LINES_TO_LEARN_FROM = 1_000_000  # up to twice as many are sampled, which bounds the memory
 

@@ -6,10 +6,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.checks import Checked
 from onward.recipes.common.settings import FREE, Count, Finite, NotNegative, Rate, switch
-from onward.trainer.config.setting_types import Listed, Section, Word
+from onward.toolkit import Listed, Section, Word
 
 Words = Annotated[list[str], Listed]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import onward
-from onward.errors import OnwardError
+from onward import Loss, OnwardError, Task
 from onward.recipes.common.extras import needed
 from onward.recipes.common.stored import read_facts, write_facts
 from onward.recipes.translate.adversary import Adversary
@@ -22,9 +22,7 @@ from onward.recipes.translate.languages import Languages, piece_names
 from onward.recipes.translate.search import Found, Rules, beam_search
 from onward.recipes.translate.settings import AdversarySettings, Architecture, TranslateSettings
 from onward.recipes.translate.translator import Translator
-from onward.trainer.devices import to_device
-from onward.trainer.task import Loss, Task
-from onward.trainer.vocabulary import Vocabulary
+from onward.toolkit import Vocabulary, to_device
 
 _SAMPLES = 5
 

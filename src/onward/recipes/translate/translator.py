@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.layers import Sizes
 from onward.recipes.translate.batches import Source, Target
 from onward.recipes.translate.characters import SPELLERS

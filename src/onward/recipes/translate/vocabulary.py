@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import xxhash
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.extras import needed
 from onward.recipes.translate.files import TextFile
 

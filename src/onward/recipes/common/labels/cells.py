@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.tables.columns import fold
 
 WHOLE_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,99})(\.0*)?")

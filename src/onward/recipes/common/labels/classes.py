@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError, suggestion
+from onward import OnwardError
 from onward.recipes.common.checks import ENOUGH_ROWS
 from onward.recipes.common.labels.cells import (
     WHOLE_NUMBER,
@@ -29,7 +29,7 @@ from onward.recipes.common.labels.groups import read_groups
 from onward.recipes.common.summaries import first_few
 from onward.recipes.common.tables.columns import fold
 from onward.recipes.common.tables.texts import lines_of
-from onward.trainer.vocabulary import ReadFile
+from onward.toolkit import ReadFile, suggestion
 
 Targets = NDArray[np.int64] | NDArray[np.bool_]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.tables.files import read_lines
 
 _FORMAT = 'task.groups should be JSON like {"positive": ["joy", "love"], "negative": ["anger"]}.'

@@ -3,8 +3,9 @@
 import unicodedata
 from collections.abc import Mapping, Sequence
 
-from onward.errors import OnwardError, suggestion
+from onward import OnwardError
 from onward.recipes.common.tables.files import QuotingError
+from onward.toolkit import suggestion
 
 Wanted = Mapping[str, str | int]
 """The name of each setting, and the column's name or number that it holds."""

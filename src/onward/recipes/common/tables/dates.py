@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError
+from onward import OnwardError
 
 DAY = 86_400  # seconds
 _CENTURY = 36_525  # days

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.summaries import if_any
 from onward.recipes.common.tables.columns import Wanted, count_named
 from onward.recipes.common.tables.dialect import find_separator, guess_quoted, is_spaced

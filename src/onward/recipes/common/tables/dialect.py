@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import accumulate, islice
 from pathlib import Path
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.tables.columns import Wanted, count_named
 from onward.recipes.common.tables.files import MAX_LINE, format_of, place
 

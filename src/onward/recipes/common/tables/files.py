@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from onward.errors import OnwardError
+from onward import OnwardError
 
 MAX_LINE = 10_000_000  # characters
 MAX_GROWTH = 200  # of a gzip file as it is unpacked. Real text grows 3 to 30 times.

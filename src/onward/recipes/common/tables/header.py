@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.tables.columns import Wanted, count_named, fold, locate
 from onward.recipes.common.tables.files import QuotingError, place
 

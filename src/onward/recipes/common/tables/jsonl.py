@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.summaries import if_any
 from onward.recipes.common.tables.columns import Wanted, locate
 from onward.recipes.common.tables.files import place, read_lines

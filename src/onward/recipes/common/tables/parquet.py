@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.tables.columns import Wanted, locate
 from onward.recipes.common.tables.files import QuotingError, open_bounded
 from onward.recipes.common.tables.table import Table, other_columns

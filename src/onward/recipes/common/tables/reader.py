@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.tables.columns import fold
 from onward.recipes.common.tables.delimited import likely_header, read_delimited
 from onward.recipes.common.tables.files import QuotingError, format_of, require_file

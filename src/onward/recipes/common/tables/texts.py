@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.common.tables.files import read_lines
 from onward.recipes.common.tables.table import Table
 
