@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onward.recipes.common.cache import cached_arrays
-from onward.recipes.common.mapped import NOTES, mapped_arrays
+from onward.recipes.common.cache import NOTES, cached_arrays, mapped_arrays
 from onward.trainer.caching import storing_nothing
 
 ARRAYS = {"values": np.arange(5)}

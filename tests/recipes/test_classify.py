@@ -351,7 +351,7 @@ def test_a_tokenizer_changed_in_place_is_not_served_old_tokens(classify, encoder
 )
 def test_a_damaged_cache_entry_is_replaced(classify, cache, tokenised, damage):
     expected = classify().data("train").fingerprint
-    (entry,) = cache.glob("*/*")
+    (entry,) = cache.glob("*/*/packed")
     entry.write_bytes(damage(entry.read_bytes()))
 
     assert [classify().data("train").fingerprint for _ in range(2)] == [expected] * 2
@@ -370,7 +370,7 @@ def test_writers_that_race_leave_one_whole_entry(cache):
     results.append(cached_arrays("race", 1, lambda: pytest.fail("the entry was lost")))
 
     assert all(np.array_equal(result["values"], values) for result in results)
-    assert len(list(cache.glob("*/*"))) == 1
+    assert sorted(path.name for path in cache.glob("*/*/*")) == ["index.json", "packed"]
 
 
 # Loss and metrics

@@ -16,6 +16,7 @@ from sklearn.metrics import roc_auc_score
 import onward
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import OnwardError, seeds
+from onward import train as onward_train
 from onward.inference.evaluate import evaluate
 from onward.inference.export import export_run
 from onward.inference.predict import predict
@@ -222,9 +223,6 @@ def test_from_a_pretrained_export_to_predictions(pretrained, events, precision, 
         ({"width": 8}, "task.pretrained has 32"),
         ({"max_length": 600}, "above the 512"),
         ({"code": "discharge"}, "knows none of the codes"),
-        ({"outcome": ["DXill"], "mask_rate": 0.5}, "task.mask_rate would have no effect"),
-        ({"label": "dead"}, "task.label would have no effect"),
-        ({"types": "a.types"}, "task.types would have no effect"),
         ({"outcome": [250.00]}, "Put codes in quotes"),
         ({"pretrained": "nowhere"}, "has no ehr.json"),
         ({"pretrained": None, "width": 10}, "no multiple of task.heads"),
@@ -246,8 +244,8 @@ def test_pickles_get_the_defaults_of_their_mode(protocol):
     assert defaults() == (100, 1e-5)
     path = write_pickles(False, protocol)
     assert defaults() == (32, 5e-5)
-    with pytest.raises(OnwardError, match=r"task\.order would have no effect"):
-        Ehr(path, order="seq_num").model()
+    with pytest.raises(OnwardError, match=r"task\.order has no effect"):
+        onward_train(Ehr(path, order="seq_num"), dir="run")
     path.write_bytes(b"\x80")
     assert defaults() == (32, 5e-5)
     path.unlink()  # as when a trained model is used

@@ -109,7 +109,6 @@ def test_a_folder_of_classes_is_scaled_coloured_and_split_evenly():
         (np.array([{"a": 1}]), {}, "holds Python objects"),
         (PIXELS, {"condition": "class"}, "has no labels"),
         (PIXELS, {"valid_size": 20}, "too few to validate on 20"),
-        (PIXELS, {"latent_weight": 2}, "task.latent_weight would have no effect"),
         (PIXELS, {"mode": "paired"}, "task.train should be [A,B]"),
     ],
 )

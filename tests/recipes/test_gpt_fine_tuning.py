@@ -206,7 +206,6 @@ def test_bad_choices_are_refused(gpt, rows, message):
         ({"mode": "entailment", "text": "a"}, "needs two columns"),
         ({"choices": ["b"]}, "needs two columns or more"),
         ({"mode": "classification", "choices": ["b", "c"]}, "task.choices would have no effect"),
-        ({"layers": 2}, "task.layers would have no effect"),
         ({"pretrained": None}, "Name one with task.model"),
         ({"context": 64}, "reads at most 32 tokens"),
         ({"transfer": 4}, "the model has 3 blocks"),
@@ -225,11 +224,11 @@ def test_story_cloze_has_the_published_split_and_138_steps(monkeypatch):
     job = config_from_command(str(EXAMPLES / "gpt-story-cloze.yaml"), [])
 
     rows = read_rows(job.task.train, job.task, is_labelled=True)
-    splits = split_rows(len(rows.parts[0]), job.task)
+    splits = split_rows(len(rows.texts[0]), job.task)
 
     train, valid = train_test_split(np.arange(1871), test_size=374, random_state=3535999445)
     assert (splits["train"].tolist(), splits["valid"].tolist()) == (sorted(train), sorted(valid))
-    assert rows.parts[0][0].startswith("Rick grew up in a troubled household. He never found")
+    assert rows.texts[0][0].startswith("Rick grew up in a troubled household. He never found")
     batching = Batching(job.settings.batch_size, epoch_size=job.settings.epoch_size, lengths=splits["train"])
     assert len(list(Plan(splits["train"], batching, 0).steps(Position(), job.settings.epochs))) == 138
 

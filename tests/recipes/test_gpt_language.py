@@ -12,7 +12,7 @@ import xxhash
 
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import train
-from onward.recipes.common import mapped, text_files
+from onward.recipes.common import cache, text_files
 from onward.recipes.gpt import Gpt, corpus
 from onward.recipes.gpt.backbone import Backbone, learn_tokenizer
 from onward.recipes.gpt.generation import continuation
@@ -160,7 +160,7 @@ def test_mapped_arrays_are_never_whole_in_memory():
         return ({"numbers": np.full(2**16, number, np.int32)} for number in range(256))
 
     tracemalloc.start()
-    numbers = mapped.mapped_arrays("test", 0, pieces).arrays["numbers"]
+    numbers = cache.mapped_arrays("test", 0, pieces).arrays["numbers"]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
 

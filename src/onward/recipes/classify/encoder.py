@@ -78,7 +78,7 @@ class Encoder:
             "split_special_tokens": tokenizer.split_special_tokens,
             "truncation": [tokenizer.model_max_length, tokenizer.truncation_side],
         }
-        return cached_arrays("classify-1", key, lambda: self._tokenise(columns))
+        return cached_arrays("classify-2", key, lambda: self._tokenise(columns))
 
     def classifier(self, classes: Classes, bias: Tensor) -> nn.Module:
         """The encoder under a head for the classes. A new output layer starts with the given bias."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from onward.recipes.classify.rows import Rows
 from onward.recipes.common.cache import Arrays, fingerprint
 from onward.recipes.common.labels import Targets
+from onward.recipes.common.labels.cells import Rows
 
 Example = dict[str, Any]
 """The model's inputs, with `labels` if they are known and `context`, inputs again, if it is read apart."""

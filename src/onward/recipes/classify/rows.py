@@ -2,34 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from onward import OnwardError
 from onward.recipes.common.checks import column_fault, structure_fault
 from onward.recipes.common.labels import LabelColumn
+from onward.recipes.common.labels.cells import Rows
 from onward.recipes.common.tables import read_table
 from onward.recipes.common.tables.settings import Column
 from onward.recipes.common.tables.texts import AS_A_TABLE, plain_lines, texts_in
 
 _LABEL_NUMBERS = re.compile(r" *\d+( *, *\d+)* *")
 _ID = re.compile(r" *[!-~]{1,64} *")
-
-
-@dataclass(frozen=True)
-class Rows:
-    path: Path
-    texts: list[list[str]]
-    """One column, or two for sentence pairs."""
-    labels: LabelColumn | None = None
-    columns: str = ""
-    passed_over: Sequence[str] = ()
-    faults: Sequence[str | None] = ()
-
-    def describe(self, row: int, classes: Sequence[str]) -> str:
-        texts = [column[row] for column in self.texts]
-        return self.labels.describe(row, classes, texts) if self.labels else " | ".join(texts)
 
 
 def read_rows(path: Path, text: Sequence[Column], label: Column, **layout: Any) -> Rows:

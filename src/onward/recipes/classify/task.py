@@ -24,14 +24,15 @@ from onward.recipes.classify.examples import (
     pad_batch,
 )
 from onward.recipes.classify.lstm import Context, LstmClassifier, LstmSettings
-from onward.recipes.classify.rows import Rows, read_rows, read_texts
+from onward.recipes.classify.rows import read_rows, read_texts
 from onward.recipes.classify.words import WordVectors, word_names
-from onward.recipes.common.checks import Checked
 from onward.recipes.common.labels import Classes, Targets, class_names
+from onward.recipes.common.labels.cells import Rows
 from onward.recipes.common.pretrained import token_names
 from onward.recipes.common.scores import multi_label_scores, single_label_scores
 from onward.recipes.common.settings import FREE, Count, listed, switch
-from onward.recipes.common.summaries import counted, if_any
+from onward.recipes.common.stored import reading_saved
+from onward.recipes.common.summaries import Checked, counted, if_any
 from onward.recipes.common.tables.settings import Column, TableSettings
 from onward.toolkit import Vocabulary
 
@@ -102,7 +103,7 @@ class Classify(Checked, Task, TableSettings):
         return Examples(*tokens, targets, classes.names, source.fingerprint)
 
     def inputs(self, path: Path) -> Examples:
-        rows = read_texts(Path(path), self._text_columns, **self._layout)
+        rows = read_texts(Path(path), self._text_columns, **self.table_options)
         tokens = self._prepare("input", rows, self._source, self._classes, None)
         return Examples(*tokens, None, self._classes.names, self._source.fingerprint)
 
@@ -186,13 +187,8 @@ class Classify(Checked, Task, TableSettings):
 
     def reopen(self, folder: Path) -> None:
         classes = Classes.reopen(folder)
-        try:
+        with reading_saved("words"):
             words = WordVectors.reopen(folder, self.max_length) if self.vectors else None
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise OnwardError(
-                f"The words that were saved with the model cannot be read: {error}. "
-                "Resume the run, which writes them again, and export it anew."
-            ) from error
         name = str(folder / _LSTM_ENCODER if self.lstm else folder)
         self._reopened = classes, words or Encoder(name, self.max_length, self._is_pair, is_pretrained=False)
 
@@ -200,7 +196,7 @@ class Classify(Checked, Task, TableSettings):
         return logits.sigmoid() > self.threshold if self._classes.multi_label else logits.argmax(dim=1)
 
     def _read(self, path: Path) -> Rows:
-        return read_rows(Path(path), self._text_columns, self.label, **self._layout)
+        return read_rows(Path(path), self._text_columns, self.label, **self.table_options)
 
     def _prepare(
         self, split: str, rows: Rows, source: Source, classes: Classes, targets: Targets | None
@@ -215,7 +211,7 @@ class Classify(Checked, Task, TableSettings):
             faults.append(classes.fault(rows.path, targets))
         longest = sum(int((part.lengths >= source.max_length).sum()) for part in parts)
         cut = if_any(longest, "text", f"cut at {source.max_length:,} tokens, or just that long")
-        self._note(
+        self.note_texts(
             split,
             f"{rows.path.name}, {counted(len(text.lengths), 'row')}",
             [*rows.passed_over, *cut],

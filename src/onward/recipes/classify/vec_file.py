@@ -1,17 +1,15 @@
 """Reads word vectors as fastText, word2vec and GloVe write them in text: a word and its numbers a line."""
 
 import codecs
-import hashlib
 from collections.abc import Collection, Iterator
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from onward import OnwardError
-from onward.recipes.common.cache import Arrays, cached_arrays
+from onward.recipes.common.cache import Arrays, cached_arrays, hash_file
 from onward.recipes.common.tables.files import MAX_LINE, open_bounded, place, too_long
 
 _FORMAT = "task.vectors should be UTF-8 text with a word and its numbers on each line, separated by spaces."
@@ -21,11 +19,11 @@ def read_vectors(path: Path, wanted: Collection[str], first: int) -> tuple[list[
     """The file's `first` words and any later ones that are `wanted`. No others are held in memory."""
     try:
         with path.open("rb") as file:  # as it is packed: unpacking would slow every start
-            digest = hashlib.file_digest(file, xxhash.xxh3_128)
+            digest = hash_file(file)
     except OSError as error:
         raise OnwardError(f"task.vectors: cannot read {path}: {error.strerror}.") from error
-    key = [digest.hexdigest(), sorted(wanted), first]
-    arrays = cached_arrays("vectors-1", key, lambda: _parse(path, {word.encode() for word in wanted}, first))
+    key = [digest, sorted(wanted), first]
+    arrays = cached_arrays("vectors-2", key, lambda: _parse(path, {word.encode() for word in wanted}, first))
     return arrays["words"].tobytes().decode().split("\n"), arrays["vectors"]
 
 

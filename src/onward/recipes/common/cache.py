@@ -1,40 +1,168 @@
-"""Arrays that are slow to compute, kept on disk so that a restart need not compute them again.
+"""The cache of arrays that are slow to compute, so that a restart need not compute them again.
 
-An entry is a checksum followed by a safetensors payload. The cache only ever saves time: an entry that
-is missing, damaged or cannot be written is computed as if there were no cache. Entries hold the user's
-data, so only that user can read them.
+An entry is found by its kind and its key, a JSON value that must hold all that the arrays depend on. It is a
+folder with a file for each array, and an index of their types and checksums, written last. An entry that is
+missing or damaged is computed again. Entries hold the user's data, so only that user can read them.
 """
 
+import hashlib
 import json
 import os
-import uuid
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from io import BufferedIOBase
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 import safetensors.numpy
 import xxhash
+from filelock import FileLock
 from numpy.typing import NDArray
 
+from onward import OnwardError
 from onward.toolkit import may_store
 
 Arrays = dict[str, NDArray[Any]]
 
-_CHECKSUM_BYTES = 16
+NOTES = "notes"
+"""The name of an array that tells about the data. It is no part of the fingerprint."""
+
+_INDEX = "index.json"
+_PACKED = "packed"
+
+
+class Mapped(NamedTuple):
+    """The arrays of an entry, and a hash of their types and contents."""
+
+    arrays: Arrays
+    fingerprint: str
 
 
 def cached_arrays(kind: str, key: object, compute: Callable[[], Arrays]) -> Arrays:
-    """What `compute` returns. `key` is any JSON value, and must hold all that the result depends on."""
-    if (path := entry_path(kind, key)) is None:
-        return compute()
-    arrays = _read(path)
-    if arrays is None:
-        arrays = compute()
-        if may_store():
-            _write(path, arrays)
+    """Return what `compute` returns, in memory. A cache that cannot be written only costs time."""
+    entry = _entry_path(kind, key)
+    if entry and (found := _open(entry)):
+        return safetensors.numpy.load(found.arrays[_PACKED].tobytes())
+    arrays = compute()
+    if entry and may_store():
+        packed = safetensors.numpy.save({name: np.asarray(each, order="C") for name, each in arrays.items()})
+        with suppress(OSError, NotImplementedError):  # the latter from a file system without locks
+            _store(entry, lambda: [{_PACKED: np.frombuffer(packed, np.uint8)}])
     return arrays
+
+
+def mapped_arrays(kind: str, key: object, compute: Callable[[], Iterable[Arrays]]) -> Mapped:
+    """Join the flat pieces that `compute` yields by name, and map them from disk."""
+    entry = _entry_path(kind, key)
+    if entry and (found := _open(entry)):
+        return found
+    if not may_store():
+        with _explained(tempfile.gettempdir(), "TMPDIR"):
+            return _in_unnamed_files(compute())
+    if entry is None:
+        raise OnwardError("There is no home folder to cache the data in. Set ONWARD_CACHE to a folder.")
+    with _explained(entry.parent.parent, "ONWARD_CACHE"):
+        return _store(entry, compute)
+
+
+def as_lines(*values: object) -> NDArray[np.uint8]:
+    """Turns JSON values into a piece of an array."""
+    return np.frombuffer("".join(f"{json.dumps(value)}\n" for value in values).encode(), np.uint8)
+
+
+def from_lines(arrays: Arrays, name: str) -> list[Any]:
+    """Reads back all that `as_lines` gave under a name."""
+    return list(map(json.loads, arrays[name].tobytes().splitlines())) if name in arrays else []
+
+
+@contextmanager
+def _explained(folder: object, variable: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OnwardError(
+            f"The prepared data cannot be written to {folder}: {error.strerror}. "
+            f"Set {variable} to a folder that you can write to, with room for it."
+        ) from None
+
+
+def _open(entry: Path) -> Mapped | None:
+    try:
+        index = json.loads((entry / _INDEX).read_bytes())
+        listed = index["files"]
+        if index["checksum"] != hash_json(listed):
+            return None
+        with ExitStack() as stack:
+            files = {name: stack.enter_context(open(entry / name, "rb")) for name in listed}
+            is_whole = all(hash_file(files[name]) == checksum for name, (_, checksum) in listed.items())
+            return _map(files, listed) if is_whole else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _store(entry: Path, compute: Callable[[], Iterable[Arrays]]) -> Mapped:
+    _make_private_folders(entry.parent.parent, entry.parent)
+    with FileLock(entry.with_suffix(".lock"), mode=0o600):  # one process computes and the rest wait
+        return _open(entry) or _write(entry, compute())
+
+
+def _write(entry: Path, pieces: Iterable[Arrays]) -> Mapped:
+    """Replaces what a kill or damage left, file by file: the folder may hold others' files too."""
+    made: list[Path] = []
+
+    def create(name: str) -> IO[bytes]:
+        made.append(entry / name)
+        return _create_private(entry / name)
+
+    _make_private_folders(entry)
+    try:
+        with ExitStack() as stack:
+            files, listed = _fill(lambda name: stack.enter_context(create(name)), pieces)
+            with create(_INDEX) as index:
+                index.write(json.dumps({"files": listed, "checksum": hash_json(listed)}).encode())
+            return _map(files, listed)
+    except BaseException:
+        with suppress(OSError):
+            for path in made:
+                path.unlink(missing_ok=True)
+            entry.rmdir()
+        raise
+
+
+def _in_unnamed_files(pieces: Iterable[Arrays]) -> Mapped:
+    """The system frees such a file with its last mapping, so not even a kill leaves it behind."""
+    with ExitStack() as stack:
+        return _map(*_fill(lambda _: stack.enter_context(tempfile.TemporaryFile()), pieces))
+
+
+def _fill(
+    create: Callable[[str], IO[bytes]], pieces: Iterable[Arrays]
+) -> tuple[dict[str, IO[bytes]], dict[str, list[str]]]:
+    """Each array's file, and its type and checksum."""
+    files: dict[str, IO[bytes]] = {}
+    types = {}
+    for piece in pieces:
+        for name, array in piece.items():
+            if name not in files:
+                files[name], types[name] = create(name), array.dtype
+            files[name].write(array.astype(types[name], copy=False).tobytes())
+    for file in files.values():
+        file.seek(0)
+    return files, {name: [dtype.str, hash_file(files[name])] for name, dtype in types.items()}
+
+
+def _map(files: Mapping[str, IO[bytes]], listed: Mapping[str, Sequence[str]]) -> Mapped:
+    arrays = {name: _map_file(files[name], dtype) for name, (dtype, _) in listed.items()}
+    return Mapped(arrays, hash_json({name: facts for name, facts in listed.items() if name != NOTES}))
+
+
+def _map_file(file: IO[bytes], dtype: str) -> NDArray[Any]:
+    if not file.seek(0, os.SEEK_END):  # an empty file cannot be mapped
+        return np.zeros(0, dtype)
+    # As a plain array, since a memmap's slices are several times slower to make.
+    return np.asarray(np.memmap(file, dtype, "r"))
 
 
 def fingerprint(arrays: Mapping[str, NDArray[Any]]) -> str:
@@ -54,9 +182,14 @@ def hash_json(value: object) -> str:
     return digest.hexdigest()
 
 
-def entry_path(kind: str, key: object) -> Path | None:
+def hash_file(file: IO[bytes]) -> str:
+    """Hash a file from its present position to its end."""
+    return hashlib.file_digest(cast(BufferedIOBase, file), xxhash.xxh3_128).hexdigest()
+
+
+def _entry_path(kind: str, key: object) -> Path | None:
     """Where an entry lies. Its kind's folder is closed to other users, if it was open."""
-    if (folder := cache_folder()) is None:
+    if (folder := _cache_folder()) is None:
         return None
     with suppress(OSError):  # it may be missing, read-only or another user's
         if (mode := (folder / kind).stat().st_mode) & 0o077:
@@ -64,7 +197,7 @@ def entry_path(kind: str, key: object) -> Path | None:
     return folder / kind / hash_json(key)
 
 
-def cache_folder() -> Path | None:
+def _cache_folder() -> Path | None:
     try:
         if folder := os.environ.get("ONWARD_CACHE"):
             return Path(folder).expanduser()
@@ -73,36 +206,13 @@ def cache_folder() -> Path | None:
         return None
 
 
-def make_private_folders(*folders: Path) -> None:
+def _make_private_folders(*folders: Path) -> None:
     """Makes each in turn for this user alone. One that exists stays as it is."""
     for folder in folders:
         folder.mkdir(0o700, parents=True, exist_ok=True)
 
 
-def create_private(path: Path) -> IO[bytes]:
+def _create_private(path: Path) -> IO[bytes]:
     """Opens a new file that only this user can read. It replaces a link, and never writes through one."""
     path.unlink(missing_ok=True)
     return open(path, "x+b", opener=lambda name, flags: os.open(name, flags, 0o600))
-
-
-def _read(path: Path) -> Arrays | None:
-    try:
-        entry = path.read_bytes()
-    except OSError:
-        return None
-    checksum, payload = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-    return safetensors.numpy.load(payload) if checksum == xxhash.xxh3_128_digest(payload) else None
-
-
-def _write(path: Path, arrays: Arrays) -> None:
-    payload = safetensors.numpy.save({name: np.asarray(array, order="C") for name, array in arrays.items()})
-    # Each writer has its own draft, so processes that race can only replace one whole entry by another.
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    try:
-        make_private_folders(path.parent.parent, path.parent)
-        with create_private(draft) as file:
-            file.write(xxhash.xxh3_128_digest(payload) + payload)
-        draft.replace(path)
-    except OSError:
-        with suppress(OSError):
-            draft.unlink()

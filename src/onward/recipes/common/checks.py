@@ -5,8 +5,7 @@ Each finder returns the fault with its cure, or None.
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.recipes.common.settings import CheckSettings
-from onward.recipes.common.summaries import Overview
 from onward.recipes.common.tables.files import format_of
 
 ENOUGH_ROWS = 10
 """In fewer, a pattern may be chance."""
 
-_LONGEST_EXAMPLE = 200  # characters
 _ENOUGH_WORDS = 100
 _LEAST_KNOWN = 0.05
 _IDS_AT_ONCE = 2**22
@@ -33,27 +29,6 @@ _OPENINGS = {
     "{\\rtf": "an RTF file",
     "version https://git-lfs": "a Git LFS pointer to a file that was not downloaded",
 }
-
-
-class Checked(CheckSettings):
-    """Gives a text recipe its `summary` and `data_faults`."""
-
-    def summary(self) -> str:
-        return self._overview.summary()
-
-    def data_faults(self) -> Sequence[str]:
-        return self._unless_overruled(self._overview.faults())
-
-    def _note(
-        self, split: str, head: str, passed_over: Sequence[str], faults: Iterable[str | None], **details: str
-    ) -> None:
-        if len(example := details.get("example", "")) > _LONGEST_EXAMPLE:
-            details["example"] = f"{example[:_LONGEST_EXAMPLE]}..."
-        self._overview.add(split, head, details, passed_over, list(filter(None, faults)))
-
-    @cached_property
-    def _overview(self) -> Overview:
-        return Overview()
 
 
 def structure_fault(path: Path, lines: Sequence[str], cure: str) -> str | None:

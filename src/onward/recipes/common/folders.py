@@ -1,6 +1,5 @@
 """The files of some kinds in a folder or a zip archive, and the classes that its subfolders name."""
 
-import hashlib
 import os
 import re
 import zipfile
@@ -8,13 +7,11 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase
 from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple, cast
-
-import xxhash
+from typing import IO, NamedTuple
 
 from onward import OnwardError
+from onward.recipes.common.cache import hash_file
 from onward.recipes.common.settings import listed
 from onward.recipes.common.summaries import first_few, if_any
 from onward.recipes.common.tables.files import require_file
@@ -47,7 +44,7 @@ class Entry(NamedTuple):
 
     def digest(self) -> str:
         with self.open() as file:
-            return hashlib.file_digest(cast(BufferedIOBase, file), xxhash.xxh3_128).hexdigest()
+            return hash_file(file)
 
     def _unpacking(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
         if member.file_size > _LARGEST_MEMBER:

@@ -1,7 +1,6 @@
 """Types and checks that the recipes' settings share."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -17,17 +16,6 @@ FREE = {"operational": True}
 """The metadata of a field that may change on resume."""
 
 
-@dataclass(kw_only=True)
-class CheckSettings:
-    """The setting that overrules a recipe's `data_faults`, for data that is rare but right."""
-
-    check_data: bool = field(default=True, metadata=FREE)
-
-    def _unless_overruled(self, faults: Sequence[str]) -> list[str]:
-        cure = "If the data is meant to be so, set task.check_data=false."
-        return [f"{fault} {cure}" for fault in faults] if self.check_data else []
-
-
 def switch(value: Any) -> Any:
     """For a section that can be off: `true` stands for its defaults."""
     return ({} if value else None) if isinstance(value, bool) else value
@@ -40,12 +28,9 @@ def listed(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
-def refuse_unused(task: Any, names: Collection[str], reason: str) -> None:
-    """A setting that does nothing is most likely a mistake."""
-    for each in fields(task):
-        if each.name in names and getattr(task, each.name) not in (each.default, []):
-            key = each.metadata.get("setting", each.name)
-            raise OnwardError(f"task.{key} would have no effect: {reason}. Leave it out.")
+def unused_if(condition: object, names: Iterable[str], reason: str) -> dict[str, str]:
+    """Give the entries of `Task.unused_fields` for some fields, if the condition holds."""
+    return dict.fromkeys(names, reason) if condition else {}
 
 
 def held_out(size: float, total: int, setting: str = "task.valid_size") -> int:

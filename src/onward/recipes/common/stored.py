@@ -1,5 +1,7 @@
 """What a recipe keeps beside its weights, as JSON: the facts that it took from the training data."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,3 +30,15 @@ def read_facts(location: Path | str, recipe: str, kind: type[Facts], role: str =
         raise OnwardError(
             f"{role} has a damaged {name}. Resume that run, which writes it again, and export it anew."
         ) from None
+
+
+@contextmanager
+def reading_saved(noun: str) -> Iterator[None]:
+    """Turn a failure to read the classes or words that `Task.export` wrote into a refusal."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise OnwardError(
+            f"The {noun} that were saved with the model cannot be read: {error}. "
+            "Resume the run, which writes them again, and export it anew."
+        ) from error

@@ -2,10 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
+from onward.recipes.common.settings import FREE
 from onward.toolkit import printable
 
 _MOST_SHOWN = 8
+_LONGEST_EXAMPLE = 200  # characters
 
 
 class Overview:
@@ -33,6 +37,32 @@ class Overview:
 
     def faults(self) -> list[str]:
         return list(dict.fromkeys(fault for faults in self._faults.values() for fault in faults))
+
+
+@dataclass(kw_only=True)
+class Checked:
+    """Give a task its `summary` and `data_faults`, and the setting that overrules the faults."""
+
+    check_data: bool = field(default=True, metadata=FREE)
+
+    @cached_property
+    def overview(self) -> Overview:
+        return Overview()
+
+    def summary(self) -> str:
+        return self.overview.summary()
+
+    def data_faults(self) -> Sequence[str]:
+        cure = "If the data is meant to be so, set task.check_data=false."
+        return [f"{fault} {cure}" for fault in self.overview.faults()] if self.check_data else []
+
+    def note_texts(
+        self, split: str, head: str, passed_over: Sequence[str], faults: Iterable[str | None], **details: str
+    ) -> None:
+        """Add a split of texts to the overview, with a long example cut short."""
+        if len(example := details.get("example", "")) > _LONGEST_EXAMPLE:
+            details["example"] = f"{example[:_LONGEST_EXAMPLE]}..."
+        self.overview.add(split, head, details, passed_over, list(filter(None, faults)))
 
 
 def counted(count: int, noun: str) -> str:

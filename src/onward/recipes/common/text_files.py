@@ -1,12 +1,10 @@
 """Plain text of any size, gzipped or not, read a little at a time."""
 
-import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import xxhash
-
 from onward import OnwardError
+from onward.recipes.common.cache import hash_file
 from onward.recipes.common.tables.files import not_plain, open_bounded, read_pieces, too_long
 
 _BLOCK = 2**16  # characters
@@ -43,4 +41,4 @@ def digest_of(path: Path) -> str:
             f"{path} is a pipe or a device, and must be read more than once. Save it to a file."
         )
     with open_bounded(path) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        return hash_file(file)

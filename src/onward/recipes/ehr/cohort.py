@@ -23,7 +23,7 @@ def read_histories(path: Path, settings: EhrSettings) -> Histories:
 
 
 def read_splits(settings: EhrSettings, held_out: tuple[float, float] | None) -> dict[str, Histories]:
-    paths = settings._files
+    paths = settings.split_files
     splits = {split: read_histories(path, settings) for split, path in paths.items()}
     _require_apart(splits, paths)
     if settings.outcome:
@@ -54,7 +54,7 @@ def read_splits(settings: EhrSettings, held_out: tuple[float, float] | None) -> 
 
 def read_to_score(settings: EhrSettings, split: str) -> Histories:
     """A split that has its own file, for a trained model: the other files need not be there."""
-    splits = _with_labels({split: read_histories(settings._files[split], settings)}, settings)
+    splits = _with_labels({split: read_histories(settings.split_files[split], settings)}, settings)
     _require_patients(splits, settings)
     return splits[split]
 
@@ -134,7 +134,7 @@ def _require_apart(splits: dict[str, Histories], paths: dict[str, Path]) -> None
 def _require_patients(splits: dict[str, Histories], settings: EhrSettings) -> None:
     for split, histories in splits.items():
         if not histories.patients:
-            cure = "Give more patients" + ", or change task.held_out" * (len(settings._files) == 1)
+            cure = "Give more patients" + ", or change task.held_out" * (len(settings.split_files) == 1)
             hint = " Patients without a row in task.labels are left out: ids must be spelt alike in both."
             raise OnwardError(
                 f"No patient is left for the {split} split. {cure}." + hint * bool(settings.labels)

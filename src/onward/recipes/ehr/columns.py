@@ -57,7 +57,10 @@ def read_columns(path: Path, settings: EhrSettings, roles: Roles) -> dict[str, l
         for number, column in enumerate(columns)
     }
     table = read_table(
-        path, {setting: column for (_, setting), column in wanted.items()}, private=True, **settings._layout
+        path,
+        {setting: column for (_, setting), column in wanted.items()},
+        private=True,
+        **settings.table_options,
     )
     found: dict[str, list[Cells]] = {role: [] for role in roles}
     for ((role, setting), column), values in zip(wanted.items(), table.columns, strict=True):

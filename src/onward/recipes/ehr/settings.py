@@ -1,7 +1,6 @@
 """The `ehr` recipe's settings. `init.yaml` says what each does."""
 
 import os
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -9,17 +8,15 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from onward import OnwardError
-from onward.recipes.common.settings import FREE, CheckSettings, Count, Rate, listed, refuse_unused
+from onward.recipes.common.settings import FREE, Count, Rate, listed
+from onward.recipes.common.summaries import Checked
 from onward.recipes.common.tables.settings import Column, TableSettings
 
 SPLITS = ("train", "valid", "test")
 
-_FOR_PRETRAINING = ("mask_rate", "redraw_masks", "long_stay")
-_FOR_EVENTS = ("code", "date", "discharge", "visit", "order", "date_format", "admissions")
-
 
 @dataclass
-class EhrSettings(CheckSettings, TableSettings):
+class EhrSettings(Checked, TableSettings):
     train: Path
     valid: Path | None = None
     test: Path | None = None
@@ -71,16 +68,5 @@ class EhrSettings(CheckSettings, TableSettings):
             self.pretrained = os.path.abspath(os.path.expanduser(self.pretrained))
 
     @property
-    def _files(self) -> dict[str, Path]:
+    def split_files(self) -> dict[str, Path]:
         return {split: Path(path) for split in SPLITS if (path := getattr(self, split))}
-
-    def _refuse_unused(self, has_labels: bool, are_pickles: Collection[bool]) -> None:
-        """Not in `__post_init__`, since only the files tell the mode."""
-        if has_labels:
-            refuse_unused(self, _FOR_PRETRAINING, "the run has labels, so it fine-tunes")
-        if not self.labels:
-            refuse_unused(self, ["label"], "it names a column of task.labels, which is not set")
-        if all(are_pickles):
-            refuse_unused(self, _FOR_EVENTS, "pickled records are already in order")
-        if not any(are_pickles):
-            refuse_unused(self, ["types"], "task.train is a table, not pickled records")

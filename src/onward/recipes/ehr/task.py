@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from onward import Loss, OnwardError, Task
+from onward.recipes.common.settings import unused_if
 from onward.recipes.common.stored import read_facts
-from onward.recipes.common.summaries import Overview
 from onward.recipes.ehr import objectives
 from onward.recipes.ehr.blueprint import PAD, Blueprint, shares
 from onward.recipes.ehr.cohort import read_histories, read_splits, read_to_score
@@ -30,16 +30,17 @@ from onward.recipes.ehr.summary import add_patients
 from onward.toolkit import Vocabulary, json_list, load_weights, say
 
 _FINE_TUNING_LENGTH = 64
+_FOR_PRETRAINING = ("mask_rate", "redraw_masks", "long_stay")
+_FOR_EVENTS = ("code", "date", "discharge", "visit", "order", "date_format", "admissions")
 
 
 @dataclass
-class Ehr(Task, EhrSettings):
+class Ehr(EhrSettings, Task):
     """Med-BERT: pre-train on patients' diagnosis codes, or fine-tune for an outcome."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._reopened: Blueprint | None = None
-        self._overview = Overview()
 
     def defaults(self) -> dict[str, Any]:
         groups = [{"match": ["*.bias", "*LayerNorm*"], "weight_decay": 0}]
@@ -51,7 +52,7 @@ class Ehr(Task, EhrSettings):
         return {"epochs": 500, "batch_size": 100, "optimizer": optimizer | {"lr": 1e-5}, **stopping}
 
     def data(self, split: str) -> Examples | None:
-        is_apart = self._reopened and split != "train" and split in self._files
+        is_apart = self._reopened and split != "train" and split in self.split_files
         if (histories := read_to_score(self, split) if is_apart else self._splits.get(split)) is None:
             return None
         blueprint = self._blueprint
@@ -64,23 +65,21 @@ class Ehr(Task, EhrSettings):
     def inputs(self, path: Path) -> Examples:
         return self._examples("input", read_histories(Path(path), self), with_patient)
 
-    def summary(self) -> str:
-        return self._overview.summary()
-
-    def data_faults(self) -> Sequence[str]:
-        return self._unless_overruled(self._overview.faults())
-
     def unused_fields(self) -> Mapping[str, str]:
         """Only the training data tells. A trained model may be given a table, whatever it was trained on."""
         if self._reopened or "_splits" not in vars(self):
             return {}
-        unused = {"compile": "the recipe calls the parts of its model, and never the whole"}
-        if not self.labels and all(map(is_pickle, self._files.values())):
-            unused |= dict.fromkeys(("patient", *self._layout), "only pickled records are read")
-        train = self._splits["train"]
-        if train.labels is None and train.stays is None:
-            unused["long_stay"] = "task.train has no discharge dates"
-        return unused
+        train, pickled = self._splits["train"], list(map(is_pickle, self.split_files.values()))
+        reads_no_table = all(pickled) and not self.labels
+        return (
+            {"compile": "the recipe calls the parts of its model, and never the whole"}
+            | unused_if(train.stays is None, ["long_stay"], "task.train has no discharge dates")
+            | unused_if(train.labels is not None, _FOR_PRETRAINING, "the run has labels, so it fine-tunes")
+            | unused_if(not self.labels, ["label"], "it names a column of task.labels, which is not set")
+            | unused_if(all(pickled), _FOR_EVENTS, "pickled records are already in order")
+            | unused_if(not any(pickled), ["types"], "task.train is a table, not pickled records")
+            | unused_if(reads_no_table, ["patient", *self.table_options], "only pickled records are read")
+        )
 
     def lengths(self, dataset: Examples) -> Sequence[int]:
         lengths: list[int] = dataset.lengths.tolist()
@@ -135,7 +134,7 @@ class Ehr(Task, EhrSettings):
         length = min(self.max_length or usual, blueprint.positions)
         examples = Examples(histories, blueprint, length, finish, is_warm=bool(self.pretrained))
         add_patients(
-            self._overview, split, examples, blueprint, split != "input" and split not in self._files
+            self.overview, split, examples, blueprint, split != "input" and split not in self.split_files
         )
         return examples
 
@@ -152,7 +151,6 @@ class Ehr(Task, EhrSettings):
     @cached_property
     def _built(self) -> Blueprint:
         train = self._splits["train"]
-        self._refuse_unused(train.labels is not None, [is_pickle(path) for path in self._files.values()])
         return self._source.adapted(self, train) if self._source else Blueprint.new(self, train)
 
     @property

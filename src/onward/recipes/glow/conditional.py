@@ -53,7 +53,7 @@ class Conditional(Mode):
         return self._as_images(model.predict(x, batch.get("label"), self._settings.temperature), batch)
 
     def _label_error(self, guess: Tensor, labels: Tensor) -> Tensor:
-        if (kind := self._settings._label_loss) == "softmax":
+        if (kind := self._settings.chosen_label_loss) == "softmax":
             return functional.cross_entropy(guess, labels, reduction="none")
         true = label_vectors(labels, len(self._facts.classes)).float()
         if kind == "sigmoid":

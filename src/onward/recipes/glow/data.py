@@ -121,7 +121,7 @@ class Facts(BaseModel):
 
 class Examples:
     def __init__(self, aligned: Aligned, facts: Facts, rows: NDArray[Any] | None = None) -> None:
-        self._domains, self._augment = aligned.domains, "none"
+        self._domains, self.augment = aligned.domains, "none"
         self.rows = np.arange(len(self._domains[0].pixels)) if rows is None else rows
         self.labels = facts.encoded(aligned.labels, aligned.labels_from) if aligned.labels else None
         known_by = np.array([facts.model_dump_json(), *(images.fingerprint for images in self._domains)])
@@ -135,7 +135,7 @@ class Examples:
         row = self.rows[index]
         pixels = [torch.tensor(images.pixels[row]) for images in self._domains]
         example = {
-            "images": pixels if self._augment == "none" else augmented(pixels, self._augment == "affine")
+            "images": pixels if self.augment == "none" else augmented(pixels, self.augment == "affine")
         }
         label = {} if self.labels is None else {"label": self.labels[row]}
         return example | label | ({"name": names[row]} if (names := self._domains[0].names) else {})
@@ -145,7 +145,7 @@ class Examples:
 
     def augmented(self, kind: str) -> Self:
         varied = copy.copy(self)
-        varied._augment = kind
+        varied.augment = kind
         return varied
 
 

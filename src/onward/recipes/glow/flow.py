@@ -29,7 +29,7 @@ class Flow(nn.Module):
         self.shapes: list[tuple[int, ...]] = []
         """Of each level's latent."""
         channels, *sides = shape
-        for level, depth in enumerate(settings._depths, start=1):
+        for level, depth in enumerate(settings.depths, start=1):
             channels, sides = channels * 2 ** len(sides), [side // 2 for side in sides]
             self.levels.append(nn.ModuleList(Step(channels, len(sides), settings) for _ in range(depth)))
             channels //= 1 if level == settings.levels else 2

@@ -10,9 +10,8 @@ from PIL import Image
 
 from onward import OnwardError
 from onward.recipes.common.arrays import of_split, read_arrays
-from onward.recipes.common.cache import Arrays
+from onward.recipes.common.cache import NOTES, Arrays, mapped_arrays
 from onward.recipes.common.folders import folder_labels, is_folder, list_files
-from onward.recipes.common.mapped import NOTES, mapped_arrays
 from onward.recipes.common.summaries import first_few, if_any
 from onward.recipes.common.text_files import digest_of
 from onward.recipes.glow.labels import is_list, labels_among, read_labels

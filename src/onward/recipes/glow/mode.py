@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from onward import Task
 from onward.recipes.common.folders import files_of
 from onward.recipes.common.stored import read_facts, write_facts
-from onward.recipes.common.summaries import Overview
 from onward.recipes.glow.convolutions import measuring
 from onward.recipes.glow.data import Aligned, Examples, Facts, split_rows
 from onward.recipes.glow.pixels import dequantised, quantised, viewable
@@ -27,7 +26,6 @@ class Mode(Task):
     def __init__(self, settings: GlowSettings) -> None:
         self._settings = settings
         self._shown: Examples | None = None
-        self._overview = Overview()
 
     def defaults(self) -> Mapping[str, Any]:
         return {
@@ -56,16 +54,10 @@ class Mode(Task):
         if settings.condition:
             aligned.required_labels(f"list a file of labels last in task.{split}")
         examples = Examples(aligned, facts, rows)
-        add_images(self._overview, split, aligned, examples, facts, settings)
+        add_images(self._settings.overview, split, aligned, examples, facts, settings)
         if split != "test":  # validation is asked for after training, and so is shown if there is any
             self._shown = examples
         return examples.augmented(settings.augment) if split == "train" else examples
-
-    def summary(self) -> str:
-        return self._overview.summary()
-
-    def data_faults(self) -> Sequence[str]:
-        return self._settings._unless_overruled(self._overview.faults())
 
     def initialize(self, model: nn.Module, batch: Batch) -> None:
         with measuring(model):
@@ -93,7 +85,7 @@ class Mode(Task):
         if settings.mode == "single" and not labels and names_no_class:  # folders, then, and not labels
             aligned = aligned._replace(labels=None)
         examples = Examples(aligned, self._facts)
-        add_images(self._overview, "input", aligned, examples, self._facts, settings)
+        add_images(self._settings.overview, "input", aligned, examples, self._facts, settings)
         return aligned, examples
 
     def _as_images(self, x: Tensor, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:
@@ -121,12 +113,12 @@ class Mode(Task):
         return bool(self._settings.valid or self._settings.valid_size)
 
     def _read(self, split: str, colours: Sequence[bool | None]) -> Aligned:
-        files, count = files_of(self._settings, split), self._settings._domains
+        files, count = files_of(self._settings, split), self._settings.domains
         return Aligned.read(files[:count], next(iter(files[count:]), None), split, self._settings, colours)
 
     @cached_property
     def _training(self) -> Aligned:
-        return self._read("train", [self._settings.colour] * self._settings._domains)
+        return self._read("train", [self._settings.colour] * self._settings.domains)
 
     @cached_property
     def _facts(self) -> Facts:

@@ -51,7 +51,7 @@ class Paired(Single):
         return samples
 
     def predict(self, model: Any, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:
-        if self._settings._action != "translate":
+        if self._settings.chosen_action != "translate":
             return super().predict(model[self._settings.side], batch)
         return self._as_images(
             _translated(model, self._settings.side, *self._dequantised(batch, has_noise=False)), batch

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from onward import OnwardError
 from onward.recipes.common.folders import Files, files_of
-from onward.recipes.common.settings import FREE, CheckSettings, Count, NotNegative, refuse_unused
+from onward.recipes.common.settings import FREE, Count, NotNegative, unused_if
+from onward.recipes.common.summaries import Checked
 from onward.toolkit import Listed, Word
 
 Mixing = Literal["convolution", "lu", "reverse", "shuffle"]
@@ -17,6 +18,7 @@ _ONLY_IN = {
     "paired": ("latent_loss", "latent_weight", "bits_weight", "side"),
     "conditional": ("observed_weight", "label_loss", "temperature"),
 }
+_FOR_LABELS = ("label_weight", "label_loss", "input_labels")
 _LABEL_LOSSES = {"class": ("softmax", "sigmoid"), "number": ("l2", "l1")}
 _ACTIONS = {
     "single": ("encode", "decode", "sample"),
@@ -26,7 +28,7 @@ _ACTIONS = {
 
 
 @dataclass
-class GlowSettings(CheckSettings):
+class GlowSettings(Checked):
     train: Files
     valid: Files | None = None
     test: Files | None = None
@@ -66,17 +68,13 @@ class GlowSettings(CheckSettings):
     encoding: str = field(default="utf-8", metadata=FREE)
 
     def __post_init__(self) -> None:
-        for mode, names in _ONLY_IN.items():
-            refuse_unused(self, () if mode == self.mode else names, f"task.mode is {self.mode}, not {mode}")
-        if self.volumes:
-            refuse_unused(self, ["size", "colour", "augment"], "it is for images, and task.volumes is true")
-        if not self.condition:
-            refuse_unused(self, ["label_weight", "label_loss", "input_labels"], "task.condition is not set")
-        elif self.mode == "paired" or (self.mode, self.condition) == ("single", "number"):
+        if self.volumes and self.augment != "none":
+            raise OnwardError("task.augment is for images, and task.volumes is true. Leave it out.")
+        if self.condition and (self.mode == "paired" or (self.mode, self.condition) == ("single", "number")):
             raise OnwardError(
                 f"task.condition={self.condition} does not go with task.mode={self.mode}. Leave it out."
             )
-        elif self.label_loss not in (None, *(fitting := _LABEL_LOSSES[self.condition])):
+        if self.condition and self.label_loss not in (None, *(fitting := _LABEL_LOSSES[self.condition])):
             raise OnwardError(
                 f"With task.condition={self.condition}, task.label_loss is {' or '.join(fitting)}."
             )
@@ -84,30 +82,51 @@ class GlowSettings(CheckSettings):
             raise OnwardError(
                 f"With task.mode={self.mode}, task.action is one of: {', '.join(_ACTIONS[self.mode])}."
             )
-        if len(self._depths) != self.levels:
+        if len(self.depths) != self.levels:
             raise OnwardError(
-                f"task.depth lists {len(self._depths)} levels, and task.levels is {self.levels}."
+                f"task.depth lists {len(self.depths)} levels, and task.levels is {self.levels}."
             )
         for split in ("train", "valid", "test"):
             if not (count := len(files_of(self, split))) and split != "train":
                 continue
-            if count not in (self._domains, self._domains + bool(self.condition)):
+            if count not in (self.domains, self.domains + bool(self.condition)):
                 shape = {"single": "IMAGES", "paired": "A,B", "conditional": "OBSERVED,TARGET"}[self.mode]
                 labels = f" or [{shape},LABELS]" if self.condition else ""
                 raise OnwardError(f"With these settings, task.{split} should be [{shape}]{labels}.")
 
+    def unused_fields(self) -> dict[str, str]:
+        unused = {
+            name: f"task.mode is {self.mode}, not {mode}"
+            for mode, names in _ONLY_IN.items()
+            for name in names
+            if mode != self.mode
+        }
+        if self.valid:
+            unused["valid_size"] = "task.valid names the validation images"
+        if self.mode == "conditional":
+            unused["learn_top"] = "task.mode is conditional, whose priors come from the observed image"
+        if self.mode == "conditional" and not self.condition:
+            unused["encoding"] = "task.mode is conditional and task.condition is not set, so no text is read"
+        if self.chosen_action in ("decode", "sample"):
+            unused["input_labels"] = f"task.action is {self.chosen_action}, which reads no images"
+        return (
+            unused_if(not self.condition, _FOR_LABELS, "task.condition is not set")
+            | unused_if(self.volumes, ["size", "colour"], "it is for images, and task.volumes is true")
+            | unused
+        )
+
     @property
-    def _domains(self) -> int:
+    def domains(self) -> int:
         return 1 if self.mode == "single" else 2
 
     @property
-    def _depths(self) -> list[int]:
+    def depths(self) -> list[int]:
         return self.depth if isinstance(self.depth, list) else [self.depth] * self.levels
 
     @property
-    def _action(self) -> str:
+    def chosen_action(self) -> str:
         return self.action or _ACTIONS[self.mode][0]
 
     @property
-    def _label_loss(self) -> str:
+    def chosen_label_loss(self) -> str:
         return self.label_loss or _LABEL_LOSSES[self.condition or "class"][0]

@@ -50,16 +50,16 @@ class Single(Mode):
         return {f"temperature-{t:g}": viewable(quantised(x, self._settings.bits)) for t, x in drawn.items()}
 
     def inputs(self, path: Path) -> Any:
-        match self._settings._action:
+        match self._settings.chosen_action:
             case "decode":
                 latents = Latents(path, size := math.prod(self._facts.shapes[self._domain]))
-                self._overview.add(
+                self._settings.overview.add(
                     "input", f"{path.name}, {counted(len(latents), 'latent')} of {size:,} numbers"
                 )
                 return latents
             case "sample":
                 orders, headings = read_orders(path, self._settings.encoding, self._facts)
-                self._overview.add(
+                self._settings.overview.add(
                     "input",
                     f"{path.name}, {counted(len(orders), 'sample')} to draw",
                     {"example": f"temperature {orders[0]['temperature']:g}"},

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from onward import OnwardError
-from onward.recipes.common.cache import Arrays, cached_arrays
+from onward.recipes.common.cache import Arrays, cached_arrays, mapped_arrays
 from onward.recipes.common.checks import structure_fault
-from onward.recipes.common.mapped import mapped_arrays
 from onward.recipes.common.text_files import digest_of, read_blocks
 from onward.recipes.gpt.backbone import Backbone, learn_tokenizer
 
@@ -46,7 +45,7 @@ class Files:
             blocks = (block for path in self.paths for block in read_blocks(path, self.encoding))
             return {"characters": np.array([sum(map(len, blocks))])}
 
-        return int(cached_arrays("gpt-characters-1", self.key, count)["characters"][0])
+        return int(cached_arrays("gpt-characters-2", self.key, count)["characters"][0])
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Corpus:
             pieces = (text for text, _ in islice(self._pieces(), 0, None, every))
             return {"json": np.frombuffer(learn_tokenizer(pieces, size).encode(), np.uint8)}
 
-        return cached_arrays("gpt-bpe-1", [self._key, size], learn)["json"].tobytes().decode()
+        return cached_arrays("gpt-bpe-2", [self._key, size], learn)["json"].tobytes().decode()
 
     def windows(self, backbone: Backbone, context: int) -> "Windows":
         """Each file begins with the end-of-text token, if the model has one."""

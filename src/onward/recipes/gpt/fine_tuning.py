@@ -15,11 +15,12 @@ from torch.nn.functional import cross_entropy
 from onward import Loss, OnwardError, Task
 from onward.recipes.common.cache import Arrays
 from onward.recipes.common.labels import Classes, LabelColumn, Targets, class_names
+from onward.recipes.common.labels.cells import Rows
 from onward.recipes.common.scores import single_label_scores
 from onward.recipes.common.summaries import counted, if_any
 from onward.recipes.gpt.backbone import Backbone, tokens_of
 from onward.recipes.gpt.head import WithHead
-from onward.recipes.gpt.rows import Rows, read_rows, split_rows
+from onward.recipes.gpt.rows import read_rows, split_rows
 from onward.recipes.gpt.sequences import Example, Examples, Layout, TrainingFileExamples, pad_batch, tokenised
 from onward.recipes.gpt.settings import GptSettings
 from onward.toolkit import Vocabulary
@@ -47,11 +48,11 @@ class FineTuning(Task):
         if split == "test":
             return None
         rows = self._training_rows
-        splits = split_rows(len(rows.parts[0]), settings)
+        splits = split_rows(len(rows.texts[0]), settings)
         if (chosen := splits.get(split)) is None:
             return None
         tokens, targets = self._training
-        spare = len(rows.parts[0]) - sum(map(len, splits.values())) if split == "train" else 0
+        spare = len(rows.texts[0]) - sum(map(len, splits.values())) if split == "train" else 0
         self._note(split, rows, chosen, tokens, targets, spare)
         return TrainingFileExamples(
             tokens, chosen, targets, rows, self._classes.names, self._backbone.fingerprint
@@ -128,10 +129,10 @@ class FineTuning(Task):
 
     def _prepared(self, rows: Rows) -> tuple[Arrays, Targets | None]:
         targets = self._classes.targets(rows.labels) if rows.labels else None  # before any download
-        return tokenised(rows.parts, self._backbone, self._layout), targets
+        return tokenised(rows.texts, self._backbone, self._layout), targets
 
     def _whole(self, split: str, rows: Rows) -> Examples:
-        (tokens, targets), every_row = self._prepared(rows), np.arange(len(rows.parts[0]))
+        (tokens, targets), every_row = self._prepared(rows), np.arange(len(rows.texts[0]))
         self._note(split, rows, every_row, tokens, targets)
         return Examples(tokens, every_row, targets)
 
@@ -145,16 +146,16 @@ class FineTuning(Task):
         spare: int = 0,
     ) -> None:
         """Checks the `chosen` rows of a table, and notes what they hold."""
-        is_chosen = np.isin(np.arange(total := len(rows.parts[0])), chosen)
+        is_chosen = np.isin(np.arange(total := len(rows.texts[0])), chosen)
         counts = self._backbone.counts(tokens["tokens"][is_chosen.repeat(tokens["lengths"].sum(1))])
-        faults = [rows.fault, counts.fault(rows.path, is_scored=targets is not None)]
+        faults = [*rows.faults, counts.fault(rows.path, is_scored=targets is not None)]
         if split == "train" and targets is not None:
             faults.append(self._classes.fault(rows.path, targets))
         layout, first = self._layout, int(chosen[0])
         longest = int(layout.reach_the_limit(tokens)[chosen].sum())
         cut = if_any(longest, "row", f"with a text cut at {layout.longest_text:,} tokens, or just that long")
         part = f"{len(chosen):,} of " if len(chosen) < total else ""
-        self._settings._note(
+        self._settings.note_texts(
             split,
             f"{rows.path.name}, {part}{counted(total, 'row')}",
             [*rows.passed_over, *if_any(spare, "row", "beyond task.train_size"), *cut],
@@ -172,7 +173,7 @@ class FineTuning(Task):
 
     @cached_property
     def _training_rows(self) -> Rows:
-        return read_rows(self._settings._training_files[0], self._settings, is_labelled=True)
+        return read_rows(self._settings.training_files[0], self._settings, is_labelled=True)
 
     @cached_property
     def _training(self) -> tuple[Arrays, Targets | None]:

@@ -54,7 +54,7 @@ class LanguageModelling(Task):
         size = counted(files.characters, "character")
         if corpus.characters < files.characters:
             size = f"the {'last' if corpus.start else 'first'} {corpus.characters:,} of {size}"
-        settings._note(
+        settings.note_texts(
             split,
             f"{names}, {size}",
             [],
@@ -109,7 +109,7 @@ class LanguageModelling(Task):
         # An empty line asks for a sample with no prompt, but those after the last prompt are an editor's.
         last = max((i for i, prompt in enumerate(prompts) if prompt.strip()), default=len(prompts))
         prompts, after = prompts[: last + 1], prompts[last + 1 :]
-        self._settings._note(
+        self._settings.note_texts(
             "input",
             f"{path.name}, {counted(len(prompts), 'prompt')}",
             if_any(len(after), "line", "with nothing, at the end"),
@@ -147,8 +147,8 @@ class LanguageModelling(Task):
 
     @cached_property
     def _training_file_parts(self) -> dict[str, Corpus]:
-        files = Files(self._settings._training_files, self._settings.encoding)
-        held_out = self._settings._held_out(files.characters)
+        files = Files(self._settings.training_files, self._settings.encoding)
+        held_out = self._settings.valid_count(files.characters)
         if held_out >= files.characters:
             cure = "Lower task.valid_size." if files.characters else "Check that it is the right file."
             raise OnwardError(

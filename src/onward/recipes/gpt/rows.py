@@ -1,7 +1,5 @@
 """The texts and label cells of a table, and which of its rows train and validate."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +8,7 @@ from numpy.typing import NDArray
 from onward import OnwardError
 from onward.recipes.common.checks import column_fault, structure_fault
 from onward.recipes.common.labels import LabelColumn
+from onward.recipes.common.labels.cells import Rows
 from onward.recipes.common.tables import read_table
 from onward.recipes.common.tables.texts import AS_A_TABLE, plain_lines, texts_in
 from onward.recipes.gpt.settings import GptSettings
@@ -18,60 +17,45 @@ from onward.recipes.gpt.settings import GptSettings
 _SPLIT_SEED = 3535999445
 
 
-@dataclass(frozen=True)
-class Rows:
-    path: Path
-    parts: list[list[str]]
-    """A column for each: the text, or the two of a pair, and then any choices."""
-    labels: LabelColumn | None
-    columns: str = ""
-    passed_over: Sequence[str] = ()
-    fault: str | None = None
-
-    def describe(self, row: int, classes: Sequence[str]) -> str:
-        texts = [part[row] for part in self.parts]
-        return self.labels.describe(row, classes, texts) if self.labels else " | ".join(texts)
-
-
 def read_rows(path: Path, settings: GptSettings, is_labelled: bool) -> Rows:
-    texts = settings._text_columns
+    texts = settings.text_columns
     is_one_text = len(texts) == 1 and not settings.choices
     if (
         is_one_text
         and not is_labelled
         and (lines := plain_lines(path, settings.encoding, settings.separator))
     ):
-        return Rows(path, [lines], None, fault=structure_fault(path, lines, AS_A_TABLE))
+        return Rows(path, [lines], None, faults=[structure_fault(path, lines, AS_A_TABLE)])
     columns = {f"task.text[{i}]" if len(texts) > 1 else "task.text": name for i, name in enumerate(texts)}
     columns |= {f"task.choices[{i}]": name for i, name in enumerate(settings.choices)}
     table = read_table(
-        path, columns | ({"task.label": settings.label} if is_labelled else {}), **settings._layout
+        path, columns | ({"task.label": settings.label} if is_labelled else {}), **settings.table_options
     )
     parts = [[text.strip() for text in column] for column in texts_in(table, table.columns[: len(columns)])]
-    if not settings._is_pair:
+    if not settings.is_pair:
         joined = [" ".join(filter(None, cells)) for cells in zip(*parts[: len(texts)], strict=True)]
         parts = [joined, *parts[len(texts) :]]
     named = dict(
-        zip(["task.text[0]", "task.text[1]"] if settings._is_pair else ["task.text"], parts, strict=False)
+        zip(["task.text[0]", "task.text[1]"] if settings.is_pair else ["task.text"], parts, strict=False)
     )
     others = {f"task.choices[{i}]": cells for i, cells in enumerate(parts[len(named) :])}
     fault = column_fault(path, named, others | ({"task.label": table.columns[-1]} if is_labelled else {}))
     if not is_labelled:  # an empty row is kept, so that the answers line up with the file
-        return Rows(path, parts, None, table.choice_of_columns, table.passed_over, fault)
+        return Rows(path, parts, None, table.choice_of_columns, table.passed_over, [fault])
     for row, cells in enumerate(zip(*parts, strict=True)):
         if not (all if settings.choices else any)(cells[bool(settings.choices) :]):
             what = "a choice" if settings.choices else "the text"
             raise OnwardError(f"{table.where(row)}: {what} is empty. Fill it in or remove the row.")
     labels = LabelColumn(path, table.columns[-1], table.where)
-    return Rows(path, parts, labels, table.choice_of_columns, table.passed_over, fault)
+    return Rows(path, parts, labels, table.choice_of_columns, table.passed_over, [fault])
 
 
 def split_rows(count: int, settings: GptSettings) -> dict[str, NDArray[np.int64]]:
     """The rows of the training file by split. The choice does not depend on the run's seed."""
-    held_out, order = settings._held_out(count), np.random.RandomState(_SPLIT_SEED).permutation(count)
+    held_out, order = settings.valid_count(count), np.random.RandomState(_SPLIT_SEED).permutation(count)
     if count - held_out < (settings.train_size or 1):
         raise OnwardError(
-            f"{settings._training_files[0]} has {count} rows, too few to validate on {held_out} and train on "
+            f"{settings.training_files[0]} has {count} rows, too few to validate on {held_out} and train on "
             f"{settings.train_size or 'the rest'}. Lower task.valid_size or task.train_size."
         )
     splits = {"train": order[held_out:][: settings.train_size], "valid": order[:held_out]}

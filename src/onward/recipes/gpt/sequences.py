@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from onward.recipes.common.cache import Arrays, cached_arrays, fingerprint
+from onward.recipes.common.labels.cells import Rows
 from onward.recipes.gpt.backbone import Backbone, Markers
-from onward.recipes.gpt.rows import Rows
 from onward.recipes.gpt.settings import Mode
 
 _ROWS_AT_ONCE = 4096
@@ -115,7 +115,7 @@ def tokenised(parts: list[list[str]], backbone: Backbone, layout: Layout) -> Arr
             lengths.append(np.array([list(map(len, row)) for row in rows], np.int32))
         return {"tokens": np.concatenate(tokens), "lengths": np.concatenate(lengths)}
 
-    return cached_arrays("gpt-sequences-1", [parts, backbone.encoder.to_str(), vars(layout)], compute)
+    return cached_arrays("gpt-sequences-2", [parts, backbone.encoder.to_str(), vars(layout)], compute)
 
 
 def pad_batch(examples: list[Example]) -> dict[str, Tensor]:

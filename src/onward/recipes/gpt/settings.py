@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from onward import OnwardError
-from onward.recipes.common.checks import Checked
-from onward.recipes.common.settings import FREE, Count, NotNegative, Rate, held_out, listed, refuse_unused
+from onward.recipes.common.settings import FREE, Count, NotNegative, Rate, held_out, listed, unused_if
+from onward.recipes.common.summaries import Checked
 from onward.recipes.common.tables.settings import Column, TableSettings
 from onward.toolkit import Word
 
@@ -16,18 +16,8 @@ Mode = Literal["language", "classification", "entailment", "similarity", "choice
 
 _FROM_SCRATCH = ("layers", "width", "heads", "vocabulary")
 _FOR_SAMPLES = ("prompts", "sample_length", "temperature")
-_TABLE_OPTIONS = ("header", "separator", "quoted", "probabilities")
-_FOR_TABLES = (
-    "text",
-    "label",
-    "choices",
-    "labels",
-    "train_size",
-    "delimiter",
-    "lm_weight",
-    "per_class",
-    "passes",
-)
+_TABLE_OPTIONS = ("header", "separator", "quoted")
+_FOR_TABLES = ("labels", "train_size", "lm_weight", "per_class", "probabilities", "passes", *_TABLE_OPTIONS)
 
 
 @dataclass
@@ -65,59 +55,61 @@ class GptSettings(Checked, TableSettings):
     def __post_init__(self) -> None:
         if self.pretrained and Path(self.pretrained).is_dir():
             self.pretrained = str(Path(self.pretrained).absolute())
-        if self.pretrained:
-            refuse_unused(self, _FROM_SCRATCH, "task.model brings its own sizes")
-        elif self.mode != "language":
+        if not self.pretrained and self.mode != "language":
             raise OnwardError(
                 f"task.mode is {self.mode}, which fine-tunes a language model. Name one with task.model: "
                 "a name on the Hugging Face Hub, or a folder that `onward export` wrote."
             )
-        elif self.width % self.heads:
+        if not self.pretrained and self.width % self.heads:
             raise OnwardError(f"task.width ({self.width}) must be a multiple of task.heads ({self.heads}).")
-        else:
-            refuse_unused(self, ["transfer"], "there is no task.model to take layers from")
-        if self.mode == "language":
-            refuse_unused(self, _FOR_TABLES, "task.mode is language")
-        else:
+        # Not left to `unused_fields`: the data would be read in the wrong mode first, and be blamed.
+        if self.choices and self.mode != "choice":
+            raise OnwardError(f"task.choices would have no effect: task.mode is {self.mode}. Leave it out.")
+        if self.mode != "language":
             self._check_columns()
+        elif (self.text, self.label) != ("text", "label"):
+            raise OnwardError(
+                "task.text and task.label would have no effect: task.mode is language. "
+                "Leave them out, or choose a mode that reads a table."
+            )
+
+    def unused_fields(self) -> dict[str, str]:
+        mode = f"task.mode is {self.mode}"
+        return (
+            dict.fromkeys(_FOR_TABLES if self.mode == "language" else _FOR_SAMPLES, mode)
+            | unused_if(self.mode != "classification", ["delimiter"], mode)
+            | unused_if(self.pretrained, _FROM_SCRATCH, "task.model brings its own sizes")
+            | unused_if(not self.pretrained, ["transfer"], "there is no task.model to take layers from")
+            | unused_if(self.valid, ["valid_size"], "task.valid names the validation data")
+        )
 
     @property
-    def _unused(self) -> dict[str, str]:
-        """Beside those that are refused at once."""
-        others = _TABLE_OPTIONS if self.mode == "language" else _FOR_SAMPLES
-        names = [*others, *(["delimiter"] if self.mode != "classification" else [])]
-        unused = dict.fromkeys(names, f"task.mode is {self.mode}")
-        return unused | ({"valid_size": "task.valid names the validation data"} if self.valid else {})
-
-    @property
-    def _training_files(self) -> list[Path]:
+    def training_files(self) -> list[Path]:
         if not self.train:
             raise OnwardError("task.train is an empty list. Name one file at least.")
         return [Path(path) for path in listed(self.train)]
 
     @property
-    def _text_columns(self) -> list[Column]:
+    def text_columns(self) -> list[Column]:
         return listed(self.text)
 
     @property
-    def _is_pair(self) -> bool:
+    def is_pair(self) -> bool:
         return self.mode in ("entailment", "similarity")
 
-    def _held_out(self, total: int) -> int:
+    def valid_count(self, total: int) -> int:
         """How many of the training data's rows or characters validate."""
         return 0 if self.valid else held_out(self.valid_size, total)
 
     def _check_columns(self) -> None:
-        if len(self._training_files) > 1:
+        if len(self.training_files) > 1:
             raise OnwardError(f"task.train lists several files, and task.mode={self.mode} reads one table.")
-        if not self._text_columns or (self._is_pair and len(self._text_columns) != 2):
-            cure = "two columns: task.text=[FIRST,SECOND]" if self._is_pair else "one column at least"
+        if not self.text_columns or (self.is_pair and len(self.text_columns) != 2):
+            cure = "two columns: task.text=[FIRST,SECOND]" if self.is_pair else "one column at least"
             raise OnwardError(f"task.text is {self.text}, and task.mode={self.mode} needs {cure}.")
-        if self.mode != "choice":
-            refuse_unused(self, ["choices"], f"task.mode is {self.mode}")
-        elif len(self.choices) < 2:
+        if self.mode == "choice" and len(self.choices) < 2:
             raise OnwardError("task.mode=choice needs two columns or more: task.choices=[FIRST,SECOND].")
-        if self.label in (*self._text_columns, *self.choices):
+        if self.label in (*self.text_columns, *self.choices):
             raise OnwardError(
                 f"task.label names the column {self.label!r}, which is also a text. Change one."
             )

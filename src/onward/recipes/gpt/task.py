@@ -13,8 +13,5 @@ from onward.recipes.gpt.settings import GptSettings
 class Gpt(GptSettings, ByMode):
     """Train a causal language model on plain text, or fine-tune one to classify or to choose."""
 
-    def unused_fields(self) -> dict[str, str]:
-        return self._unused
-
     def _choose_mode(self) -> Task:
         return LanguageModelling(self) if self.mode == "language" else FineTuning(self)

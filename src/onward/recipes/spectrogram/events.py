@@ -24,7 +24,7 @@ class EventTable:
 
     def __init__(self, path: Path, settings: SpectrogramSettings) -> None:
         table = read_table(
-            path, {f"the {name} of task.events": name for name in _COLUMNS}, **settings._layout
+            path, {f"the {name} of task.events": name for name in _COLUMNS}, **settings.table_options
         )
         names, times, labels = texts_in(table, table.columns)
         # One time such as 2,5 shows what the comma means in 2,500.

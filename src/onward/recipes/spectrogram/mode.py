@@ -14,7 +14,7 @@ from onward import OnwardError, Task
 from onward.recipes.common.cache import fingerprint, hash_json
 from onward.recipes.common.folders import Entry, files_of
 from onward.recipes.common.stored import read_facts, write_facts
-from onward.recipes.common.summaries import Overview, first_few, if_any
+from onward.recipes.common.summaries import first_few, if_any
 from onward.recipes.spectrogram import summary
 from onward.recipes.spectrogram.events import EventTable
 from onward.recipes.spectrogram.formats import Event, annotations_of
@@ -71,7 +71,6 @@ class Mode(Task):
     def __init__(self, settings: SpectrogramSettings) -> None:
         self._settings = settings
         self._reopened: Facts | None = None
-        self._overview = Overview()
         self._other_files: dict[str, list[str]] = {}
 
     def inputs(self, path: Path) -> Examples:
@@ -87,12 +86,6 @@ class Mode(Task):
         examples = Examples(windows, self._facts, placed, is_labelled=False)
         self._add_to_overview("input", examples)
         return examples
-
-    def summary(self) -> str:
-        return self._overview.summary()
-
-    def data_faults(self) -> Sequence[str]:
-        return self._settings._unless_overruled(self._overview.faults())
 
     def export(self, folder: Path) -> None:
         write_facts(folder, "spectrogram", self._facts)
@@ -147,7 +140,7 @@ class Mode(Task):
             "classes": classes,
             "example": examples.describe(0),
         }
-        self._overview.add(split, summary.headline(windows), details, passed_over, faults)
+        self._settings.overview.add(split, summary.headline(windows), details, passed_over, faults)
 
     def _label_faults(self, training: Windows) -> list[str]:
         return []
@@ -192,7 +185,7 @@ class Mode(Task):
 
     @cached_property
     def _design(self) -> Design:
-        given = self._settings._given_design
+        given = self._settings.given_design
         if known := self._reopened or self._source:
             for name, value in given.items():
                 # A rate that is given is that of the files, which are then resampled to the model's.

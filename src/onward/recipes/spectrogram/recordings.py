@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward import OnwardError
-from onward.recipes.common.cache import Arrays
+from onward.recipes.common.cache import NOTES, Arrays, as_lines, from_lines, mapped_arrays
 from onward.recipes.common.folders import Entry, Listing, files_of, list_files
-from onward.recipes.common.mapped import NOTES, as_lines, from_lines, mapped_arrays
 from onward.recipes.common.settings import held_out
 from onward.recipes.spectrogram.cleaning import Notes, chosen_channels, cleaned, unknown_rate
 from onward.recipes.spectrogram.formats import SUFFIXES

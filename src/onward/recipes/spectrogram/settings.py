@@ -8,15 +8,8 @@ from pydantic import BaseModel, Field, model_validator
 
 from onward import OnwardError
 from onward.recipes.common.folders import Files, files_of
-from onward.recipes.common.settings import (
-    FREE,
-    CheckSettings,
-    Count,
-    Finite,
-    NotNegative,
-    Rate,
-    refuse_unused,
-)
+from onward.recipes.common.settings import FREE, Count, Finite, NotNegative, Rate, unused_if
+from onward.recipes.common.summaries import Checked
 from onward.recipes.common.tables.settings import TableSettings
 from onward.toolkit import Listed, Word
 
@@ -87,7 +80,7 @@ class Facts(BaseModel):
 
 
 @dataclass
-class SpectrogramSettings(CheckSettings, TableSettings):
+class SpectrogramSettings(Checked, TableSettings):
     train: Files
     valid: Files | None = None
     test: Files | None = None
@@ -131,21 +124,27 @@ class SpectrogramSettings(CheckSettings, TableSettings):
     embeddings: bool = field(default=False, metadata=FREE)
 
     def __post_init__(self) -> None:
-        if self.mode == "pretrain":
-            refuse_unused(self, ["classes", "per_class"], "task.mode is pretrain")
-        else:
-            refuse_unused(self, ["mask_rate", "content_weight"], "task.mode is finetune")
-        if self.transform == "superlet":
-            refuse_unused(self, ["segment"], "task.transform is superlet")
-        elif not self.pretrained:
-            refuse_unused(self, ["orders", "max_frequency"], "task.transform is stft")
-        if not (self.events or self.annotations):
-            refuse_unused(self, ["at_events"], "neither task.events nor task.annotations is set")
-        if self.events:
-            refuse_unused(self, ["annotations"], "task.events lists the events")
         if not files_of(self, "train"):
             raise OnwardError("task.train is an empty list. Name a recording, or a folder of them.")
 
+    def unused_fields(self) -> dict[str, str]:
+        is_pretraining, is_superlet = self.mode == "pretrain", self.transform == "superlet"
+        is_stft = not (is_superlet or self.pretrained)  # a pre-trained model may have either transform
+        has_events = self.events or self.annotations
+        return (
+            unused_if(self.valid, ["valid_size"], "task.valid names the recordings")
+            | unused_if(self.test, ["test_size"], "task.test names the recordings")
+            | unused_if(is_pretraining, ["classes", "per_class"], "task.mode is pretrain")
+            | unused_if(is_pretraining, ["embeddings"], "task.mode is pretrain, which always predicts them")
+            | unused_if(not is_pretraining, ["mask_rate", "content_weight"], "task.mode is finetune")
+            | unused_if(is_superlet, ["segment"], "task.transform is superlet")
+            | unused_if(is_stft, ["orders", "max_frequency"], "task.transform is stft")
+            | unused_if(not has_events, ["at_events"], "neither task.events nor task.annotations is set")
+            | unused_if(self.events, ["annotations"], "task.events lists the events")
+            | unused_if(not self.events, ["header", "separator", "quoted"], "task.events is not set")
+            | unused_if(self.at_events, ["stride"], "task.at_events centres every window on an event")
+        )
+
     @property
-    def _given_design(self) -> dict[str, object]:
+    def given_design(self) -> dict[str, object]:
         return {name: value for name in Design.model_fields if (value := getattr(self, name)) is not None}

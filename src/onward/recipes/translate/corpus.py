@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward import OnwardError
-from onward.recipes.common.cache import Arrays, fingerprint
+from onward.recipes.common.cache import Arrays, fingerprint, mapped_arrays
 from onward.recipes.common.checks import TokenCounts
-from onward.recipes.common.mapped import mapped_arrays
 from onward.recipes.common.summaries import counted, if_any
 from onward.recipes.common.tables.files import place
 from onward.recipes.translate.alignment import alignment_fault, file_fault, order_fault
@@ -144,7 +143,7 @@ class Pairs:
         ]
         if self._weights is not None and not self._weights[self._lines].any():
             faults.append(f"Every weight in {settings.weights} is 0, so nothing is learnt. Check that file.")
-        settings._note(
+        settings.note_texts(
             split,
             f"{source.path.name} to {target.path.name}, {counted(len(self), 'pair')}",
             skipped,
@@ -168,7 +167,7 @@ class Sources:
             cut = if_any(len(long), "line", f"cut at {self._most} tokens, the first on line {long[0] + 1:,}")
         self.lengths = np.minimum(self._side.lengths, self._most) + 1
         counts = self._side.counts()
-        settings._note(
+        settings.note_texts(
             "input",
             f"{file.path.name}, {counted(len(self), 'line')}",
             cut,

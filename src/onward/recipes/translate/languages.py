@@ -103,5 +103,5 @@ def _learnt(files: list[TextFile], settings: TranslateSettings) -> Vocabulary:
         return {"content": np.frombuffer(content, np.uint8)}
 
     key = [[file.digest for file in files], settings.encoding, settings.tokens, settings.vocabulary]
-    content = cached_arrays("translate-vocabulary-1", key, learn)["content"].tobytes()
+    content = cached_arrays("translate-vocabulary-2", key, learn)["content"].tobytes()
     return Vocabulary(json.loads(content)) if settings.tokens == "words" else Vocabulary.of_model(content)

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from onward import OnwardError
-from onward.recipes.common.checks import Checked
 from onward.recipes.common.settings import FREE, Count, Finite, NotNegative, Rate, switch
+from onward.recipes.common.summaries import Checked
 from onward.toolkit import Listed, Section, Word
 
 Words = Annotated[list[str], Listed]
@@ -40,7 +40,7 @@ class AdversarySettings(Section):
             raise ValueError("`words` and the force_words criteria go together. Set both or neither")
         return self
 
-    def _unused(self) -> dict[str, str]:
+    def unused_fields(self) -> dict[str, str]:
         """Only those that differ from their defaults."""
         unused = {"per_distance" if self.name == "random" else "temperature": f"its name is {self.name}"}
         if self.name == "random" and self.temperature is None:
@@ -152,7 +152,7 @@ class TranslateSettings(Checked):
         if not self.ensemble:
             unused["ensemble_weights"] = "there is no task.ensemble"
         if self.adversary:
-            unused |= {f"adversary.{name}": reason for name, reason in self.adversary._unused().items()}
+            unused |= {f"adversary.{name}": reason for name, reason in self.adversary.unused_fields().items()}
         return unused
 
     @property

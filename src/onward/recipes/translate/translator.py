@@ -62,9 +62,9 @@ class Translator(nn.Module):
         self._combine = settings.combine if count > 1 else None
         if self._combine == "bottleneck":
             self.bottleneck = nn.Linear(count * settings.width, settings.width)
-        self._mark = list(bytes.fromhex(languages.fingerprint))
+        self.own_mark = list(bytes.fromhex(languages.fingerprint))
         # It travels with the weights, to tell if they were learnt for other ids.
-        self.register_buffer("vocabularies", torch.tensor(self._mark, dtype=torch.uint8))
+        self.register_buffer("vocabularies", torch.tensor(self.own_mark, dtype=torch.uint8))
         self.register_load_state_dict_post_hook(_require_own_ids)
 
     def forward(self, source: Source, target: Target, embedded: Tensor | None = None) -> Tensor:
@@ -114,7 +114,7 @@ class Translator(nn.Module):
 
 
 def _require_own_ids(model: Translator, _: object) -> None:
-    if model.vocabularies.tolist() != model._mark:
+    if model.vocabularies.tolist() != model.own_mark:
         raise OnwardError(
             "The saved weights were learnt with another vocabulary, so that each id stands for another word. "
             "Add task.vocabulary_from, with the run or export that they come from."

@@ -8,7 +8,7 @@ import math
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,9 +30,25 @@ class LabelColumn:
     where: Callable[[int], str]
     """Names a row's file and line."""
 
-    def describe(self, row: int, classes: Iterable[str], texts: Iterable[str]) -> str:
-        """A row for people to read: "train.tsv, line 12: joy, love: What a day"."""
-        return f"{self.where(row)}: {', '.join(classes) or '(no label)'}: {' | '.join(texts)}"
+
+@dataclass(frozen=True)
+class Rows:
+    """The texts and label cells of a table, with what its reader passed over and found wrong."""
+
+    path: Path
+    texts: list[list[str]]
+    """A column for each: the text, or the two of a pair, and then any choices."""
+    labels: LabelColumn | None = None
+    columns: str = ""
+    passed_over: Sequence[str] = ()
+    faults: Sequence[str | None] = ()
+
+    def describe(self, row: int, classes: Sequence[str]) -> str:
+        """Give a row for people to read: "train.tsv, line 12: joy, love: What a day"."""
+        text = " | ".join(column[row] for column in self.texts)
+        if not self.labels:
+            return text
+        return f"{self.labels.where(row)}: {', '.join(classes) or '(no label)'}: {text}"
 
 
 def spell(value: Any) -> str:

@@ -26,6 +26,7 @@ from onward.recipes.common.labels.cells import (
     split_cells,
 )
 from onward.recipes.common.labels.groups import read_groups
+from onward.recipes.common.stored import reading_saved
 from onward.recipes.common.summaries import first_few
 from onward.recipes.common.tables.columns import fold
 from onward.recipes.common.tables.texts import lines_of
@@ -63,15 +64,10 @@ class Classes:
 
     @classmethod
     def reopen(cls, folder: Path) -> Self:
-        try:
+        with reading_saved("classes"):
             saved = json.loads((folder / _FILE).read_bytes())
             file = Path(saved["file"]) if saved["file"] else None
             return cls(list(saved["labels"]), saved["multi_label"], file, saved["groups"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise OnwardError(
-                f"The classes that were saved with the model cannot be read: {error}. "
-                "Resume the run, which writes them again, and export it anew."
-            ) from error
 
     def export(self, folder: Path) -> None:
         saved = {"labels": self.labels, "multi_label": self.multi_label, "groups": self.groups}

@@ -17,6 +17,6 @@ class TableSettings:
     encoding: str = field(default="utf-8", metadata=FREE)
 
     @property
-    def _layout(self) -> dict[str, Any]:
+    def table_options(self) -> dict[str, Any]:
         """The options of `read_table`."""
         return {name: getattr(self, name) for name in ("header", "separator", "quoted", "encoding")}
