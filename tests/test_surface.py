@@ -8,13 +8,21 @@ from pathlib import Path
 import pytest
 
 import onward
+from onward import toolkit
 from onward.cli import app
+from onward.trainer.config.lookup import find_task
 from onward.trainer.config.recipe_index import recipe_names
 from onward.trainer.config.setting_types import keys_of
 from onward.trainer.config.settings import OPERATIONAL, Settings
+from onward.trainer.config.task_fields import settings_model
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+ROOT = Path(__file__).resolve().parents[1]
+RECIPES = ROOT / "src/onward/recipes"
 NAMES = "Loss OnwardError Run Task generator load mix now seed train"
+TOOLKIT = (
+    "ASSETS Listed ReadFile Section Vocabulary Word evaluating is_run json_list load_weights may_store "
+    "missing_extra printable read_asset say suggestion to_device"
+)
 TASK = (
     "collate counts data data_faults defaults export initialize inputs lengths loss metrics model predict "
     "reopen sample summary unused_fields vocabularies"
@@ -47,6 +55,8 @@ def public(thing):
 
 def test_the_public_names():
     assert (public(onward), public(onward.Task), public(onward.Run)) == (NAMES, TASK, RUN)
+    assert toolkit.__all__ == TOOLKIT.split()
+    assert all(hasattr(toolkit, name) for name in toolkit.__all__)
     assert all(inspect.getdoc(getattr(onward, name)) for name in NAMES.split())
     assert (
         sorted(command.name or command.callback.__name__ for command in app.registered_commands)
@@ -63,22 +73,26 @@ def test_the_settings_and_which_may_change_freely():
 
 
 def test_the_docs_name_each_setting_method_and_command():
-    for page, form, names in [
-        ("settings-reference.md", "`{}`", KEYS),
-        (
-            "python.md",
-            "`{}",
-            [
-                *TASK.split(),
-                *RUN.split(),
-                *inspect.signature(onward.Run).parameters.keys() - {"_link", "tracked"},
-            ],
-        ),
-        ("python.md", "`onward.{}", NAMES.split()),
-        ("commands.md", "onward {}", COMMANDS.split()),
+    text = "".join(page.read_text() for page in [*ROOT.glob("docs/*.md"), *RECIPES.rglob("README.md")])
+    options = inspect.signature(onward.Run).parameters.keys() - {"_link", "tracked"}
+    for form, names in [
+        ("`{}`", KEYS),
+        ("`{}", [*TASK.split(), *RUN.split(), *options, *TOOLKIT.split()]),
+        ("`onward.{}", NAMES.split()),
+        ("onward {}", COMMANDS.split()),
     ]:
-        text = (DOCS / page).read_text()
-        assert [name for name in names if form.format(name) not in text] == [], page
+        assert [name for name in names if form.format(name) not in text] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", recipe_names())
+def test_the_page_of_a_recipe_has_each_of_its_settings_in_a_table(recipe):
+    lines = (RECIPES / recipe / "README.md").read_text().splitlines()
+    first_cells = "".join(line.split("|")[1] for line in lines if line.startswith("|"))
+
+    assert [
+        key for key in keys_of(settings_model(find_task(recipe)), "task.") if f"`{key}`" not in first_cells
+    ] == []
 
 
 @pytest.mark.slow

@@ -245,7 +245,7 @@ def test_an_example_is_described_by_its_real_line_its_classes_and_its_text(cells
         "vectors": write_vectors(Path("a.vec")),
     }
     reads = Mock(wraps=read_rows)
-    monkeypatch.setattr("onward.recipes.classify.task.read_rows", reads)
+    monkeypatch.setattr("onward.recipes.classify.read_rows", reads)
 
     data = Classify(**files, text=["before", "text"]).data("train")
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from onward.recipes.classify import Classify, vec_file
-from onward.recipes.classify.vec_file import read_vectors
-from onward.recipes.classify.words import WordVectors, split_words
+from onward.recipes.classify import Classify
+from onward.recipes.classify import words as words_module
+from onward.recipes.classify.words import WordVectors, read_vectors, split_words
 from recipes.classifying import refusal, write_vectors
 
 PLAIN = "the 1 2\nfilm -0.5 3e2\n"
@@ -71,8 +71,8 @@ def test_only_the_first_and_the_wanted_words_take_memory():
 
 
 def test_a_file_is_parsed_again_only_when_it_or_the_words_change(monkeypatch):
-    calls, parse = [], vec_file._parse
-    monkeypatch.setattr(vec_file, "_parse", lambda *given: calls.append(1) or parse(*given))
+    calls, parse = [], words_module._parse
+    monkeypatch.setattr(words_module, "_parse", lambda *given: calls.append(1) or parse(*given))
 
     assert read(PLAIN, first=1) == read(PLAIN, first=1) == {"the": [1, 2]}
     assert len(calls) == 1

@@ -12,7 +12,7 @@ from PIL import Image
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import Run
 from onward.recipes.glow import Glow
-from onward.recipes.glow.convolutions import ActNorm
+from onward.recipes.glow.layers import ActNorm
 from processes import call, command, onward, together
 from recipes.classifying import refusal
 from runs import DATA, manifest, metrics, needs_data, starts, tensors

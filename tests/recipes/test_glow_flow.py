@@ -6,12 +6,19 @@ import pytest
 import torch
 from torch.nn import functional
 
-from onward.recipes.glow.convolutions import ActNorm, Convolution, measuring
-from onward.recipes.glow.flow import Flow, flattened, standard_normal
-from onward.recipes.glow.models import DualGlow, GlowModel
+from onward.recipes.glow.layers import (
+    ActNorm,
+    Convolution,
+    Coupling,
+    Logit,
+    LuMixing,
+    Mixing,
+    Reordering,
+    measuring,
+)
+from onward.recipes.glow.models import DualGlow, Flow, GlowModel, flattened, standard_normal
 from onward.recipes.glow.pixels import augmented, bits_per_dimension, dequantised, quantised
 from onward.recipes.glow.settings import GlowSettings
-from onward.recipes.glow.steps import Coupling, Logit, LuMixing, Mixing, Reordering
 
 FLOWS = {
     "convolution": ([1, 4, 4], {}),

@@ -12,10 +12,10 @@ import xxhash
 
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import train
-from onward.recipes.common import cache, text_files
+from onward.recipes.common import cache, files
 from onward.recipes.gpt import Gpt, corpus
 from onward.recipes.gpt.backbone import Backbone, learn_tokenizer
-from onward.recipes.gpt.generation import continuation
+from onward.recipes.gpt.language import continuation
 from onward.trainer.config.train_config import config_from_command
 from processes import call, onward
 from recipes.classifying import refusal
@@ -40,7 +40,7 @@ def text_of(task, split):
 
 def test_each_character_is_predicted_once_and_the_last_tenth_validates(monkeypatch):
     monkeypatch.setattr(corpus, "_PIECE", 50)
-    monkeypatch.setattr(text_files, "_BLOCK", 64)
+    monkeypatch.setattr(files, "_BLOCK", 64)
     text = write_text().read_text() + "na\u00efve \U0001f600" + "x" * 120
     Path("text.txt").write_text(text)
     task, cut = gpt(Path("text.txt")), len(text) - round(len(text) / 10)
@@ -76,7 +76,7 @@ def test_a_window_is_described_by_its_place_and_its_text():
 
 
 def test_the_way_a_text_is_saved_makes_no_difference(monkeypatch):
-    monkeypatch.setattr(text_files, "_BLOCK", 7)
+    monkeypatch.setattr(files, "_BLOCK", 7)
     text = write_text().read_text()
     Path("windows.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     Path("mac.txt").write_bytes(text.replace("\n", "\r").encode())
@@ -129,7 +129,7 @@ def test_a_file_is_known_by_the_hash_of_its_unpacked_bytes():
     content = write_text().read_bytes()
     Path("packed.gz").write_bytes(gzip.compress(content))
 
-    digests = {text_files.digest_of(Path(name)) for name in ("text.txt", "packed.gz")}
+    digests = {files.digest_of(Path(name)) for name in ("text.txt", "packed.gz")}
 
     assert digests == {xxhash.xxh3_128_hexdigest(content)}
 

@@ -8,8 +8,8 @@ import torch
 from scipy import signal
 
 from onward.recipes.spectrogram.cleaning import without_line_noise
-from onward.recipes.spectrogram.masks import masked
 from onward.recipes.spectrogram.model import Reconstructor, pooled
+from onward.recipes.spectrogram.pretraining import masked
 from onward.recipes.spectrogram.settings import Design, Facts
 from onward.recipes.spectrogram.transforms import Superlets, Transform, stft
 

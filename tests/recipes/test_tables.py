@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onward.errors import OnwardError
+from onward.recipes.common.files import MAX_LINE
 from onward.recipes.common.tables import columns_among, read_table
 from onward.recipes.common.tables.dates import read_dates
-from onward.recipes.common.tables.files import MAX_LINE
 from runs import DATA, needs_data
 
 NAMED = {"task.text": "text", "task.label": "label"}

@@ -10,7 +10,7 @@ import torch
 from onward import train
 from onward.recipes.classify import Classify
 from onward.recipes.gpt import Gpt
-from onward.recipes.gpt.generation import continuation
+from onward.recipes.gpt.language import continuation
 from onward.recipes.translate import Translate
 from onward.trainer.blocks import spare_recurrent_layers
 from recipes.classifying import refusal, whole_batch, write_vectors

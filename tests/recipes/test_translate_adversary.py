@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from onward import seeds
-from onward.recipes.translate.criteria import criterion
+from onward.recipes.translate.adversary import criterion
 from onward.recipes.translate.vocabulary import UNKNOWN
 from recipes.classifying import refusal
 from recipes.translating import batch_of, lively_model, translate

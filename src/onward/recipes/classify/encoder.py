@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from onward import OnwardError
-from onward.recipes.classify.first_token import skip_unread_tokens
+from onward.recipes.common import needed
 from onward.recipes.common.cache import Arrays, cached_arrays
 from onward.recipes.common.checks import TokenCounts
-from onward.recipes.common.extras import needed
-from onward.recipes.common.labels import Classes
+from onward.recipes.common.classes import Classes
 from onward.recipes.common.layers import use_fast_dropout
 from onward.recipes.common.pretrained import (
     config_fingerprint,
@@ -29,6 +28,14 @@ from onward.recipes.common.pretrained import (
 _TEXTS_AT_ONCE = 4096
 # These number their positions from the padding id plus one.
 _OFFSET_POSITIONS = {"camembert", "longformer", "mpnet", "roberta", "xlm-roberta"}
+
+_BERT_NORM = "encoder.layer.{last}.attention.output.LayerNorm"
+_NORM_AFTER_ATTENTION = {
+    "bert": _BERT_NORM,
+    "distilbert": "transformer.layer.{last}.sa_layer_norm",
+    "roberta": _BERT_NORM,
+    "xlm-roberta": _BERT_NORM,
+}
 
 
 class Encoder:
@@ -202,3 +209,22 @@ def _restart(output: Any, bias: Tensor, std: float) -> None:
 
 def _import_transformers() -> Any:
     return needed("transformers", "classify")
+
+
+def skip_unread_tokens(model: Any) -> None:
+    """Leave out work that cannot reach the logits. Does nothing to a model of another kind.
+
+    These models' heads read only the first token, and no token sees another after the last attention. The
+    last feed-forward block, two thirds of its layer's arithmetic, is therefore needed for that token alone.
+    Hooks do the cutting, so the model's class and `state_dict` stay as `transformers` expects them.
+    """
+    config = model.config
+    if config.model_type not in _NORM_AFTER_ATTENTION or config.chunk_size_feed_forward:
+        return
+    name = _NORM_AFTER_ATTENTION[config.model_type].format(last=config.num_hidden_layers - 1)
+    if norm := dict(model.base_model.named_modules()).get(name):
+        norm.register_forward_pre_hook(_first_token)
+
+
+def _first_token(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][:, :1]

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from onward.recipes.common.cache import Arrays, fingerprint
-from onward.recipes.common.labels import Targets
-from onward.recipes.common.labels.cells import Rows
+from onward.recipes.common.classes import Targets
+from onward.recipes.common.rows import Rows
 
 Example = dict[str, Any]
 """The model's inputs, with `labels` if they are known and `context`, inputs again, if it is read apart."""
@@ -33,6 +33,8 @@ class Tokens:
 
 
 class Examples:
+    """A tokenised split as a data set, with its targets if they are known."""
+
     def __init__(
         self, text: Tokens, context: Tokens | None, targets: Targets | None, names: list[str], source: str
     ) -> None:
@@ -59,6 +61,8 @@ class Examples:
 
 
 class TrainingExamples(Examples):
+    """The training split, which can also describe an example for `onward replay`."""
+
     def __init__(
         self,
         text: Tokens,

@@ -21,6 +21,8 @@ _Width = Annotated[int, Field(gt=0, le=65_536)]
 
 
 class LstmSettings(BaseModel):
+    """The `task.lstm.*` settings."""
+
     model_config = ConfigDict(extra="forbid")
 
     width: _Width = 256
@@ -33,11 +35,15 @@ class LstmSettings(BaseModel):
 
 
 class Output(NamedTuple):
+    """The logits of a batch, and the embedding of each text."""
+
     logits: Tensor
     embedding: Tensor
 
 
 class LstmClassifier(nn.Module):
+    """Classify a text with an LSTM over an encoder's token vectors."""
+
     def __init__(
         self, encoder: nn.Module, token_width: int, settings: LstmSettings, context: Context, bias: Tensor
     ) -> None:
@@ -64,6 +70,8 @@ class LstmClassifier(nn.Module):
 
 
 class _Body(nn.Module):
+    """The layers from a text's tokens to its embedding."""
+
     def __init__(self, encoder: nn.Module, token_width: int, settings: LstmSettings, takes_pooled: bool):
         super().__init__()
         self._summary = settings.summary

@@ -7,11 +7,9 @@ from typing import Any
 
 from onward import OnwardError
 from onward.recipes.common.checks import column_fault, structure_fault
-from onward.recipes.common.labels import LabelColumn
-from onward.recipes.common.labels.cells import Rows
-from onward.recipes.common.tables import read_table
-from onward.recipes.common.tables.settings import Column
-from onward.recipes.common.tables.texts import AS_A_TABLE, plain_lines, texts_in
+from onward.recipes.common.rows import LabelColumn, Rows
+from onward.recipes.common.tables import Column, read_table
+from onward.recipes.common.tables.table import AS_A_TABLE, plain_lines, texts_in
 
 _LABEL_NUMBERS = re.compile(r" *\d+( *, *\d+)* *")
 _ID = re.compile(r" *[!-~]{1,64} *")

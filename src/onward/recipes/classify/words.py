@@ -1,8 +1,12 @@
-"""Fixed word vectors in an encoder's place: how a text becomes words, and words become vectors."""
+"""Fixed word vectors in an encoder's place: how a text becomes words, and words become vectors.
 
+The vectors are read as fastText, word2vec and GloVe write them in text: a word and its numbers on each line.
+"""
+
+import codecs
 import json
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
@@ -13,9 +17,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from onward import OnwardError
-from onward.recipes.classify.vec_file import read_vectors
-from onward.recipes.common.cache import Arrays, fingerprint
+from onward.recipes.common.cache import Arrays, cached_arrays, fingerprint, hash_file
 from onward.recipes.common.checks import TokenCounts
+from onward.recipes.common.files import MAX_LINE, open_bounded, place, too_long
 from onward.toolkit import json_list
 
 # The files list words by frequency. These are kept for the texts to come, beside the training data's own.
@@ -24,8 +28,12 @@ _UNKNOWN = 0
 _FILE = "words.json"
 word_names = json_list(_FILE, "words")
 
+_FORMAT = "task.vectors should be UTF-8 text with a word and its numbers on each line, separated by spaces."
+
 
 class WordVectors:
+    """Turn texts into word ids and look up their fixed vectors, with the interface of `Encoder`."""
+
     padding: tuple[int, Literal["right"]] = (_UNKNOWN, "right")
 
     def __init__(self, words: list[str], vectors: NDArray[np.float32], max_length: int | None) -> None:
@@ -89,11 +97,15 @@ def split_words(text: str) -> list[str]:
 
 
 class _Encoded(NamedTuple):
+    """The part of a `transformers` encoder's output that the LSTM head reads."""
+
     last_hidden_state: Tensor
     pooler_output: Tensor
 
 
 class _Lookup(nn.Module):
+    """Look up each word's vector, in an encoder's place."""
+
     def __init__(self, table: Tensor) -> None:
         super().__init__()
         # A parameter and not a buffer, so that checkpoint.leave_out_frozen can leave it out.
@@ -102,3 +114,86 @@ class _Lookup(nn.Module):
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> _Encoded:
         vectors = self.vectors[input_ids]
         return _Encoded(vectors, vectors.sum(dim=1) / attention_mask.sum(dim=1, keepdim=True))
+
+
+def read_vectors(path: Path, wanted: Collection[str], first: int) -> tuple[list[str], NDArray[np.float32]]:
+    """The file's `first` words and any later ones that are `wanted`. No others are held in memory."""
+    try:
+        with path.open("rb") as file:  # as it is packed: unpacking would slow every start
+            digest = hash_file(file)
+    except OSError as error:
+        raise OnwardError(f"task.vectors: cannot read {path}: {error.strerror}.") from error
+    key = [digest, sorted(wanted), first]
+    arrays = cached_arrays("vectors-2", key, lambda: _parse(path, {word.encode() for word in wanted}, first))
+    return arrays["words"].tobytes().decode().split("\n"), arrays["vectors"]
+
+
+def _parse(path: Path, wanted: set[bytes], first: int) -> Arrays:
+    lines = _lines(path)
+    top_line, top = next(lines, (1, []))
+    has_count = len(top) == 2 and all(field.isdigit() and len(field) < 19 for field in top)
+    width = int(top[1]) if has_count else len(top) - 1
+    if width < 1 or not _is_number(top[-1]):
+        raise OnwardError(f"{place(path, top_line)} holds no vector. {_FORMAT}")
+
+    words: dict[bytes, None] = {}
+    numbers, found = bytearray(), 0
+    for line, fields in lines if has_count else chain([(top_line, top)], lines):
+        found += 1
+        word, extra = fields[0], len(fields) - 1 - width
+        if extra > 0 and not _is_number(fields[extra]):
+            continue  # GloVe has a few words with spaces, which no text's words can equal
+        if extra:
+            raise OnwardError(
+                f"{place(path, line)} has {len(fields) - 1} numbers after its word, where line {top_line} "
+                f"calls for {width}. Mend or remove the line, or download the file again."
+            )
+        if (found <= first or word in wanted) and word not in words:
+            numbers += _vector(fields, place(path, line)).tobytes()
+            words[word] = None
+    if has_count and found != int(top[0]):
+        raise OnwardError(
+            f"{place(path, top_line)} announces {int(top[0]):,} words, but the file has {found:,}. "
+            "Download it again, or remove that line if the file was changed on purpose."
+        )
+    return {
+        "words": np.frombuffer(b"\n".join(words), np.uint8),
+        "vectors": np.frombuffer(numbers, np.float32).reshape(len(words), width),
+    }
+
+
+def _lines(path: Path) -> Iterator[tuple[int, list[bytes]]]:
+    """As bytes, which split at ASCII spaces only: fastText has words with a no-break space in them."""
+    with open_bounded(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), b""), start=1):
+            if b"\r" in line.strip() or (number <= 2 and b"\0" in line):
+                raise OnwardError(
+                    f"{place(path, number)} is not a line of text with a line feed at its end. {_FORMAT}"
+                )
+            if len(line) == MAX_LINE:
+                raise too_long(path, number, MAX_LINE)
+            if fields := line.removeprefix(codecs.BOM_UTF8).split():
+                yield number, fields
+
+
+def _vector(fields: list[bytes], where: str) -> NDArray[np.float32]:
+    try:
+        fields[0].decode()
+        with np.errstate(over="ignore"):
+            vector = np.array([float(field) for field in fields[1:]], np.float32)
+    except UnicodeDecodeError:
+        raise OnwardError(f"{where} is not UTF-8. {_FORMAT}") from None
+    except ValueError:
+        odd = next(field for field in fields[1:] if not _is_number(field))[:40].decode(errors="replace")
+        raise OnwardError(f"{where}: {odd!r} is not a number such as -0.25. {_FORMAT}") from None
+    if not np.isfinite(vector).all():
+        raise OnwardError(f"{where} has a number that is not finite. Mend or remove the line.")
+    return vector
+
+
+def _is_number(field: bytes) -> bool:
+    try:
+        float(field)
+    except ValueError:
+        return False
+    return True

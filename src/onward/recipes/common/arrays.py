@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward import OnwardError
-from onward.recipes.common.tables.files import open_bytes
+from onward.recipes.common.files import open_bytes
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _SPLIT_WORDS = {"train": "train|training", "valid": "val|valid|validation|dev", "test": "test"}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.recipes.common.tables.files import format_of
+from onward.recipes.common.files import format_of
 
 ENOUGH_ROWS = 10
 """In fewer, a pattern may be chance."""
@@ -83,6 +83,8 @@ def column_fault(
 
 
 class TokenCounts:
+    """Count a split's tokens, and tell whether too many of them are unknown to the model."""
+
     def __init__(
         self, ids: NDArray[Any], unknown_id: int | None, spell: Callable[[int], str], fillers: int = 0
     ) -> None:

@@ -12,9 +12,9 @@ from typing import IO, NamedTuple
 
 from onward import OnwardError
 from onward.recipes.common.cache import hash_file
+from onward.recipes.common.files import require_file
 from onward.recipes.common.settings import listed
 from onward.recipes.common.summaries import first_few, if_any
-from onward.recipes.common.tables.files import require_file
 from onward.toolkit import is_run
 
 Files = Path | list[Path]
@@ -24,6 +24,8 @@ _LARGEST_MEMBER = 2**30  # bytes, unpacked: a file in an archive cannot be mappe
 
 
 class Entry(NamedTuple):
+    """A file in a folder or in a zip archive."""
+
     root: Path
     name: PurePosixPath
     """Under `root`."""

@@ -66,6 +66,8 @@ def sinusoids(start: int, count: int, like: Tensor) -> Tensor:
 
 
 class Sizes(NamedTuple):
+    """The sizes and options that the layers of a Transformer share."""
+
     width: int
     heads: int
     feed_forward: int
@@ -90,6 +92,8 @@ class Residual(nn.Module):
 
 
 class SelfAttention(Residual):
+    """The multi-head self-attention sublayer of a Transformer."""
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)
         self.project, self.out = linear(sizes.width, 3 * sizes.width), linear(sizes.width, sizes.width)
@@ -107,6 +111,8 @@ class SelfAttention(Residual):
 
 
 class FeedForward(Residual):
+    """The feed-forward sublayer of a Transformer."""
+
     def __init__(self, sizes: Sizes, activation: nn.Module) -> None:
         super().__init__(sizes)
         self.up, self.activation = linear(sizes.width, sizes.feed_forward), activation
@@ -117,6 +123,8 @@ class FeedForward(Residual):
 
 
 class EncoderLayer(nn.Module):
+    """One layer of a Transformer encoder."""
+
     def __init__(self, sizes: Sizes, activation: nn.Module) -> None:
         super().__init__()
         self.attention, self.feed_forward = SelfAttention(sizes), FeedForward(sizes, activation)

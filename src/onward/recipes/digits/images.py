@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from onward import OnwardError
-from onward.recipes.common.tables.files import read_lines
+from onward.recipes.common.files import read_lines
 
 SIDE = 8
 _FULL_INK = 16
@@ -22,6 +22,8 @@ _NUMBER = r"[0-9]+(\.[0-9]*)?([eE][+-]?[0-9]+)?"
 
 
 class Images:
+    """One split of the digits. Training images are shifted at random and get noise."""
+
     def __init__(self, split: str, noise: float) -> None:
         rows = _bundled_rows()
         self._numbers = np.flatnonzero((np.arange(len(rows)) % _VALID_EVERY == 0) == (split == "valid"))

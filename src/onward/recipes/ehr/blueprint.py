@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from onward import OnwardError
-from onward.recipes.common.extras import needed
+from onward.recipes.common import needed
 from onward.recipes.common.pretrained import quiet
 from onward.recipes.common.settings import Count, Rate
 from onward.recipes.ehr.histories import Histories
@@ -27,6 +27,8 @@ _POSITIONS = 512
 
 @dataclass(frozen=True, repr=False)
 class Blueprint:
+    """A model's sizes, vocabulary and head, as `ehr.json` stores them."""
+
     layers: Count
     heads: Count
     width: Count

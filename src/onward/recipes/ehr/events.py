@@ -7,8 +7,7 @@ import numpy as np
 from onward import OnwardError
 from onward.recipes.common.summaries import counted, if_any
 from onward.recipes.common.tables.dates import DAY
-from onward.recipes.ehr.cells import Cells, numbered
-from onward.recipes.ehr.columns import find_columns, missing, named, read_columns
+from onward.recipes.ehr.columns import Cells, find_columns, missing, named, numbered, read_columns
 from onward.recipes.ehr.histories import Array, Histories, Source
 from onward.recipes.ehr.settings import EhrSettings
 

@@ -21,6 +21,8 @@ Finish = Callable[[Histories, int, Tensor], Example]
 
 
 class Examples:
+    """A data set with one example for each patient: their newest codes, as ids."""
+
     def __init__(
         self, histories: Histories, blueprint: Blueprint, max_length: int, finish: Finish, is_warm: bool
     ) -> None:

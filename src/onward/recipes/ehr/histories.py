@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from onward.recipes.common.tables import Places
+from onward.recipes.common.tables.table import Places
 
 Array = NDArray[Any]
 
@@ -23,6 +23,8 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Histories:
+    """The codes and visits of some patients, end to end in flat arrays."""
+
     patients: Sequence[str]
     where: Places
     """Each patient's first row, or record."""

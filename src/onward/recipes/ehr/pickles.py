@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from onward import OnwardError
+from onward.recipes.common.files import format_of, open_bounded, require_file
 from onward.recipes.common.summaries import counted, if_any
-from onward.recipes.common.tables import Places
-from onward.recipes.common.tables.files import format_of, open_bounded, require_file
-from onward.recipes.ehr.cells import text_of
+from onward.recipes.common.tables.table import Places
+from onward.recipes.ehr.columns import text_of
 from onward.recipes.ehr.histories import Histories, Source
 
 _REMEMBERING = {"PUT", "BINPUT", "LONG_BINPUT"}

@@ -10,13 +10,15 @@ from pydantic import BeforeValidator, Field
 from onward import OnwardError
 from onward.recipes.common.settings import FREE, Count, Rate, listed
 from onward.recipes.common.summaries import Checked
-from onward.recipes.common.tables.settings import Column, TableSettings
+from onward.recipes.common.tables import Column, TableSettings
 
 SPLITS = ("train", "valid", "test")
 
 
 @dataclass
 class EhrSettings(Checked, TableSettings):
+    """The `task.*` settings of the `ehr` recipe."""
+
     train: Path
     valid: Path | None = None
     test: Path | None = None

@@ -27,6 +27,8 @@ _MOST_CLASSES = 100_000
 
 
 class Aligned(NamedTuple):
+    """The images of one domain or two, row for row, with their labels."""
+
     domains: list[Images]
     labels: list[str] | None
     labels_from: Path
@@ -120,6 +122,8 @@ class Facts(BaseModel):
 
 
 class Examples:
+    """A data set of some rows of aligned images."""
+
     def __init__(self, aligned: Aligned, facts: Facts, rows: NDArray[Any] | None = None) -> None:
         self._domains, self.augment = aligned.domains, "none"
         self.rows = np.arange(len(self._domains[0].pixels)) if rows is None else rows

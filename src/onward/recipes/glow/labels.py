@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from onward import OnwardError
 from onward.recipes.common.arrays import of_split, read_arrays
+from onward.recipes.common.files import place, read_text_lines
 from onward.recipes.common.one_column import cell_in, is_heading, number_in
-from onward.recipes.common.tables.files import place
-from onward.recipes.common.text_files import read_text_lines
 from onward.recipes.glow.settings import GlowSettings
 from onward.toolkit import say
 

@@ -9,9 +9,8 @@ import torch
 
 from onward import OnwardError
 from onward.recipes.common.arrays import read_arrays
+from onward.recipes.common.files import place, read_text_lines
 from onward.recipes.common.one_column import cell_in, is_heading, number_in, trimmed
-from onward.recipes.common.tables.files import place
-from onward.recipes.common.text_files import read_text_lines
 from onward.recipes.glow.data import Facts
 from onward.recipes.glow.labels import LONGEST_LINE, as_class
 
@@ -20,6 +19,8 @@ _ORDER = re.compile(r'"?((?>\d+,\d+|[^\s,;"]+))"?(?:[\s,;]+(.+))?')
 
 
 class Latents:
+    """A data set of the latents in an array file, for `task.action=decode`."""
+
     def __init__(self, path: Path, size: int) -> None:
         arrays = list(read_arrays(path).values())
         if len(arrays) != 1 or arrays[0].shape[1:] != (size,) or arrays[0].dtype.kind not in "iuf":

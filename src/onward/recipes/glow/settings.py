@@ -29,6 +29,8 @@ _ACTIONS = {
 
 @dataclass
 class GlowSettings(Checked):
+    """The `task.*` settings of the `glow` recipe."""
+
     train: Files
     valid: Files | None = None
     test: Files | None = None

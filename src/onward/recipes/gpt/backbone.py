@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from onward import OnwardError
+from onward.recipes.common import needed
 from onward.recipes.common.checks import TokenCounts
-from onward.recipes.common.extras import needed
 from onward.recipes.common.pretrained import (
     config_fingerprint,
     load_pretrained,
@@ -38,6 +38,8 @@ class Markers(NamedTuple):
 
 
 class Backbone:
+    """A causal model's config and tokenizer, from which the model is built."""
+
     def __init__(self, config: Any, tokenizer: Any, source: str | None) -> None:
         """`source` is where the weights come from. With none, they start at random."""
         self.config, self.tokenizer, self._source = config, tokenizer, source

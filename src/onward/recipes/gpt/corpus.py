@@ -15,7 +15,7 @@ from torch import Tensor
 from onward import OnwardError
 from onward.recipes.common.cache import Arrays, cached_arrays, mapped_arrays
 from onward.recipes.common.checks import structure_fault
-from onward.recipes.common.text_files import digest_of, read_blocks
+from onward.recipes.common.files import digest_of, read_blocks
 from onward.recipes.gpt.backbone import Backbone, learn_tokenizer
 
 _PIECE = 2**14  # characters
@@ -25,6 +25,8 @@ _PIECES_TO_LEARN_FROM = 2**13  # about 130 MB, which bounds the memory that coun
 
 
 class Files:
+    """Some plain text files, known to the cache by their content."""
+
     def __init__(self, paths: Sequence[Path], encoding: str) -> None:
         self.paths, self.encoding = paths, encoding
         self.key = [[digest_of(path) for path in paths], encoding]

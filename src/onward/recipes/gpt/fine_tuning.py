@@ -14,8 +14,8 @@ from torch.nn.functional import cross_entropy
 
 from onward import Loss, OnwardError, Task
 from onward.recipes.common.cache import Arrays
-from onward.recipes.common.labels import Classes, LabelColumn, Targets, class_names
-from onward.recipes.common.labels.cells import Rows
+from onward.recipes.common.classes import Classes, Targets, class_names
+from onward.recipes.common.rows import LabelColumn, Rows
 from onward.recipes.common.scores import single_label_scores
 from onward.recipes.common.summaries import counted, if_any
 from onward.recipes.gpt.backbone import Backbone, tokens_of
@@ -29,6 +29,8 @@ _HEAD_DROPOUT = 0.1
 
 
 class FineTuning(Task):
+    """Fine-tune a language model on a table, with a head that classifies or chooses."""
+
     def __init__(self, settings: GptSettings) -> None:
         self._settings = settings
 

@@ -12,20 +12,23 @@ from torch.nn.utils.rnn import pad_sequence
 
 from onward import Loss, OnwardError, Task
 from onward.recipes.common.checks import structure_fault
+from onward.recipes.common.files import read_text_lines
 from onward.recipes.common.settings import listed
 from onward.recipes.common.summaries import counted, first_few, if_any
-from onward.recipes.common.text_files import read_text_lines
 from onward.recipes.gpt.backbone import Backbone, tokens_of
 from onward.recipes.gpt.corpus import Corpus, Files, Windows
-from onward.recipes.gpt.generation import continuation
 from onward.recipes.gpt.settings import GptSettings
 from onward.toolkit import Vocabulary
 
 _NO_TARGET = -100
 _LONGEST_PROMPT = 1_000_000
 
+_CACHE_NAMES = ("cache", "past_key_values")  # transformers is renaming the second to the first
+
 
 class LanguageModelling(Task):
+    """Train a model to predict the next token of plain text."""
+
     def __init__(self, settings: GptSettings) -> None:
         self._settings = settings
 
@@ -156,3 +159,30 @@ class LanguageModelling(Task):
             )
         cut = files.characters - held_out
         return {"train": Corpus(files, 0, cut)} | ({"valid": Corpus(files, cut)} if held_out else {})
+
+
+def continuation(
+    model: Any, backbone: Backbone, prompt: str, length: int, temperature: float, context: int
+) -> str:
+    """Continue a text. `model.generate` would follow the Hub's defaults, and fail past the last position."""
+    device, end = model.get_input_embeddings().weight.device, backbone.tokenizer.eos_token_id
+    tokens = backbone.encode([prompt])[0] or [backbone.encode(["."])[0][0] if end is None else end]
+    given = len(tokens)
+    cache: dict[str, Any] = {}
+    for _ in range(length):
+        cache = cache if len(tokens) <= context else {}  # past that, every token's position moves
+        unread = tokens[-1:] if cache else tokens[-context:]
+        with torch.compiler.set_stance("force_eager"):  # each token would be another shape to compile
+            output = model(input_ids=torch.tensor([unread], device=device), use_cache=True, **cache)
+        cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
+        logits = (
+            output.logits[0, -1, : backbone.encoder.get_vocab_size()].cpu().double()
+        )  # MPS has no float64
+        logits = logits - logits.max()
+        chosen = torch.multinomial((logits / temperature).softmax(0), 1) if temperature else logits.argmax()
+        if int(chosen) == end:
+            break
+        tokens.append(int(chosen))
+    # Decoded together, since a token's spaces may depend on the one before.
+    before, whole = backbone.encoder.decode(tokens[:given]), backbone.encoder.decode(tokens)
+    return str(whole[len(before) :])

@@ -7,10 +7,9 @@ from numpy.typing import NDArray
 
 from onward import OnwardError
 from onward.recipes.common.checks import column_fault, structure_fault
-from onward.recipes.common.labels import LabelColumn
-from onward.recipes.common.labels.cells import Rows
+from onward.recipes.common.rows import LabelColumn, Rows
 from onward.recipes.common.tables import read_table
-from onward.recipes.common.tables.texts import AS_A_TABLE, plain_lines, texts_in
+from onward.recipes.common.tables.table import AS_A_TABLE, plain_lines, texts_in
 from onward.recipes.gpt.settings import GptSettings
 
 # With this, scikit-learn's train_test_split gives the Story Cloze split of the paper's code.

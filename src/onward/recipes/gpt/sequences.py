@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from onward.recipes.common.cache import Arrays, cached_arrays, fingerprint
-from onward.recipes.common.labels.cells import Rows
+from onward.recipes.common.rows import Rows
 from onward.recipes.gpt.backbone import Backbone, Markers
 from onward.recipes.gpt.settings import Mode
 
@@ -20,6 +20,8 @@ _ROWS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class Layout:
+    """Arrange a row's texts and the marker tokens into sequences, as the mode asks."""
+
     mode: Mode
     markers: Markers
     context: int
@@ -50,12 +52,16 @@ class Layout:
 
 
 class Example(NamedTuple):
+    """One row's token sequences, and its class if that is known."""
+
     row: int
     sequences: list[Tensor]
     target: int | None
 
 
 class Examples:
+    """A data set of some rows of a tokenised table."""
+
     def __init__(
         self, tokens: Arrays, rows: NDArray[Any], targets: NDArray[Any] | None, also: str = ""
     ) -> None:
@@ -84,6 +90,8 @@ class Examples:
 
 
 class TrainingFileExamples(Examples):
+    """Rows of the training file, which can also be described for `onward replay`."""
+
     def __init__(
         self,
         tokens: Arrays,

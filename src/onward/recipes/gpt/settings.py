@@ -9,7 +9,7 @@ from pydantic import Field
 from onward import OnwardError
 from onward.recipes.common.settings import FREE, Count, NotNegative, Rate, held_out, listed, unused_if
 from onward.recipes.common.summaries import Checked
-from onward.recipes.common.tables.settings import Column, TableSettings
+from onward.recipes.common.tables import Column, TableSettings
 from onward.toolkit import Word
 
 Mode = Literal["language", "classification", "entailment", "similarity", "choice"]
@@ -22,6 +22,8 @@ _FOR_TABLES = ("labels", "train_size", "lm_weight", "per_class", "probabilities"
 
 @dataclass
 class GptSettings(Checked, TableSettings):
+    """The `task.*` settings of the `gpt` recipe."""
+
     train: Path | list[Path]
     valid: Path | None = None
     test: Path | None = None

@@ -14,6 +14,8 @@ _ROUGHER = 8
 
 
 class _Layout(NamedTuple):
+    """Where an EDF's header says that its records and their annotations lie."""
+
     start: int
     records: int
     record_size: int

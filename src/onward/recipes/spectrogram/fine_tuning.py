@@ -20,6 +20,8 @@ _BACKBONE_PACE = 0.1
 
 
 class FineTuning(Mode):
+    """Train a model to classify windows."""
+
     def defaults(self) -> Mapping[str, Any]:
         settings = self._settings
         groups = [{"match": "backbone", "lr_scale": _BACKBONE_PACE}] if settings.pretrained else []

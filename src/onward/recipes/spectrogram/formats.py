@@ -1,10 +1,11 @@
 """The channels and annotations of an EDF, NumPy or text file. A channel's samples are read when asked for."""
 
 import io
+import math
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward import OnwardError
+from onward.recipes.common import needed
 from onward.recipes.common.arrays import BAD_NPY, not_an_array
-from onward.recipes.common.extras import needed
 from onward.recipes.common.folders import Entry
+from onward.recipes.common.one_column import cell_in, is_heading, number_in
 from onward.recipes.spectrogram.edf_damage import damage_in
-from onward.recipes.spectrogram.text import read_samples
 
 SUFFIXES = (".edf", ".npy", ".txt", ".csv")
 Samples = NDArray[np.float64]
@@ -26,8 +27,13 @@ _IN_MICROVOLTS = {"v": 1e6, "mv": 1e3, "nv": 1e-3}
 _VOLTS = re.compile("[^a-z]*[mun]?v(olts?)?|m(icro|illi)volts?")  # µ comes in many encodings
 _RECORD_COUNT = slice(236, 244)  # in an EDF's header
 
+_LONGEST_LINE = 1000  # characters
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+
 
 class Channel(NamedTuple):
+    """One channel of a recording, whose samples are read on demand."""
+
     name: str
     rate: float | None
     """None where the file does not tell."""
@@ -36,6 +42,8 @@ class Channel(NamedTuple):
 
 
 class Event(NamedTuple):
+    """A labelled moment of a recording."""
+
     seconds: float
     label: str
 
@@ -133,3 +141,62 @@ def _rows(entry: Entry) -> NDArray[Any]:
         raise OnwardError(f"{entry} should hold real numbers, of shape [samples] or [channels, samples].")
     rows = np.atleast_2d(array)
     return rows.T if rows.shape[0] > rows.shape[1] else rows
+
+
+def read_samples(entry: Entry, encoding: str, passed_over: Counter[str]) -> NDArray[np.float64]:
+    with entry.open() as file:
+        try:
+            # Bytes that do not decode are kept, so that the refusal can name their line.
+            text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        except LookupError:
+            raise OnwardError(
+                f"task.encoding is {encoding!r}, which is not a text encoding. Use a name such as utf-8."
+            ) from None
+        samples = np.fromiter(_numbers(entry, _lines(entry, text), passed_over), np.float64)
+    if not len(samples):
+        raise OnwardError(f"{entry} holds no numbers. If it is not a recording, move it out of the folder.")
+    return samples
+
+
+def _lines(entry: Entry, text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+    number = 1
+    try:
+        for line in iter(partial(text.readline, _LONGEST_LINE + 1), ""):
+            if len(line) > _LONGEST_LINE and not line.endswith("\n"):
+                raise OnwardError(
+                    f"{entry}, line {number} is longer than the limit of {_LONGEST_LINE:,} characters. "
+                    "Put each sample on a line of its own."
+                )
+            if _NOT_TEXT.search(line):
+                raise UnicodeError
+            yield number, line.strip("\ufeff \t\n")
+            number += 1
+    except UnicodeError:
+        raise OnwardError(
+            f"{entry}, line {number} is not {text.encoding} text. Save the file as UTF-8, or name its "
+            "encoding with task.encoding (such as cp1252 or utf-16)."
+        ) from None
+
+
+def _numbers(entry: Entry, lines: Iterable[tuple[int, str]], passed_over: Counter[str]) -> Iterator[float]:
+    """An empty cell above a sample is a missing one. Above a header, or at the end, it is only a gap."""
+    has_begun, gap = False, 0
+    for number, line in lines:
+        try:
+            value = float(line)  # far quicker, and nearly always enough
+        except ValueError:
+            if (cell := cell_in(line)) == "":
+                gap = gap or (number if line else 0)
+                continue
+            if not has_begun and is_heading(line):
+                gap = 0
+                passed_over["line of title or header"] += 1
+                continue
+            value = number_in(cell or "")
+        if gap or not math.isfinite(value):
+            raise OnwardError(
+                f"{entry}, line {gap or number} is {'' if gap else line[:40]!r}. Give one finite number on "
+                "each line, with a point for decimals. Save several channels as .npy or EDF."
+            )
+        has_begun = True
+        yield value

@@ -16,12 +16,11 @@ from onward.recipes.common.folders import Entry, files_of
 from onward.recipes.common.stored import read_facts, write_facts
 from onward.recipes.common.summaries import first_few, if_any
 from onward.recipes.spectrogram import summary
-from onward.recipes.spectrogram.events import EventTable
 from onward.recipes.spectrogram.formats import Event, annotations_of
 from onward.recipes.spectrogram.recordings import Recordings, find_recordings, own_rate, split_recordings
 from onward.recipes.spectrogram.settings import Design, Facts, SpectrogramSettings
 from onward.recipes.spectrogram.transforms import Transform
-from onward.recipes.spectrogram.windows import Windows
+from onward.recipes.spectrogram.windows import EventTable, Windows
 from onward.toolkit import say
 
 Batch = Mapping[str, Any]
@@ -31,6 +30,8 @@ _SPLITS = ("train", "valid", "test")
 
 
 class Examples:
+    """A data set of windows, each turned into a spectrogram as it is read."""
+
     def __init__(
         self,
         windows: Windows,
@@ -68,6 +69,8 @@ class Examples:
 
 
 class Mode(Task):
+    """Provide what both modes share: the windows of each split, and the facts that a model keeps."""
+
     def __init__(self, settings: SpectrogramSettings) -> None:
         self._settings = settings
         self._reopened: Facts | None = None

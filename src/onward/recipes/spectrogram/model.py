@@ -7,6 +7,8 @@ from onward.recipes.spectrogram.settings import Design
 
 
 class Backbone(nn.Module):
+    """A Transformer encoder over a spectrogram's frames."""
+
     def __init__(self, design: Design, dropout: float) -> None:
         super().__init__()
         sizes = Sizes(design.width, design.heads, design.feed_forward, dropout)
@@ -26,6 +28,8 @@ class Backbone(nn.Module):
 
 
 class Reconstructor(nn.Module):
+    """The backbone under a head that rebuilds the spectrogram."""
+
     def __init__(self, design: Design, dropout: float) -> None:
         super().__init__()
         self.backbone, width = Backbone(design, dropout), design.width
@@ -39,6 +43,8 @@ class Reconstructor(nn.Module):
 
 
 class Classifier(nn.Module):
+    """The backbone under a linear head that classifies the window."""
+
     def __init__(self, design: Design, dropout: float, classes: int, pool: int | None) -> None:
         super().__init__()
         self.backbone, self._pool = Backbone(design, dropout), pool

@@ -26,6 +26,8 @@ class Trace(NamedTuple):
 
 
 class Recordings:
+    """The cleaned channels of some recordings, mapped from the cache."""
+
     def __init__(self, entries: Sequence[Entry], rate: float, settings: SpectrogramSettings) -> None:
         def prepare() -> Iterator[Arrays]:
             for number, entry in enumerate(entries):

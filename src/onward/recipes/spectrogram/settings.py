@@ -10,7 +10,7 @@ from onward import OnwardError
 from onward.recipes.common.folders import Files, files_of
 from onward.recipes.common.settings import FREE, Count, Finite, NotNegative, Rate, unused_if
 from onward.recipes.common.summaries import Checked
-from onward.recipes.common.tables.settings import TableSettings
+from onward.recipes.common.tables import TableSettings
 from onward.toolkit import Listed, Word
 
 Positive = Annotated[Finite, Field(gt=0)]
@@ -81,6 +81,8 @@ class Facts(BaseModel):
 
 @dataclass
 class SpectrogramSettings(Checked, TableSettings):
+    """The `task.*` settings of the `spectrogram` recipe."""
+
     train: Files
     valid: Files | None = None
     test: Files | None = None

@@ -16,6 +16,8 @@ _QUIETEST = 1e-12
 
 
 class Transform:
+    """Turn a window's samples into its z-scored spectrogram."""
+
     def __init__(self, facts: Facts, length: int) -> None:
         """For windows of `length` samples."""
         self._design, self._length = (design := facts.design), length

@@ -1,4 +1,4 @@
-"""Swaps source words so as to mislead the model, by the gradient at their embeddings."""
+"""Swap source words so as to mislead the model (Michel, Li, Neubig and Pino, 2019)."""
 
 import math
 from collections.abc import Sequence
@@ -11,16 +11,18 @@ from torch.nn import functional
 from onward import OnwardError
 from onward.recipes.common.cache import hash_json
 from onward.recipes.translate.batches import Source, Target
-from onward.recipes.translate.criteria import criterion
 from onward.recipes.translate.files import TextFile
-from onward.recipes.translate.languages import Languages
 from onward.recipes.translate.settings import AdversarySettings
 from onward.recipes.translate.translator import Translator
-from onward.recipes.translate.vocabulary import RESERVED, UNKNOWN, Vocabulary
+from onward.recipes.translate.vocabulary import RESERVED, UNKNOWN, Languages, Vocabulary
 from onward.toolkit import evaluating
+
+_MARGIN = 1.0
 
 
 class Adversary:
+    """Swap source words so as to mislead the model."""
+
     def __init__(
         self, settings: AdversarySettings, languages: Languages, alternatives: Path | None, encoding: str
     ) -> None:
@@ -123,3 +125,25 @@ def _read_alternatives(path: Path, encoding: str, vocabulary: Vocabulary) -> dic
             "it, parted by spaces, those that may replace it."
         )
     return alternatives
+
+
+def criterion(settings: AdversarySettings, logits: Tensor, target: Target, words: Tensor) -> Tensor:
+    """Compute what the adversary lowers, summed over a batch.
+
+    `logits` has a row for each of the target's tokens. `words` are the ids to force or to avoid.
+    """
+    if settings.criterion == "cross_entropy":  # lowering the model's own loss would help it
+        return -functional.cross_entropy(logits, target.ids, reduction="sum")
+    if settings.criterion == "all_bad_words":  # -log(1 - p), which stays finite as p nears 1
+        return (logits.logsumexp(1) - logits.scatter(1, target.ids[:, None], -math.inf).logsumexp(1)).sum()
+
+    is_wanted = torch.isin(torch.arange(logits.shape[1], device=logits.device), words) != settings.avoid
+    wanted = logits.masked_fill(~is_wanted, -math.inf)
+    if settings.criterion == "force_words":
+        costs = logits.logsumexp(1) - wanted.logsumexp(1)
+    else:
+        costs = (_MARGIN + logits.masked_fill(is_wanted, -math.inf).amax(1) - wanted.amax(1)).relu()
+    if settings.where == "all":
+        return costs.sum()
+    by_sentence = target.by_sentence(costs, math.inf)
+    return (by_sentence[:, 0] if settings.where == "first" else by_sentence.amin(1)).sum()

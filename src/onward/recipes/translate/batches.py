@@ -1,8 +1,8 @@
-"""Pads pairs into a batch."""
+"""The tensors that go through a model: a padded batch, the encoder's memory and the decoder's state."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ WORD_OPENS, WORD_CLOSES, CHARACTERS = 257, 258, 259  # after the padding, 0, and
 
 @dataclass
 class Source:
+    """The source sentences of a batch."""
+
     ids: Tensor
     """[sentences, positions], each closed by the end token and padded on the right."""
     spellings: Tensor | None = None
@@ -28,6 +30,8 @@ class Source:
 
 @dataclass
 class Target:
+    """The target sentences of a batch."""
+
     previous: Tensor
     """What the decoder reads: the end token, then the sentence."""
     places: Tensor
@@ -44,6 +48,8 @@ class Target:
 
 @dataclass
 class Batch:
+    """Padded sentences, with their references and the beam to decode them with."""
+
     source: Source
     target: Target | None
     references: list[str | None]
@@ -85,3 +91,27 @@ def _spelt(sentences: list[list[str]], shape: torch.Size) -> tuple[Tensor, Tenso
     for row, word in enumerate(encoded):
         spellings[row, : len(word) + 2] = [WORD_OPENS, *(byte + 1 for byte in word), WORD_CLOSES]
     return torch.from_numpy(spellings), torch.from_numpy(row_of)
+
+
+class Memory(NamedTuple):
+    """What an encoder hands to its decoder."""
+
+    outputs: Tensor
+    is_real: Tensor
+    """False at the padding."""
+    finals: list[tuple[Tensor, Tensor]]
+    """Each LSTM layer's last output and cell. A Transformer has none."""
+
+
+class State(NamedTuple):
+    """A sentence's hypotheses are consecutive rows. What they all attend to is kept once."""
+
+    by_sentence: list[Tensor]
+    by_hypothesis: list[Tensor]
+
+    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> "State":
+        """None keeps all sentences."""
+        return State(
+            self.by_sentence if sentences is None else [part[sentences] for part in self.by_sentence],
+            [part.index_select(0, hypotheses) for part in self.by_hypothesis],
+        )

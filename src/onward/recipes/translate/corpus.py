@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 from onward import OnwardError
 from onward.recipes.common.cache import Arrays, fingerprint, mapped_arrays
 from onward.recipes.common.checks import TokenCounts
+from onward.recipes.common.files import place
 from onward.recipes.common.summaries import counted, if_any
-from onward.recipes.common.tables.files import place
 from onward.recipes.translate.alignment import alignment_fault, file_fault, order_fault
 from onward.recipes.translate.files import TextFile, read_weights
-from onward.recipes.translate.languages import Languages
 from onward.recipes.translate.settings import TranslateSettings
-from onward.recipes.translate.vocabulary import UNKNOWN, Vocabulary
+from onward.recipes.translate.vocabulary import UNKNOWN, Languages, Vocabulary
 
 _LINES_AT_ONCE = 4096
 
@@ -82,6 +81,8 @@ class Side:
 
 
 class Pairs:
+    """A data set of the sentence pairs in two line-aligned files."""
+
     def __init__(
         self, split: str, files: list[TextFile], settings: TranslateSettings, languages: Languages, also: str
     ) -> None:

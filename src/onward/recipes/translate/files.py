@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onward import OnwardError
+from onward.recipes.common.files import digest_of, place, read_text_lines
 from onward.recipes.common.one_column import cell_in, is_heading, may_be_thousands, number_in, trimmed
-from onward.recipes.common.tables.files import place
-from onward.recipes.common.text_files import digest_of, read_text_lines
 
 LONGEST_LINE = 100_000  # characters
 _FIRST_LINES = 1000
@@ -21,6 +20,8 @@ _FIRST_LINES = 1000
 
 @dataclass
 class TextFile:
+    """A file of lines, which is hashed at most once."""
+
     path: Path
     encoding: str | None
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from onward.recipes.common.layers import Dropout, Lstm, Sizes
-from onward.recipes.translate.states import Memory, State
+from onward.recipes.translate.batches import Memory, State
 
 _FIRST_WEIGHTS = 0.1
 
@@ -34,6 +34,8 @@ class LstmEncoder(nn.Module):
 
 
 class LstmDecoder(nn.Module):
+    """A stack of LSTM cells with attention and input feeding."""
+
     def __init__(self, sizes: Sizes, layers: int, attention: str) -> None:
         super().__init__()
         width = sizes.width
@@ -69,6 +71,8 @@ class LstmDecoder(nn.Module):
 
 
 class _DotScores(nn.Module):
+    """Score the source's positions by their dot product with the query."""
+
     def keys(self, outputs: Tensor) -> Tensor:
         return outputs
 
@@ -77,6 +81,8 @@ class _DotScores(nn.Module):
 
 
 class _MlpScores(nn.Module):
+    """Score the source's positions with a hidden layer over the query and the key."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.keys, self.query = nn.Linear(width, width), nn.Linear(width, width, bias=False)

@@ -13,6 +13,8 @@ from onward.recipes.translate.vocabulary import END, PAD, UNKNOWN
 
 
 class Rules(NamedTuple):
+    """The settings of a beam search."""
+
     beam: int
     length_penalty: float = 1.0
     word_reward: float = 0.0
@@ -23,6 +25,8 @@ class Rules(NamedTuple):
 
 
 class Found(NamedTuple):
+    """The best translation of a sentence, and its score."""
+
     ids: list[int]
     """Without the end token."""
     score: float

@@ -15,6 +15,8 @@ Words = Annotated[list[str], Listed]
 
 
 class AdversarySettings(Section):
+    """The `task.adversary.*` settings."""
+
     name: Annotated[Literal["brute_force", "random"], Word] = "brute_force"
     criterion: Annotated[
         Literal["all_bad_words", "cross_entropy", "force_words", "force_words_hinge"], Word
@@ -71,6 +73,8 @@ class Architecture(BaseModel):
 
 @dataclass
 class TranslateSettings(Checked):
+    """The `task.*` settings of the `translate` recipe."""
+
     train: list[Path]
     valid: list[Path] | None = None
     test: list[Path] | None = None

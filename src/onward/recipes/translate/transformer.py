@@ -14,10 +14,12 @@ from onward.recipes.common.layers import (
     sinusoids,
     split_heads,
 )
-from onward.recipes.translate.states import Memory, State
+from onward.recipes.translate.batches import Memory, State
 
 
 class _Stack(nn.Module):
+    """What the encoder and the decoder share: positions, dropout, the layers and a last norm."""
+
     def __init__(self, sizes: Sizes, layers: list[nn.Module]) -> None:
         super().__init__()
         self.dropout, self.layers = Dropout(sizes.dropout), nn.ModuleList(layers)
@@ -29,6 +31,8 @@ class _Stack(nn.Module):
 
 
 class TransformerEncoder(_Stack):
+    """Encode the source's embeddings with self-attention."""
+
     def __init__(self, sizes: Sizes, layers: int) -> None:
         super().__init__(sizes, [EncoderLayer(sizes, nn.ReLU()) for _ in range(layers)])
 
@@ -40,6 +44,8 @@ class TransformerEncoder(_Stack):
 
 
 class TransformerDecoder(_Stack):
+    """Decode with causal self-attention, and attention to the source."""
+
     def __init__(self, sizes: Sizes, layers: int) -> None:
         super().__init__(sizes, [_DecoderLayer(sizes) for _ in range(layers)])
         # All layers' keys and values in one product.
@@ -63,6 +69,8 @@ class TransformerDecoder(_Stack):
 
 
 class _DecoderLayer(nn.Module):
+    """One layer of the decoder."""
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.attention, self.source_attention = SelfAttention(sizes), _SourceAttention(sizes)
@@ -76,6 +84,8 @@ class _DecoderLayer(nn.Module):
 
 
 class _SourceAttention(Residual):
+    """The sublayer in which the decoder attends to the source."""
+
     def __init__(self, sizes: Sizes) -> None:
         super().__init__(sizes)
         self.query, self.out = linear(sizes.width, sizes.width), linear(sizes.width, sizes.width)

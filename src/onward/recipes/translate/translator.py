@@ -6,17 +6,59 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from onward import OnwardError
-from onward.recipes.common.layers import Sizes
-from onward.recipes.translate.batches import Source, Target
-from onward.recipes.translate.characters import SPELLERS
-from onward.recipes.translate.languages import Languages
+from onward.recipes.common.layers import Lstm, Sizes
+from onward.recipes.translate.batches import CHARACTERS, Source, State, Target
 from onward.recipes.translate.lstm import LstmDecoder, LstmEncoder
 from onward.recipes.translate.settings import TranslateSettings
-from onward.recipes.translate.states import State
 from onward.recipes.translate.transformer import TransformerDecoder, TransformerEncoder
-from onward.recipes.translate.vocabulary import PAD
+from onward.recipes.translate.vocabulary import PAD, Languages
+
+_EMBEDDING, _FILTERS, _FILTER_WIDTHS = 128, 128, (3, 5)
+
+
+class Convolutions(nn.Module):
+    """Filters, their maximum over the word, and a highway layer (Kim et al., 2016)."""
+
+    width = _FILTERS * len(_FILTER_WIDTHS)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(CHARACTERS, _EMBEDDING, padding_idx=0)
+        self.filters = nn.ModuleList(
+            nn.Conv1d(_EMBEDDING, _FILTERS, size, padding="same") for size in _FILTER_WIDTHS
+        )
+        self.gate, self.change = nn.Linear(self.width, self.width), nn.Linear(self.width, self.width)
+
+    def forward(self, spellings: Tensor) -> Tensor:
+        is_real = (spellings != 0)[:, None]
+        embedded = self.embedding(spellings).mT * is_real
+        found = torch.cat([each(embedded) for each in self.filters], dim=1).tanh()
+        word = found.masked_fill(~is_real, -1).amax(dim=2)
+        gate = self.gate(word).sigmoid()
+        return gate * self.change(word).relu() + (1 - gate) * word  # type: ignore[no-any-return]
+
+
+class Recurrent(nn.Module):
+    """The last states of an LSTM that reads the word both ways."""
+
+    width = 256
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(CHARACTERS, _EMBEDDING, padding_idx=0)
+        self.lstm = Lstm(_EMBEDDING, self.width // 2, bidirectional=True)
+
+    def forward(self, spellings: Tensor) -> Tensor:
+        lengths = (spellings != 0).sum(1).cpu()
+        _, (last, _) = self.lstm(pack_padded_sequence(self.embedding(spellings), lengths, True, False))
+        return torch.cat(last.unbind(), dim=1)
+
+
+# They build a source word's embedding from its bytes, so that an unknown word is not lost.
+SPELLERS: dict[str, type[Convolutions | Recurrent]] = {"cnn": Convolutions, "lstm": Recurrent}
 
 
 class Member(nn.Module):
@@ -53,6 +95,8 @@ class Member(nn.Module):
 
 
 class Translator(nn.Module):
+    """One encoder and decoder, or several whose answers are combined."""
+
     vocabularies: Tensor
 
     def __init__(self, settings: TranslateSettings, languages: Languages) -> None:

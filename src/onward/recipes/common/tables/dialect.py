@@ -9,8 +9,8 @@ from itertools import accumulate, islice
 from pathlib import Path
 
 from onward import OnwardError
-from onward.recipes.common.tables.columns import Wanted, count_named
-from onward.recipes.common.tables.files import MAX_LINE, format_of, place
+from onward.recipes.common.files import MAX_LINE, format_of, place
+from onward.recipes.common.tables.table import Wanted, count_named
 
 _SEPARATORS = "\t,;|"
 _SAMPLE_LINES = 200

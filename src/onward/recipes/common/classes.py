@@ -6,6 +6,7 @@ groups file joins them into fewer.
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,7 +18,8 @@ from numpy.typing import NDArray
 
 from onward import OnwardError
 from onward.recipes.common.checks import ENOUGH_ROWS
-from onward.recipes.common.labels.cells import (
+from onward.recipes.common.files import read_lines
+from onward.recipes.common.rows import (
     WHOLE_NUMBER,
     LabelColumn,
     check_commas_join_labels,
@@ -25,11 +27,9 @@ from onward.recipes.common.labels.cells import (
     spell,
     split_cells,
 )
-from onward.recipes.common.labels.groups import read_groups
 from onward.recipes.common.stored import reading_saved
 from onward.recipes.common.summaries import first_few
-from onward.recipes.common.tables.columns import fold
-from onward.recipes.common.tables.texts import lines_of
+from onward.recipes.common.tables.table import fold, lines_of
 from onward.toolkit import ReadFile, suggestion
 
 Targets = NDArray[np.int64] | NDArray[np.bool_]
@@ -37,9 +37,13 @@ Targets = NDArray[np.int64] | NDArray[np.bool_]
 _FILE = "classes.json"
 _HEADING = re.compile(r"(labels?|class(es)?|category|categories)([ _]?names?)?")
 
+_GROUPS_FORMAT = 'task.groups should be JSON like {"positive": ["joy", "love"], "negative": ["anger"]}.'
+
 
 @dataclass(frozen=True)
 class Classes:
+    """The classes of a task, and the way from label cells to their ids."""
+
     labels: list[str]
     """As the data names them."""
     multi_label: bool
@@ -77,7 +81,7 @@ class Classes:
         def label_id(member: Any) -> int:
             return self._id(spell(member), lambda: str(path))
 
-        groups = read_groups(path, encoding, self.labels, label_id)
+        groups = _read_groups(path, encoding, self.labels, label_id)
         if len(groups) == 1 and not self.multi_label:
             raise OnwardError(f"{path} puts every label in one group. It takes two or more.")
         return replace(self, groups=groups)
@@ -188,3 +192,49 @@ def _read_names(file: Path, encoding: str) -> list[str]:
             raise OnwardError(f"{file}, line {line}: {name!r} is already on line {names[name]}. Remove one.")
         names[name] = line
     return list(names)
+
+
+def _read_groups(
+    path: Path, encoding: str, labels: list[str], label_id: Callable[[Any], int]
+) -> dict[str, list[int]]:
+    """Each class with the ids of its labels: the file's groups, then each label that is in none of them."""
+    groups: dict[str, list[int]] = {}
+    home: dict[int, str] = {}
+    for name, members in _read_json(path, encoding).items():
+        if not name.strip() or not isinstance(members, list) or not members:
+            raise OnwardError(
+                f"{path}: the group {name!r} needs a name and a list of labels. {_GROUPS_FORMAT}"
+            )
+        groups[name] = [label_id(member) for member in members]
+        for label in groups[name]:
+            if home.setdefault(label, name) != name:
+                raise OnwardError(
+                    f"{path}: {labels[label]!r} is in both {home[label]!r} and {name!r}. Remove it from one."
+                )
+    apart = {name: [label] for label, name in enumerate(labels) if label not in home}
+    if clash := next((name for name in apart if name in groups), None):
+        raise OnwardError(
+            f"{path}: the group {clash!r} has the name of a label that is in no group. "
+            "Add that label to a group, or rename the group."
+        )
+    return groups | apart
+
+
+def _read_json(path: Path, encoding: str) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for name, uses in Counter(name for name, _ in pairs).items():
+            if uses > 1:
+                raise OnwardError(f"{path}: the group {name!r} is there {uses} times. Join the lists.")
+        return dict(pairs)
+
+    try:
+        groups = json.loads("".join(read_lines(path, encoding)), object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise OnwardError(f"{path}, line {error.lineno}: {error.msg}. {_GROUPS_FORMAT}") from error
+    except (ValueError, RecursionError) as error:
+        raise OnwardError(
+            f"{path} is nested too deeply or has a number too long to read. {_GROUPS_FORMAT}"
+        ) from error
+    if not isinstance(groups, dict) or not groups:
+        raise OnwardError(f"{path} holds no groups. {_GROUPS_FORMAT}")
+    return groups

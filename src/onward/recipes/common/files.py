@@ -1,4 +1,4 @@
-"""From a path to bytes or lines of text, with a message for each way that can fail."""
+"""Read a file's bytes or lines, gzipped or not and of any size, with a message for each way that can fail."""
 
 import gzip
 import io
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from onward import OnwardError
+from onward.recipes.common.cache import hash_file
 
 MAX_LINE = 10_000_000  # characters
 MAX_GROWTH = 200  # of a gzip file as it is unpacked. Real text grows 3 to 30 times.
@@ -28,6 +29,8 @@ _FORMATS = {
     ".parquet": "parquet",
     ".pq": "parquet",
 }
+
+_BLOCK = 2**16  # characters
 
 
 class QuotingError(OnwardError):
@@ -82,6 +85,8 @@ def open_bounded(path: Path) -> Iterator[io.BufferedReader]:
 
 
 class _Bounded(io.RawIOBase):
+    """Unpack a gzip file, and refuse it once it has grown too much."""
+
     def __init__(self, path: Path, file: gzip.GzipFile) -> None:
         self._path, self._file, self._unpacked = path, file, 0
 
@@ -175,3 +180,37 @@ def _lines_ahead(error: UnicodeError) -> int:
     if not isinstance(error, UnicodeDecodeError):
         return 0
     return len(re.findall(rb"\r\0*\n|\r|\n", error.object[: error.start]))
+
+
+def read_blocks(path: Path, encoding: str) -> Iterator[str]:
+    """The text, however long its lines, with a line feed for every kind of line end."""
+    for number, piece in read_pieces(path, encoding, _BLOCK):
+        if "\0" in piece:
+            raise not_plain(path, number, encoding)
+        yield piece
+
+
+def read_text_lines(path: Path, encoding: str | None, longest: int) -> Iterator[str]:
+    """Without their ends. `longest` is in characters.
+
+    In a file with line feeds only those end a line: crawled corpora have stray carriage returns, which
+    would put two aligned files out of step.
+    """
+    for number, piece in read_pieces(path, encoding, longest + len("\ufeff\r\n"), keeps_returns=True):
+        line = piece.removesuffix("\r\n").removesuffix("\n")
+        if len(line) > longest:
+            raise too_long(path, number, longest)
+        if "\0" in line:
+            raise not_plain(path, number, encoding)
+        if piece:  # not a byte-order mark alone
+            yield line
+
+
+def digest_of(path: Path) -> str:
+    """A hash of the file's unpacked bytes."""
+    if path.exists() and not (path.is_file() or path.is_dir()):  # this would drain it
+        raise OnwardError(
+            f"{path} is a pipe or a device, and must be read more than once. Save it to a file."
+        )
+    with open_bounded(path) as file:
+        return hash_file(file)

@@ -1,6 +1,6 @@
-"""From label cells to labels: one spelling for each, and a refusal where a cell can be read in two ways.
+"""A table's rows and their labels: one spelling for each label, and a refusal where a cell is ambiguous.
 
-A cell holds a name, a number or a boolean, or several of them, joined by commas or in a list.
+A label cell holds a name, a number or a boolean, or several of them, joined by commas or in a list.
 """
 
 import ast
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from onward import OnwardError
-from onward.recipes.common.tables.columns import fold
+from onward.recipes.common.tables.table import fold
 
 WHOLE_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,99})(\.0*)?")
 MAX_CELL = 100_000  # characters
@@ -25,6 +25,8 @@ _FRACTION = re.compile(r"[+-]?[0-9]*\.[0-9]+")
 
 @dataclass(frozen=True)
 class LabelColumn:
+    """The label cells of one table, as they were read."""
+
     path: Path
     cells: Sequence[Any]
     where: Callable[[int], str]
