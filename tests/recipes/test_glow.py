@@ -12,7 +12,7 @@ from PIL import Image
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import Run
 from onward.recipes.glow import Glow
-from onward.recipes.glow.convolutions import ActNorm
+from onward.recipes.glow.layers import ActNorm
 from processes import call, command, onward, together
 from recipes.classifying import refusal
 from runs import DATA, manifest, metrics, needs_data, starts, tensors
@@ -109,7 +109,6 @@ def test_a_folder_of_classes_is_scaled_coloured_and_split_evenly():
         (np.array([{"a": 1}]), {}, "holds Python objects"),
         (PIXELS, {"condition": "class"}, "has no labels"),
         (PIXELS, {"valid_size": 20}, "too few to validate on 20"),
-        (PIXELS, {"latent_weight": 2}, "task.latent_weight would have no effect"),
         (PIXELS, {"mode": "paired"}, "task.train should be [A,B]"),
     ],
 )

@@ -1,6 +1,5 @@
 """The files of some kinds in a folder or a zip archive, and the classes that its subfolders name."""
 
-import hashlib
 import os
 import re
 import zipfile
@@ -8,18 +7,15 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase
 from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple, cast
+from typing import IO, NamedTuple
 
-import xxhash
-
-from onward.checkpoint.layout import RUN_FILE, read_run_file
-from onward.errors import OnwardError
+from onward import OnwardError
+from onward.recipes.common.cache import hash_file
+from onward.recipes.common.files import require_file
 from onward.recipes.common.settings import listed
 from onward.recipes.common.summaries import first_few, if_any
-from onward.recipes.common.tables.files import require_file
-from onward.storage.folder import open_folder
+from onward.toolkit import is_run
 
 Files = Path | list[Path]
 
@@ -28,6 +24,8 @@ _LARGEST_MEMBER = 2**30  # bytes, unpacked: a file in an archive cannot be mappe
 
 
 class Entry(NamedTuple):
+    """A file in a folder or in a zip archive."""
+
     root: Path
     name: PurePosixPath
     """Under `root`."""
@@ -48,7 +46,7 @@ class Entry(NamedTuple):
 
     def digest(self) -> str:
         with self.open() as file:
-            return hashlib.file_digest(cast(BufferedIOBase, file), xxhash.xxh3_128).hexdigest()
+            return hash_file(file)
 
     def _unpacking(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
         if member.file_size > _LARGEST_MEMBER:
@@ -101,7 +99,7 @@ def _all_in(path: Path, runs: list[str]) -> Iterator[Entry]:
         return
     for folder, subfolders, files in os.walk(path, followlinks=True):
         # A run that lies among its data must not learn from its own samples.
-        if RUN_FILE in files and Path(folder) != path and read_run_file(open_folder(folder)):
+        if Path(folder) != path and is_run(folder):
             subfolders.clear()
             runs.append(os.path.relpath(folder, path))
         else:

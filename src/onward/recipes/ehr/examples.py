@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from onward import generator, now
 from onward.recipes.common.cache import fingerprint
 from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, MAX_VISIT, PAD, UNKNOWN, Blueprint
 from onward.recipes.ehr.histories import Histories
-from onward.seeds import generator, now
 
 Example = dict[str, Any]
 Finish = Callable[[Histories, int, Tensor], Example]
@@ -21,6 +21,8 @@ Finish = Callable[[Histories, int, Tensor], Example]
 
 
 class Examples:
+    """A data set with one example for each patient: their newest codes, as ids."""
+
     def __init__(
         self, histories: Histories, blueprint: Blueprint, max_length: int, finish: Finish, is_warm: bool
     ) -> None:

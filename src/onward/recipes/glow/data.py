@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from onward.errors import OnwardError, suggestion
-from onward.metrics.progress import say
+from onward import OnwardError
 from onward.recipes.common.cache import fingerprint
 from onward.recipes.common.folders import natural_order
 from onward.recipes.common.one_column import number_in
@@ -22,11 +21,14 @@ from onward.recipes.glow.images import Images, read_images
 from onward.recipes.glow.labels import read_labels
 from onward.recipes.glow.pixels import augmented
 from onward.recipes.glow.settings import GlowSettings
+from onward.toolkit import say, suggestion
 
 _MOST_CLASSES = 100_000
 
 
 class Aligned(NamedTuple):
+    """The images of one domain or two, row for row, with their labels."""
+
     domains: list[Images]
     labels: list[str] | None
     labels_from: Path
@@ -120,8 +122,10 @@ class Facts(BaseModel):
 
 
 class Examples:
+    """A data set of some rows of aligned images."""
+
     def __init__(self, aligned: Aligned, facts: Facts, rows: NDArray[Any] | None = None) -> None:
-        self._domains, self._augment = aligned.domains, "none"
+        self._domains, self.augment = aligned.domains, "none"
         self.rows = np.arange(len(self._domains[0].pixels)) if rows is None else rows
         self.labels = facts.encoded(aligned.labels, aligned.labels_from) if aligned.labels else None
         known_by = np.array([facts.model_dump_json(), *(images.fingerprint for images in self._domains)])
@@ -135,7 +139,7 @@ class Examples:
         row = self.rows[index]
         pixels = [torch.tensor(images.pixels[row]) for images in self._domains]
         example = {
-            "images": pixels if self._augment == "none" else augmented(pixels, self._augment == "affine")
+            "images": pixels if self.augment == "none" else augmented(pixels, self.augment == "affine")
         }
         label = {} if self.labels is None else {"label": self.labels[row]}
         return example | label | ({"name": names[row]} if (names := self._domains[0].names) else {})
@@ -145,7 +149,7 @@ class Examples:
 
     def augmented(self, kind: str) -> Self:
         varied = copy.copy(self)
-        varied._augment = kind
+        varied.augment = kind
         return varied
 
 

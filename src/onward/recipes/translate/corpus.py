@@ -8,17 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError
-from onward.recipes.common.cache import Arrays, fingerprint
+from onward import OnwardError
+from onward.recipes.common.cache import Arrays, fingerprint, mapped_arrays
 from onward.recipes.common.checks import TokenCounts
-from onward.recipes.common.mapped import mapped_arrays
+from onward.recipes.common.files import place
 from onward.recipes.common.summaries import counted, if_any
-from onward.recipes.common.tables.files import place
 from onward.recipes.translate.alignment import alignment_fault, file_fault, order_fault
 from onward.recipes.translate.files import TextFile, read_weights
-from onward.recipes.translate.languages import Languages
 from onward.recipes.translate.settings import TranslateSettings
-from onward.recipes.translate.vocabulary import UNKNOWN, Vocabulary
+from onward.recipes.translate.vocabulary import UNKNOWN, Languages, Vocabulary
 
 _LINES_AT_ONCE = 4096
 
@@ -83,6 +81,8 @@ class Side:
 
 
 class Pairs:
+    """A data set of the sentence pairs in two line-aligned files."""
+
     def __init__(
         self, split: str, files: list[TextFile], settings: TranslateSettings, languages: Languages, also: str
     ) -> None:
@@ -144,7 +144,7 @@ class Pairs:
         ]
         if self._weights is not None and not self._weights[self._lines].any():
             faults.append(f"Every weight in {settings.weights} is 0, so nothing is learnt. Check that file.")
-        settings._note(
+        settings.note_texts(
             split,
             f"{source.path.name} to {target.path.name}, {counted(len(self), 'pair')}",
             skipped,
@@ -168,7 +168,7 @@ class Sources:
             cut = if_any(len(long), "line", f"cut at {self._most} tokens, the first on line {long[0] + 1:,}")
         self.lengths = np.minimum(self._side.lengths, self._most) + 1
         counts = self._side.counts()
-        settings._note(
+        settings.note_texts(
             "input",
             f"{file.path.name}, {counted(len(self), 'line')}",
             cut,

@@ -1,6 +1,6 @@
-"""From label cells to labels: one spelling for each, and a refusal where a cell can be read in two ways.
+"""A table's rows and their labels: one spelling for each label, and a refusal where a cell is ambiguous.
 
-A cell holds a name, a number or a boolean, or several of them, joined by commas or in a list.
+A label cell holds a name, a number or a boolean, or several of them, joined by commas or in a list.
 """
 
 import ast
@@ -8,14 +8,14 @@ import math
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onward.errors import OnwardError
-from onward.recipes.common.tables.columns import fold
+from onward import OnwardError
+from onward.recipes.common.tables.table import fold
 
 WHOLE_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,99})(\.0*)?")
 MAX_CELL = 100_000  # characters
@@ -25,14 +25,32 @@ _FRACTION = re.compile(r"[+-]?[0-9]*\.[0-9]+")
 
 @dataclass(frozen=True)
 class LabelColumn:
+    """The label cells of one table, as they were read."""
+
     path: Path
     cells: Sequence[Any]
     where: Callable[[int], str]
     """Names a row's file and line."""
 
-    def describe(self, row: int, classes: Iterable[str], texts: Iterable[str]) -> str:
-        """A row for people to read: "train.tsv, line 12: joy, love: What a day"."""
-        return f"{self.where(row)}: {', '.join(classes) or '(no label)'}: {' | '.join(texts)}"
+
+@dataclass(frozen=True)
+class Rows:
+    """The texts and label cells of a table, with what its reader passed over and found wrong."""
+
+    path: Path
+    texts: list[list[str]]
+    """A column for each: the text, or the two of a pair, and then any choices."""
+    labels: LabelColumn | None = None
+    columns: str = ""
+    passed_over: Sequence[str] = ()
+    faults: Sequence[str | None] = ()
+
+    def describe(self, row: int, classes: Sequence[str]) -> str:
+        """Give a row for people to read: "train.tsv, line 12: joy, love: What a day"."""
+        text = " | ".join(column[row] for column in self.texts)
+        if not self.labels:
+            return text
+        return f"{self.labels.where(row)}: {', '.join(classes) or '(no label)'}: {text}"
 
 
 def spell(value: Any) -> str:
