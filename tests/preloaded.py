@@ -1,11 +1,14 @@
 """What every test process would otherwise do for itself. It starts no thread, so forking stays safe."""
 
 import gc
+import sys
 import weakref
 from contextlib import suppress
 from importlib import import_module
 
 from pydantic import BaseModel
+
+import onward
 
 for name in (
     "processes",
@@ -30,13 +33,15 @@ for name in (
     "onward.recipes.gpt",
     "onward.recipes.spectrogram",
     "onward.recipes.translate",
-    "onward.trainer.trainer",
 ):
     with suppress(ImportError):
         import_module(name)
 
-for module in ("onward.checkpoint.manifest", "onward.trainer.config.settings"):
-    for model in vars(import_module(module)).values():
+for name in onward.__all__:  # each is loaded on first use
+    getattr(onward, name)
+
+for module in [module for name, module in sys.modules.items() if name.startswith("onward.")]:
+    for model in vars(module).values():
         if isinstance(model, type) and issubclass(model, BaseModel) and model is not BaseModel:
             model.model_rebuild()
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+import internals
 import onward
 import toy
 from onward.tools.status import read_status
@@ -61,7 +62,7 @@ def short_epochs(folder, kill_at=None):
             for batch in run.batches(toy.rows(), 4):
                 toy.learn(run, objects, batch)
                 if run.step == kill_at:
-                    toy.settle(run)
+                    internals.settle(run)
                     die()
                 if run.batch_index == 1:
                     break
@@ -239,7 +240,7 @@ def test_the_top_of_an_epoch_comes_to_the_same_after_a_restart():
                 for batch in run.batches(toy.rows()[rng.permutation(20)[:12]], 4):
                     toy.learn(run, objects, batch * weight + rng.normal())
                     if run.step == kill_at:
-                        toy.settle(run)
+                        internals.settle(run)
                         die()
 
     call(train, "whole").ok()

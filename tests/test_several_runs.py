@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import internals
 import onward
 import toy
 from processes import call, die
@@ -34,7 +35,7 @@ def ensemble(root, kill_in=None, **options):
             for batch in run.batches(toy.rows(), 4, steps=4):
                 toy.learn(run, objects, batch)
                 if (member, run.step) == kill_in:
-                    toy.settle(run)
+                    internals.settle(run)
                     die()
         members.append((*drawn, model.bias.item()))
     return members

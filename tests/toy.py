@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+import internals
 import onward
 from processes import die
 
@@ -34,12 +35,6 @@ def train(folder, steps=12, in_step=None, kill_at=None, data=None, batch_size=4,
             if in_step:
                 in_step(run, objects)
             if run.step + 1 == kill_at:
-                settle(run)
+                internals.settle(run)
                 die()
     return objects
-
-
-def settle(run, _objects=None):
-    """Wait for the writer, so that a test knows which checkpoints there are."""
-    run._boundary.saver.wait()
-    run._boundary.journal.flush()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import internals
 import onward
 from processes import call, die
 from runs import assert_same_run, starts, tensors
@@ -69,7 +70,7 @@ def train(folder, update, steps=STEPS, kill_at=None, build=dense, slices=1):
     with onward.Run(folder, save_every=1 if kill_at else "1h", model=model, optimizer=optimizer) as run:
         for step in run.steps(steps=steps, slices=slices):
             if run.step == kill_at:
-                run._boundary.saver.wait()
+                internals.wait_for_save(run)
                 die()
 
             def backward(step=step):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
+import internals
 import onward
 from onward import OnwardError
 from processes import call, die
@@ -87,7 +88,7 @@ def train(folder, build, steps=4, kill_at=None, within=lambda model, step: None)
     with onward.Run(folder, save_every=1 if kill_at else "1h", model=model, optimizer=optimizer) as run:
         for step in run.batches(steps=steps):
             if step == kill_at:
-                run._boundary.saver.wait()
+                internals.wait_for_save(run)
                 die()
             within(model, step)
             optimizer.zero_grad()

@@ -9,6 +9,7 @@ from torch import Tensor, nn, optim
 from torch.optim import lr_scheduler as schedules
 from torch.optim import swa_utils
 
+import internals
 import onward
 from onward import OnwardError
 from processes import call, die
@@ -101,7 +102,7 @@ def train(folder, objects, steps, kill_at=None):
 
 def die_at(run, step):
     if run.step == step:
-        run._boundary.saver.wait()
+        internals.wait_for_save(run)
         die()
 
 
@@ -204,7 +205,7 @@ def test_loading_takes_no_optimizer_step(steps):
     objects["optimizer"].register_step_pre_hook(lambda *_: pytest.fail("a step was taken"))
 
     with onward.Run("run", **objects) as run:
-        assert {name: run._boundary.tracked.digest(name) for name in before} == {
+        assert {name: internals.digest(run, name) for name in before} == {
             name: stored["digest"] for name, stored in before.items()
         }
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+import internals
 import onward
 from onward import OnwardError
 from processes import Process, call, die
@@ -45,7 +46,7 @@ def reads():
 
 def die_at(run, step):
     if run.step == step:
-        run._boundary.saver.wait()
+        internals.wait_for_save(run)
         die()
 
 

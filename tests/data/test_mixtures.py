@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+import internals
 import onward
 import toy
 from onward.data import order
@@ -76,7 +77,7 @@ def train(folder, data, kill_at=None, accept_changes=False, **loading):
     with onward.Run(folder, save_every=1, threads=1, accept_changes=accept_changes, **objects) as run:
         for ids in run.batches(data, 4, **loading):
             if run.step == kill_at:
-                toy.settle(run)
+                internals.settle(run)
                 die()
             toy.learn(run, objects, ids.float().sin()[:, None].expand(-1, 3))
             run.log("seen", ids=ids.tolist(), epoch=run.epoch)
@@ -161,7 +162,7 @@ def test_a_break_costs_no_reading_and_survives_a_kill():
             for _ in run.epochs(3):
                 for ids in run.batches(data, 4):
                     if run.step == kill_at:
-                        toy.settle(run)
+                        internals.settle(run)
                         die()
                     run.log("seen", ids=ids.tolist())
                     if run.step == 1:

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
+import internals
 import onward
 import toy
 from onward.data.streams import Cursor
@@ -160,7 +161,7 @@ def train(folder, make, kill_at=None, *, size=4, epochs=3, steps=None, nested=Fa
         def learn(**length):
             for ids in run.batches(stream, size, **loading, **length):
                 if run.step == kill_at:
-                    toy.settle(run)
+                    internals.settle(run)
                     die()
                 toy.learn(run, objects, ids.float().sin()[:, None].expand(-1, 3))
                 run.log("seen", ids=ids.tolist(), epoch=run.epoch)
@@ -374,7 +375,7 @@ class Streamed(onward.Task):
 
     def loss(self, model, batch):
         if model.training and onward.now().step == self.kill_at:
-            toy.settle(self.trainer.run)
+            internals.settle(self.runs[0])
             die()
         loss = (model(batch.float().sin()[:, None]) - 1).square().sum()
         return onward.Loss({"loss": loss}, {}, {"ids": batch})
@@ -384,10 +385,7 @@ class Streamed(onward.Task):
 
 
 def train_task(folder, kill_at=None, **settings):
-    from onward.trainer.trainer import Trainer
-
-    start, Streamed.kill_at = Trainer.train, kill_at
-    Trainer.train = lambda self, *rest: setattr(Streamed, "trainer", self) or start(self, *rest)
+    Streamed.runs, Streamed.kill_at = internals.note_runs() if kill_at is not None else [], kill_at
     return onward.train(Streamed(), dir=folder, **settings).scores
 
 
@@ -429,7 +427,7 @@ def test_reading_past_is_the_same_on_another_number_of_processes():
         with onward.Run(folder, save_every=1, **objects) as run:
             for step in run.steps(Noisy(13), 6, slices=3, epochs=2):  # the last batch has one example
                 if run.step == kill_at:
-                    toy.settle(run)
+                    internals.settle(run)
                     die()
                 for ids in step:
                     objects["model"](ids.float()[:, None].expand(-1, 3)).mean().backward()

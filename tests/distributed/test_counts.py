@@ -1,12 +1,15 @@
 """The same bytes on any number of processes."""
 
 import copy
+import os
 
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import TensorDataset
 
+import internals
 import onward
 import toy
 from onward.distributed import exchange
@@ -21,19 +24,15 @@ DIGITS = ("train", "digits", "steps=30", "slices=4", "threads=1", "eval.every=12
 
 
 def digits(folder, kill_after=None):
+    def die_when_due(*_):
+        if runs[0].step == kill_after:
+            internals.settle(runs[0])
+            if rank() == int(os.environ["WORLD_SIZE"]) - 1:
+                die()
+
+    runs = internals.note_runs()
     if kill_after:
-        from onward.trainer.optim.update import Update
-
-        apply = Update.apply
-
-        def apply_or_die(self, run, *arguments):
-            if run.step == kill_after:
-                toy.settle(run)
-                if rank() == run._boundary.group.size - 1:
-                    die()
-            return apply(self, run, *arguments)
-
-        Update.apply = apply_or_die
+        register_optimizer_step_pre_hook(die_when_due)
     command(*DIGITS, f"dir={folder}")
 
 
@@ -102,7 +101,7 @@ def awkward(folder, slices, kill_at=None):
                 optimizer.zero_grad(set_to_none=run.step % 3 != 0)
                 run.log(noise=torch.rand(()))
                 if run.step == kill_at:
-                    toy.settle(run)
+                    internals.settle(run)
                     die()
             run.log("valid", epoch=epoch)
     return gradients
@@ -167,7 +166,7 @@ def gan(folder, kill_at=None):
                 run.log(artist=loss)
             paint.step()
             if run.step == kill_at:
-                toy.settle(run)
+                internals.settle(run)
                 die()
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import internals
 from processes import KILLED, PATIENCE, Process, call, command, onward, script
 from runs import EXAMPLES, assert_same_run, events, saved, starts
 
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs /
 SCRIPT = """
 import os, sys, time
 from pathlib import Path
-import torch, onward
+import internals, onward, torch
 
 folder, *words = sys.argv[1:]
 rank = os.environ.get("RANK", "0")
@@ -50,12 +52,12 @@ with onward.Run(folder, model=model, save_every=3, threads=1, time_limit=limit) 
             parameter.data -= 0.1 * parameter.grad
         model.zero_grad()
         if run.step + 1 == 7 and "pause" in words and not Path("go").exists():
-            run._boundary.saver.wait()
+            internals.wait_for_save(run)
             if "slow" in words:
                 os.fsync = lambda _: time.sleep(600)
             Path(f"pid-{os.getpid()}").touch()
             Path(f"paused-{rank}").write_text(str(os.getpid()))
-            while not (Path("go").exists() or run._boundary.stops.signal):
+            while not (Path("go").exists() or internals.has_a_signal(run)):
                 time.sleep(0.01)
 """
 ONE_NODE = ("--standalone", "--local-addr=127.0.0.1")
@@ -64,6 +66,7 @@ ONE_NODE = ("--standalone", "--local-addr=127.0.0.1")
 @pytest.fixture(autouse=True)
 def train_py(tmp_path, monkeypatch):
     Path("train.py").write_text(SCRIPT)
+    shutil.copy(internals.__file__, ".")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -8,7 +8,9 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import internals
 import onward
 import toy
 from onward.inference.export import export_run
@@ -52,7 +54,7 @@ def wrapped(folder, kill_at=None, track="wrapper", keep_hook=True):
             run.log(loss=loss, ids=ids.tolist())
             seen.append(ids.tolist())
             if run.step == kill_at:
-                toy.settle(run)
+                internals.settle(run)
                 die()
     dist.destroy_process_group()
     return seen
@@ -152,16 +154,13 @@ class Deep(onward.Task):
 
 
 def sharded(folder, kill_at=None, steps=8, **settings):
-    from onward.trainer.trainer import Trainer
-
-    task, trainers, start = Deep(), [], Trainer.train
-    task.kill_at, task.die = kill_at, lambda: toy.settle(trainers[0].run) or die()
-    Trainer.train = lambda self, *arguments: trainers.append(self) or start(self, *arguments)
+    task, runs, moments = Deep(), internals.note_runs(), {}
+    task.kill_at, task.die = kill_at, lambda: internals.settle(runs[0]) or die()
+    register_optimizer_step_post_hook(lambda optimizer, *_: moments.update(optimizer.state))
     fixed = {"parallel": "fsdp", "batch_size": 14, "slices": 4, "optimizer": {"clip": 0.5, "lr": 0.02}}
     often = {"checkpoint": {"every": 2}, "log": {"every": 1}}
     onward.train(task, dir=folder, steps=steps, **fixed | often | settings)
-    state = trainers[0].parts.optimizer_groups[0].optimizer.state
-    held = [t for p in trainers[0].model.parameters() for t in (p, state[p]["exp_avg"])]
+    held = [tensor for parameter, state in moments.items() for tensor in (parameter, state["exp_avg"])]
     return sum(getattr(tensor, "_local_tensor", tensor).numel() for tensor in held)
 
 
@@ -195,9 +194,7 @@ def test_fsdp_trains_what_one_process_does():
 @pytest.mark.slow
 def test_fsdp_reshards_with_equal_values_and_exports_on_one_process():
     def reshard():
-        from onward.run.boundary import Boundary
-
-        Boundary._has_news = lambda _: True  # so that what was restored is saved again at once
+        internals.save_even_without_news()
         sharded("run", steps=4)
 
     together(3, sharded, "run", steps=4).ok()

@@ -16,6 +16,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
+import internals
 import toy
 from metrics.wandb_server import WandbServer
 from onward import Run
@@ -120,7 +121,7 @@ def dying_in_step_9(once):
     def in_step(run, _objects):
         run.log(**{"odd name (%)/../x": 1, "bad": float("nan"), "text": "no number"})
         if run.step == 8 and once:
-            toy.settle(run)
+            internals.settle(run)
             while not once():
                 time.sleep(0.1)
             die()
@@ -168,7 +169,7 @@ def test_a_loop_that_is_left_early_is_not_finished_and_waits_for_its_rows(server
 @pytest.mark.slow
 def test_a_start_that_ends_at_its_first_boundary_has_one_sender():
     def senders(**settings):
-        with patch("onward.run.run_log.Sidecars") as sidecars:
+        with internals.mock_tracker_starts() as sidecars:
             train("run", optimizer={"lr": 0}, eval={"every": 1, "patience": 1}, **settings)
         return sidecars.call_count
 

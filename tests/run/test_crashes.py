@@ -9,6 +9,7 @@ from itertools import count
 
 import pytest
 
+import internals
 import toy
 from onward.tools.check import check_run
 from processes import call, die
@@ -19,7 +20,7 @@ _NEED_NO_ROOM = ("os.remove", "os.rmdir")
 
 
 def train(folder):
-    toy.train(folder, steps=2, save_every=1, keep=1, in_step=toy.settle)
+    toy.train(folder, steps=2, save_every=1, keep=1, in_step=internals.settle)
 
 
 def train_with_fault(folder, number, fault):

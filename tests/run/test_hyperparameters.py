@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler as schedules
 
+import internals
 import onward
 from onward import OnwardError
 from processes import call, die
@@ -48,7 +49,7 @@ def train(objects, steps, folder="run", accept=False, at=None, do=None):
     with onward.Run(folder, save_every=4, accept_changes=accept, **objects) as run:
         for step in run.batches(steps=steps):
             if step == at:
-                run._boundary.saver.wait()
+                internals.wait_for_save(run)
                 do()
             run.log(rate=optimizer.param_groups[0]["lr"])
             optimizer.zero_grad()

@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 
+import internals
 import onward
 import toy
-from onward.run import environment
 from onward.tools.status import read_status
 from processes import call
 from runs import assert_same_run, contents, events, manifest, metrics, starts
@@ -94,7 +94,7 @@ def test_another_processor_or_library_is_reported_as_the_end_of_exactness(killed
     if what == "torch":
         monkeypatch.setattr(torch, "__version__", "other")
     else:
-        monkeypatch.setattr(environment, "_processor", lambda: "other")
+        internals.pretend_processor(monkeypatch, "other")
 
     toy.train("run")
     toy.train("run", steps=13)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import internals
 import onward
 import toy
 from onward.inference.export import export_run
@@ -35,7 +36,7 @@ def validating_first(folder, kill_at=None, steps=6):
                 scored["after"] = weights(objects["model"])
                 run.keep("after")
             if run.step == kill_at:
-                toy.settle(run)
+                internals.settle(run)
                 die()
     return scored
 

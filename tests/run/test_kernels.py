@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+import internals
 import onward
 import toy
-from onward.run.kernels import always_strict
 from processes import call, die
 from runs import assert_same_run, events, manifest, starts
 
@@ -36,7 +36,7 @@ def test_attention_can_be_held_to_strict_mode(monkeypatch):
 
     plain, modes = gradient(), []
     monkeypatch.setattr(torch, "set_deterministic_debug_mode", modes.append)
-    with always_strict(("_scaled_dot_product_flash_attention_for_cpu_backward",), "CPU"):
+    with internals.always_strict(("_scaled_dot_product_flash_attention_for_cpu_backward",), "CPU"):
         assert torch.equal(gradient(), plain)
     gradient()
 
@@ -55,7 +55,7 @@ def accelerated(folder, kill_at=None, lr=0.01):
             toy.learn(run, objects, batch)
             objects["scheduler"].step()
             if run.step == kill_at:
-                toy.settle(run)
+                internals.settle(run)
                 die()
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import internals
 import onward
 from processes import call, die
 from runs import assert_same_run, checkpoint, manifest, metrics, saved, starts, tensors
@@ -72,8 +73,7 @@ def train(folder, kill_at=None, seed=0, save_every=3, workers=0, slices=None):
 
 def die_once_saved(run):
     """So that the test knows which checkpoint the next start finds, and that the log is ahead of it."""
-    run._boundary.saver.wait()
-    run._boundary.journal.flush()
+    internals.settle(run)
     die()
 
 

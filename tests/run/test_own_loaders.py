@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import internals
 import onward
 import toy
 from onward.tools.status import read_status
@@ -33,7 +34,7 @@ def train(folder, loading=dict, epochs=4, at_step_8=None, wrap=False, **options)
             for batch in loader:
                 toy.learn(run, objects, batch)
                 if at_step_8 and run.step == 8:
-                    toy.settle(run)
+                    internals.settle(run)
                     at_step_8()
 
 
@@ -110,7 +111,7 @@ def test_one_generator_may_serve_loaders_that_are_built_in_the_loop_in_several_r
                 for epoch in run.epochs(3):
                     run.log(order=next(iter(DataLoader(range(20), 20, True, generator=generator))).tolist())
                     if (fold, epoch) == kill_at:
-                        toy.settle(run)
+                        internals.settle(run)
                         die()
         return [tuple(row["order"]) for fold in range(2) for row in metrics(f"{root}/{fold}")]
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import internals
 import onward
 import toy
 from onward.tools.check import check_run
@@ -36,13 +37,13 @@ def test_training_goes_on_during_a_save_and_does_not_leak_into_it(monkeypatch):
     def hold_the_writer(run, objects):
         grow(run, objects)
         if run.step == 2:
-            toy.settle(run)
+            internals.settle(run)
             on_the_writer(monkeypatch, lambda: go_on.wait(60))
         if run.step == 5:
             assert saved("slow") == [0]
             go_on.set()
 
-    toy.train("blocking", 6, in_step=lambda *both: toy.settle(*both) or grow(*both))
+    toy.train("blocking", 6, in_step=lambda *both: internals.settle(*both) or grow(*both))
     toy.train("slow", 6, in_step=hold_the_writer)
 
     assert manifest("slow", 3) == manifest("blocking", 3)
@@ -57,7 +58,7 @@ def test_a_failed_save_surfaces_at_the_next_step(monkeypatch):
 
     def break_the_disk(run, _objects):
         steps.append(run.step + 1)
-        run._boundary.saver._done.wait()
+        internals.wait_for_writer(run)
         if run.step == 4:
             on_the_writer(monkeypatch, fail)
 
@@ -112,7 +113,7 @@ def test_retention_spares_named_checkpoints_until_the_name_moves():
     seen = {}
 
     def name(run, _objects):
-        toy.settle(run)
+        internals.settle(run)
         seen[run.step] = saved("run")
         if run.step + 1 in (2, 7):
             run.keep("best")
@@ -158,7 +159,7 @@ def fine_tune(folder, kill_at=None, backbone_seed=0):
             backbone.requires_grad_(run.step == 5)
             toy.learn(run, objects, batch)
             if run.step == kill_at:
-                toy.settle(run)
+                internals.settle(run)
                 die()
 
 

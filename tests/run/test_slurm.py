@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import internals
 import onward
 import toy
-from onward.run import slurm
 from processes import call, command, rank, together
 from runs import assert_same_run, events, saved, starts
 
@@ -45,8 +45,8 @@ def train(folder="run", signals=(), who=0, job_hours=None, **options):
         os.environ["SLURM_JOB_END_TIME"] = str(int(time.time() + job_hours * HOUR))
     objects = toy.parts()
     with onward.Run(folder, **{"requeue": True} | options, **objects) as run:
-        first, clock = run.step, run._boundary.stops._clock
-        run._boundary.stops._clock = lambda: clock() + (run.step - first) * HOUR
+        first = run.step
+        internals.put_the_clock_ahead(run, lambda: (run.step - first) * HOUR)
         for step in run.steps(toy.rows(), 4, slices=4, steps=12):
             for batch in step:
                 loss = objects["model"](batch).square().mean()
@@ -82,7 +82,9 @@ def test_the_earlier_limit_counts_unless_it_has_passed(job_hours, time_limit):
 def test_an_end_that_makes_no_sense_is_no_limit(monkeypatch, end):
     monkeypatch.setenv("SLURM_JOB_END_TIME", end)
 
-    assert slurm.seconds_left() is None
+    train()
+
+    assert saved("run")[-1] == 12
 
 
 @pytest.mark.parametrize(("count", "who"), [(1, 0), (3, 2)])

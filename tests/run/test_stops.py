@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import internals
 import onward
 import toy
-from onward.run.stops import Stops
 from processes import Process, call
 from runs import assert_same_run, events, saved, starts
 
@@ -63,7 +63,7 @@ def test_a_second_ctrl_c_leaves_at_once_even_during_a_save():
     def train():
         def stall(run, objects):
             if run.step == 5:
-                toy.settle(run)
+                internals.settle(run)
                 os.fsync = lambda _: time.sleep(600)
             signal_in_step(7, signal.SIGINT, signal.SIGINT)(run, objects)
 
@@ -151,9 +151,8 @@ def test_a_time_limit_stops_the_run_and_the_same_command_goes_on():
 @pytest.mark.parametrize(("step", "save"), [(1, 0), (600, 5), (10, 900)])
 def test_the_limit_leaves_room_for_the_next_step_and_the_save(step, save):
     limit, now = (3 * 60 + 50) * 60, 0
-    stops = Stops(limit, lambda: now)
-    stops.longest_save = save
-    while not stops.is_due():
+    is_due = internals.time_limit(limit, lambda: now, longest_save=save)
+    while not is_due():
         now += step
 
     assert limit - 60 - step <= now + 2 * save <= limit - 60

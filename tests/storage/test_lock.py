@@ -13,6 +13,7 @@ import pytest
 from torch import nn
 
 import buckets
+import internals
 import onward
 from onward.errors import OnwardError
 from onward.storage.folder import open_folder
@@ -70,7 +71,7 @@ def train(folder, at_step_3=None, has_locks=True, host=None):
     with onward.Run(folder, save_every=2, model=model) as run:
         for _ in run.batches(steps=6):
             if run.step == 3 and at_step_3:
-                run._boundary.saver.wait()
+                internals.wait_for_save(run)
                 at_step_3()
             run.log(drawn=model.weight.data.normal_().sum())
 

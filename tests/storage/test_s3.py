@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 import buckets
+import internals
 import onward
 import processes
 from buckets import Relay, at, client, download, get, hidden, listing, objects, put, refusal, upload
@@ -88,7 +89,7 @@ def train(folder, kill_at=None, workers=0):
         if run.step + 1 == 4:
             run.keep("best")
         if run.step + 1 == kill_at:
-            run._boundary.saver.wait()
+            internals.wait_for_save(run)
             die()
 
 
@@ -685,7 +686,7 @@ def test_an_upload_that_the_server_stops_reading_fails_in_the_stated_time(place,
 def test_a_server_that_falls_silent_stops_the_run_and_costs_no_checkpoint(place, relay, monkeypatch):
     def train_on():
         with onward.Run(place, save_every=1, keep=100, model=nn.Linear(2, 2)) as run:
-            run._boundary.folder._bucket._connection._seconds = 0.3  # a first request is slower than that
+            internals.set_storage_timeout(run, 0.3)  # a first request is slower than that
             for _ in run.batches(steps=10**6):
                 run.log(loss=1)
 

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file
 from torch.utils.data import ConcatDataset, Subset
 
+import internals
 import toy
 from onward.metrics.jsonl import to_line
 from onward.tools.log_search import training_rows_around
-from onward.tools.replay.examples import describe
 from processes import call, onward, script, together
 from runs import checkpoint, contents, events, metrics, saved
 from trainer.toy import train, trained
@@ -241,8 +241,11 @@ def test_an_example_is_named_through_subsets_or_else_outlined():
 
     data = Subset(ConcatDataset([[0, 1], Named([5, 6, 7])]), [4, 1])
 
-    assert describe(data, 0, 7) == "line 4"
-    assert describe(data, 1, ({"image": torch.ones(3, 8)}, torch.tensor(2), "a")) == "image: <3 x 8>, 2, 'a'"
+    assert internals.describe_example(data, 0, 7) == "line 4"
+    assert (
+        internals.describe_example(data, 1, ({"image": torch.ones(3, 8)}, torch.tensor(2), "a"))
+        == "image: <3 x 8>, 2, 'a'"
+    )
 
 
 def test_the_training_rows_around_a_step_are_found_past_any_others():

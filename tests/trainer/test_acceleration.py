@@ -8,16 +8,16 @@ import pytest
 import torch
 from torch import nn
 
+import internals
 import onward
 from onward.trainer.devices import to_device
-from onward.trainer.optim import update
 from processes import call
 from runs import assert_same_run, manifest, metrics, saved, starts, tensors
 from trainer.toy import Toy, train, trained
 
 
 def looking_late(folder, **options):
-    update.syncs_are_costly = lambda _: True
+    internals.pretend_syncs_are_costly(pytest.MonkeyPatch())
     return train(folder, **options)
 
 
@@ -47,7 +47,7 @@ class Poisoned(Toy):
     "first_to_look", [{"log": {"every": 4}}, {"checkpoint": {"every": 4}}, {"eval": {"every": 4}}]
 )
 def test_a_late_look_names_the_right_step_and_the_weights_have_stood_still(monkeypatch, first_to_look):
-    monkeypatch.setattr(update, "syncs_are_costly", lambda _: True)
+    internals.pretend_syncs_are_costly(monkeypatch)
     task, rarely = Poisoned(), {"log": {"every": 50}, "checkpoint": {"every": 50}, "schedule": {"warmup": 0}}
 
     with pytest.raises(onward.OnwardError, match="loss of step 2 is not finite"):

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import internals
 import onward
 from onward.errors import OnwardError, RunFailure
 from onward.tools.status import read_status
-from onward.trainer.callbacks.best import Monitor
 from runs import checkpoint, contents, manifest, metrics, tensors
 from trainer.toy import Toy, flip_a_bit
 
@@ -216,7 +216,7 @@ def test_a_step_with_nothing_to_learn_from_leaves_the_weights(precision):
     ],
 )
 def test_a_scores_name_tells_which_way_is_better(mode, names):
-    assert {name: Monitor.of(name).mode for name in names} == dict.fromkeys(names, mode)
+    assert {name: internals.better_direction(name) for name in names} == dict.fromkeys(names, mode)
 
 
 def test_a_score_that_is_not_a_number_is_never_the_best():

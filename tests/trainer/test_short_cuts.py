@@ -11,13 +11,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+import internals
 from drilling import assert_passes_the_drill
 from onward import Run, now, train
-from onward.checkpoint.staging import Snapshot
 from onward.data.loading import Loader, Request
 from onward.seeds import Moment
-from onward.trainer import train_state as assembly
-from onward.trainer.memory import keeping_freed_memory
 from processes import call, together
 from runs import assert_same_run, tensors
 
@@ -36,14 +34,13 @@ class Noisy(torch.optim.SGD):
 def test_an_update_waits_for_a_writer_that_is_slow_to_copy_the_moments(monkeypatch):
     settings = {"seed": 0, "steps": 6, "threads": 1, "ema": 0.9, "checkpoint": {"every": 2, "keep": 9}}
     train("digits", dir="quick", **settings)
-    finish, put_off = Snapshot.finish_copying, []
+    put_off = []
 
-    def dawdle(snapshot):
-        put_off.append(len(snapshot.put_off))
+    def dawdle(count):
+        put_off.append(count)
         time.sleep(0.3)
-        finish(snapshot)
 
-    monkeypatch.setattr(Snapshot, "finish_copying", dawdle)
+    internals.before_the_writer_copies(monkeypatch, dawdle)
     train("digits", dir="slow", **settings)
 
     assert min(put_off) > 0
@@ -119,7 +116,7 @@ def test_freed_memory_is_reused_and_given_back_at_the_end():
     def inside_and_after():
         for name in [name for name in os.environ if name.startswith(("MALLOC_", "GLIBC_"))]:
             del os.environ[name]
-        with keeping_freed_memory():
+        with internals.keeping_freed_memory():
             inside = min(faults_of_a_large_tensor() for _ in range(20))
         return inside, faults_of_a_large_tensor()
 
@@ -131,7 +128,7 @@ def test_freed_memory_is_reused_and_given_back_at_the_end():
 def test_an_automatic_precision_is_chosen_at_the_first_start_and_then_kept(monkeypatch):
     train("digits", seed=0, dir="whole", steps=4, threads=1, precision="bf16")
     for steps, fastest in ((2, "bf16"), (4, "fp32")):
-        monkeypatch.setattr(assembly, "fastest_precision", lambda _, fastest=fastest: fastest)
+        internals.pretend_fastest_precision(monkeypatch, fastest)
         train("digits", seed=0, dir="run", steps=steps, threads=1, precision="auto")
 
     assert tensors("run") == tensors("whole")

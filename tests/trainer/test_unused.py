@@ -7,13 +7,13 @@ from typing import ClassVar
 
 import pytest
 
+import internals
 from onward import OnwardError, load, train
 from onward.inference.evaluate import evaluate
 from onward.inference.predict import predict
 from onward.tools.fork import fork_run
 from onward.tools.replay import replay_step
 from onward.trainer.config.trees import parse_overrides
-from onward.trainer.trainer import Trainer
 from runs import contents
 from tools.line import Line
 from tools.using import Stream, train_words
@@ -98,7 +98,7 @@ def test_a_default_passes_and_so_does_what_one_model_or_phase_uses(words):
 def test_a_stored_run_keeps_what_it_has_and_takes_nothing_new(monkeypatch):
     idle = "schedule.patience=2", "task.noise=1e-200", "samples.every=5"
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_require_effect", lambda _: None)
+        internals.allow_unused_settings(patch)
         start(*idle)
 
     assert start(*idle, "steps=2").step == 2

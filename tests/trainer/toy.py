@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 from torch import nn
 
+import internals
 import onward
 from processes import call, die
 from runs import checkpoint
@@ -85,17 +86,13 @@ def disturb(*moment):
 
 def train(folder, kill_at=None, stop_at=None, task=None, **settings):
     """A moment is ("step", n), ("score", step) or ("save", step). `stop_at` sends SIGTERM."""
-    from onward.trainer.trainer import Trainer
 
     def die_once_saved():
         # So that the test knows which checkpoint the next start finds, and that the log is ahead of it.
-        boundary = trainers[0].run._boundary
-        boundary.saver.wait()
-        boundary.journal.flush()
+        internals.settle(runs[0])
         die()
 
-    trainers, start = [], Trainer.train
-    Trainer.train = lambda self, *arguments: trainers.append(self) or start(self, *arguments)
+    runs = internals.note_runs() if kill_at else []
     _planned[kill_at] = die_once_saved
     _planned[stop_at] = lambda: os.kill(os.getpid(), signal.SIGTERM)
     if kill_at and kill_at[0] == "save":
