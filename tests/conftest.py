@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("runs", "processes", "drilling")
+pytest.register_assert_rewrite("commands", "drilling", "processes", "runs")
 
 import processes  # noqa: E402
 from onward import script_seeds  # noqa: E402

@@ -56,6 +56,11 @@ def metrics(folder, split=None):
     return [row for row in rows if split in (None, row["split"])]
 
 
+def to_line(row):
+    """A line for a log, in which a number that is not finite is a text, as docs/runs.md describes."""
+    return json.dumps(json.loads(json.dumps(row), parse_constant=str)).encode() + b"\n"
+
+
 def events(folder, kind=None):
     rows = map(json.loads, (Path(folder) / "events.jsonl").read_text().splitlines())
     return [row for row in rows if kind in (None, row["event"])]

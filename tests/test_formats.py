@@ -16,11 +16,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import onward
+from commands import cli
 from formats import programs
 from onward.checkpoint.manifest import FORMAT
-from onward.inference.export import export_run
-from onward.tools.fork import fork_run
-from onward.tools.report import write_report
 from processes import onward as onward_command
 from runs import contents, metrics, starts, tensors
 
@@ -115,9 +113,9 @@ def test_the_token_in_a_run_of_format_1_reaches_nothing_that_is_made_from_it():
         "task.api_token"
     ]
 
-    export_run("run", "made/export", None)
-    fork_run("run", "made/fork", None, {})
-    write_report(["run"], "made/report.html")
+    cli("export", "run", "--out", "made/export")
+    cli("fork", "run", "made/fork")
+    cli("report", "run", "--out", "made/report.html")
 
     assert len(token) > 8
     assert [path for path, data in contents("made").items() if token.encode() in data] == []

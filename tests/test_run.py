@@ -14,7 +14,7 @@ import torch
 import internals
 import onward
 import toy
-from onward.tools.status import read_status
+from commands import status
 from processes import call, die
 from runs import assert_same_run, events, manifest, metrics, saved, starts
 
@@ -81,7 +81,7 @@ def test_break_ends_the_epoch_and_finish_ends_the_run_for_good(kill_at):
 
     assert [(row["step"], row["epoch"]) for row in metrics("run", "valid")] == [(2, 0), (4, 1), (6, 2)]
     assert starts("run") == [0, kill_at, 6]
-    assert read_status("run")["finished"]
+    assert status("run")["finished"]
     assert_same_run("run", "whole")
 
 

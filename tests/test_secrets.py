@@ -8,10 +8,8 @@ import pytest
 from pydantic import SecretStr
 
 import onward
-from onward.inference.export import export_run
+from commands import cli
 from onward.redaction import redacted, redacted_command
-from onward.tools.fork import fork_run
-from onward.tools.report import write_report
 from runs import contents, events
 from trainer.toy import Toy
 
@@ -126,9 +124,9 @@ def test_the_trainer_stores_no_secret_and_goes_on_with_another():
 
     train(OLD, 2)
     assert train(NEW, 4).step == 4
-    export_run("run", "out", None)
-    fork_run("run", "fork", None, {})
-    write_report(["run"], "report.html")
+    cli("export", "run", "--out", "out")
+    cli("fork", "run", "fork")
+    cli("report", "run", "--out", "report.html")
 
     assert holding(OLD[:4]) == holding(NEW[:4]) == []
     assert not events("run", "change")

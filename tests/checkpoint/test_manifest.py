@@ -11,13 +11,9 @@ from hypothesis import strategies as st
 
 import onward
 import toy
+from commands import cli
+from onward import OnwardError
 from onward.checkpoint.manifest import MAX_MANIFEST_BYTES, Manifest, checksum
-from onward.errors import DamageError, OnwardError
-from onward.inference.export import export_run
-from onward.tools.check import check_run
-from onward.tools.diff import compare_runs
-from onward.tools.status import read_status
-from onward.tools.status_text import format_status
 from runs import checkpoint, manifest, signed
 
 MANIFEST = checkpoint("run", 2) / "manifest.json"
@@ -93,11 +89,11 @@ def test_a_hostile_manifest_is_refused_in_little_memory(fields, path, value):
         assert tracemalloc.get_traced_memory()[1] < 8 * 2**20
     finally:
         tracemalloc.stop()
-    assert not check_run("run", print)
+    cli("check", "run", exits=1)
 
 
 def test_nesting_past_the_stack_is_refused():
-    with pytest.raises(DamageError, match="not valid JSON"):
+    with pytest.raises(OnwardError, match="not valid JSON"):
         Manifest.from_bytes(signed('{"format":' + "[" * 10**6 + "]" * 10**6 + "}"), "here")
 
 
@@ -121,10 +117,10 @@ VALUES = st.recursive(
 @pytest.mark.slow
 def test_no_manifest_causes_anything_but_a_refusal(fields):
     readers = [
-        lambda: format_status(read_status("run")),
-        lambda: check_run("run", print),
-        lambda: compare_runs("run", "run"),
-        lambda: export_run("run", "out", None),
+        lambda: cli("status", "run"),
+        lambda: cli("check", "run", exits=None),
+        lambda: cli("diff", "run", "run", exits=None),
+        lambda: cli("export", "run", "--out", "out"),
         resume,
     ]
     # Most of a manifest is tensors, which would leave its other fields few draws.
@@ -151,7 +147,7 @@ def test_no_change_of_bytes_goes_unnoticed(fields):
     def fuzz(start, length, inserted):
         changed = data[:start] + inserted + data[start + length :]
         if changed != data:
-            with pytest.raises(DamageError):
+            with pytest.raises(OnwardError):
                 Manifest.from_bytes(changed, "here")
 
     fuzz()

@@ -13,8 +13,8 @@ from torch import nn
 import internals
 import onward
 import toy
+from onward import OnwardError
 from onward.data import order
-from onward.errors import OnwardError
 from processes import call, die, together
 from runs import assert_same_run, metrics, starts
 

@@ -18,8 +18,8 @@ from torch.utils.data import IterableDataset
 import internals
 import onward
 import toy
+from onward import OnwardError
 from onward.data.streams import Cursor
-from onward.errors import OnwardError, OnwardWarning
 from processes import call, die, together
 from runs import assert_same_run, events, metrics, saved, starts
 
@@ -322,7 +322,7 @@ def test_an_accepted_new_stream_is_read_from_its_start(kind):
 def test_a_stream_that_has_gained_a_state_dict_is_read_past_once():
     make = type("Plain", (ResetsAtEnd,), {})
     train("run", Plain, steps=1)
-    with pytest.warns(OnwardWarning, match="when it was saved, so 4 examples"):
+    with pytest.warns(UserWarning, match="when it was saved, so 4 examples"):
         train("run", make, steps=2)
 
     assert train("run", make, epochs=1) == 4
@@ -338,7 +338,7 @@ def test_a_stream_that_ends_a_pass_twice_is_reported():
             self.passes += 1
 
     train("run", Counting, epochs=1)
-    with pytest.warns(OnwardWarning, match="may differ from an undisturbed one"):
+    with pytest.warns(UserWarning, match="may differ from an undisturbed one"):
         train("run", Counting, epochs=2)
 
 
@@ -473,7 +473,7 @@ def test_a_generator_serves_for_one_epoch():
 
 def test_a_stream_that_has_become_shorter_is_refused():
     train("run", Plain, steps=2)
-    with pytest.warns(OnwardWarning), pytest.raises(OnwardError, match="ends before example 8"):
+    with pytest.warns(UserWarning), pytest.raises(OnwardError, match="ends before example 8"):
         train("run", partial(Plain, 7))
 
 
@@ -483,7 +483,7 @@ def test_workers_and_lengths_do_not_apply():
             run.batches(Plain(), max_tokens=9, epochs=1)
         with pytest.raises(OnwardError, match="workers must be a whole number"):
             run.batches(Plain(), 4, workers=-1, epochs=1)
-        with pytest.warns(OnwardWarning, match="`workers` has no effect"):
+        with pytest.warns(UserWarning, match="`workers` has no effect"):
             run.batches(Plain(), 4, workers=2, epochs=1)
 
 

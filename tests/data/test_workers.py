@@ -11,6 +11,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from importlib import import_module
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +24,6 @@ from onward import OnwardError, seeds
 from onward.data import workers
 from onward.data.loading import Loader, Request
 from onward.script_seeds import leaving_no_trace
-from onward.trainer.config.lookup import find_task
-from onward.trainer.config.recipe_index import recipe_names
 from processes import call, script
 from runs import assert_same_run, starts
 
@@ -221,9 +220,9 @@ def as_bytes(batch):
     return as_bytes(list(batch.items())) if isinstance(batch, Mapping) else batch
 
 
-@pytest.mark.parametrize("name", recipe_names())
-def test_each_recipe_can_be_sent(not_forked, name):
-    task = find_task(name)(**recipe_settings(name))
+@pytest.mark.parametrize("recipe", entry_points(group="onward.recipes"), ids=lambda recipe: recipe.name)
+def test_each_recipe_can_be_sent(not_forked, recipe):
+    task = recipe.load()(**recipe_settings(recipe.name))
     data = task.data("train")
     task.model()
 

@@ -12,9 +12,9 @@ from torch.utils.data import TensorDataset
 import internals
 import onward
 import toy
+from commands import status
 from onward.distributed import exchange
 from onward.distributed.pipeline import Pipeline
-from onward.tools.status import read_status
 from processes import call, command, die, rank, together
 from runs import assert_same_run, events, manifest, metrics, starts, tensors
 from trainer.toy import SIZES, Toy
@@ -53,8 +53,8 @@ def test_digits_is_the_same_on_1_2_3_and_4_processes_and_across_kills():
         (24, 2),
     ]
     assert_same_run("killed", "on1")
-    assert len({read_status(run)["digest"] for run in ("on1", "on2", "on3", "on4", "killed")}) == 1
-    assert read_status("killed")["inexact"] == []
+    assert len({status(run)["digest"] for run in ("on1", "on2", "on3", "on4", "killed")}) == 1
+    assert status("killed")["inexact"] == []
 
 
 class Awkward(nn.Module):

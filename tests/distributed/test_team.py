@@ -10,9 +10,8 @@ import torch
 
 import onward
 import toy
+from commands import cli, status
 from onward.checkpoint.division import sums_of_bytes
-from onward.tools.check import check_run
-from onward.tools.status import read_status
 from processes import call, command, die, rank, together
 from runs import assert_same_run, checkpoint, events, manifest, metrics, saved, starts
 
@@ -102,7 +101,7 @@ def test_an_error_ends_all_and_is_shown_once(whole, who):
 
     assert outcomes.statuses == [1] * 3
     assert outcomes.err.count("Traceback") == outcomes.err.count("ZeroDivisionError") == 1
-    assert [read_status("run")[key] for key in ("state", "reason")] == ["failed", "ZeroDivisionError"]
+    assert [status("run")[key] for key in ("state", "reason")] == ["failed", "ZeroDivisionError"]
     together(2, train, "run").ok()
     assert_same_run("run", "whole")
 
@@ -156,7 +155,7 @@ def test_a_value_that_differs_comes_back_to_each_process():
     assert first.err.count("`run.state` differs between the processes at step 3") == 1
     assert [outcome.value["seen"] for outcome in resumed] == [0, 8, 16]
     assert torch.stack([outcome.value["hot"] for outcome in resumed]).equal(8 * torch.eye(3))
-    assert check_run("run", print)
+    cli("check", "run")
     assert "no longer bit-exact: the processes changed from 3 to 2" in together(2, train, "run").ok().err
 
 

@@ -13,9 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import internals
 import onward
 import toy
-from onward.inference.export import export_run
-from onward.tools.check import check_run
-from onward.tools.status import read_status
+from commands import cli, status
 from processes import call, die, rank, together
 from runs import assert_same_run, checkpoint, manifest, metrics, starts, tensors
 from trainer.toy import Toy
@@ -90,7 +88,7 @@ def test_ddp_goes_on_with_another_number_and_says_that_it_is_not_exact():
     together(3, wrapped, "run", 3).killed()
     together(2, wrapped, "run").ok()
 
-    assert read_status("run")["inexact"] == ["at step 2, the processes changed from 3 to 2"]
+    assert status("run")["inexact"] == ["at step 2, the processes changed from 3 to 2"]
 
 
 def test_ddp_gives_the_mean_gradient():
@@ -178,7 +176,7 @@ def test_fsdp_resumes_exactly_and_no_process_holds_or_writes_the_whole(count):
     assert max(held) < 0.65 * sum(held)
     pieces = manifest("run")["objects"]["optimizer"]["tensors"]["state.model.embed.weight.exp_avg"]["pieces"]
     assert [piece["size"] // 24 for piece in pieces] == {2: [4, 3], 3: [3, 3, 1]}[count]
-    assert check_run("run", print)
+    cli("check", "run")
 
 
 @pytest.mark.slow
@@ -199,13 +197,13 @@ def test_fsdp_reshards_with_equal_values_and_exports_on_one_process():
 
     together(3, sharded, "run", steps=4).ok()
     expected = tensors("run")
-    export_run("run", "out", "last")
+    cli("export", "run", "--out", "out", "--checkpoint=last")
     for count in (2, 1, 4):
         together(count, reshard).ok()
 
         assert manifest("run")["processes"] == count
         assert tensors("run") == expected
-    assert read_status("run")["inexact"][0] == "at step 4, the processes changed from 3 to 2"
+    assert status("run")["inexact"][0] == "at step 4, the processes changed from 3 to 2"
     exported = load_file("out/model.safetensors")
     Parts().double().load_state_dict(exported)
     assert exported["embed.weight"].numpy().tobytes() == expected["model", "embed.weight"]["data"]
@@ -243,7 +241,7 @@ def test_fsdp_keeps_apart_the_gradients_of_heads_that_different_slices_use():
         onward.train(Heads(), dir="run", steps=20, batch_size=2, parallel="fsdp", optimizer={"lr": 0.3})
 
     together(2, train).ok()
-    export_run("run", "out", None)
+    cli("export", "run", "--out", "out")
 
     weights = load_file("out/model.safetensors")
     assert weights["low.bias"].max() < -3 < 3 < weights["high.bias"].min()

@@ -14,11 +14,9 @@ import transformers
 from sklearn.metrics import roc_auc_score
 
 import onward
+from commands import cli, evaluate
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import OnwardError, seeds
-from onward.inference.evaluate import evaluate
-from onward.inference.export import export_run
-from onward.inference.predict import predict
 from onward.recipes.common.stored import read_facts
 from onward.recipes.ehr import Ehr
 from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, PAD, UNKNOWN, Blueprint
@@ -182,7 +180,7 @@ def test_a_code_that_always_comes_with_another_is_learnt_and_so_is_the_stay(pret
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_from_a_pretrained_export_to_predictions(pretrained, events, precision, capfd):
-    export_run(str(pretrained), "base", None)
+    cli("export", pretrained, "--out", "base")
     task = Ehr(events, pretrained="base", outcome=["DXill"])
     settings = QUICK | {"dir": "tuned", "precision": precision, "eval": {"best": "loss"}}
     first = onward.train(task, steps=0, **settings).model.bert.state_dict()
@@ -195,11 +193,11 @@ def test_from_a_pretrained_export_to_predictions(pretrained, events, precision, 
     Path("base/model.safetensors").unlink()  # a restart needs only the vocabulary and the sizes
     result = onward.train(Ehr(events, pretrained="base", outcome=["DXill"]), steps=12, **settings)
     batch = task.collate(list(task.data("test")))
-    export_run("tuned", "out", None)
+    cli("export", "tuned", "--out", "out")
     shutil.rmtree("base")
     events.unlink()
     Path("new.csv").write_text("patient,code,visit\nz,DXa,1\nz,DXb,1\ny,DXg,1\ny,DXh,1\nx,new,1\n")
-    predict("out", "new.csv", "new.jsonl")
+    cli("predict", "out", "new.csv", "--out", "new.jsonl")
 
     logs = "".join([*capfd.readouterr(), *(path.read_text() for path in Path("tuned").glob("*.json*"))])
     assert "with the outcome" in logs
@@ -290,7 +288,7 @@ def test_another_cohort_is_scored_without_the_training_data(pretrained, events):
     onward.train(task, dir="tuned", steps=12, freeze=["bert.embeddings.*"], ema=0.5, **QUICK)
     onward.train(Ehr(events, pretrained="tuned"), dir="pre-trained again", steps=1, **QUICK)
     events.rename("other.csv")
-    assert evaluate("tuned", "test", "last", {"task": {"test": "other.csv"}})["roc_auc"] > 0.9
+    assert evaluate("tuned", "--split=test", "--checkpoint=last", "task.test=other.csv")["roc_auc"] > 0.9
 
 
 @pytest.mark.slow
@@ -321,14 +319,13 @@ def test_the_printed_config_trains_on_a_table_without_stays():
 
 def test_codes_that_the_model_does_not_know_are_refused_and_never_score_a_loss_of_0(pretrained, events):
     Path("other.csv").write_text(events.read_text().replace("DX", "ICD").replace("discharge", "unused"))
-    other = {"task": {"test": "other.csv", "held_out": None}}
+    other = "--split=test", "task.test=other.csv", "task.held_out=null"
 
     for use in (
-        lambda: evaluate(str(pretrained), "test", None, other),
-        lambda: predict(str(pretrained), "other.csv", "out.csv"),
+        lambda: evaluate(pretrained, *other),
+        lambda: cli("predict", pretrained, "other.csv", "--out", "out.csv"),
     ):
         with pytest.raises(OnwardError, match=r"360 of the 360 codes .* other\.csv are unknown to the model"):
             use()
     assert not Path("out.csv").exists()
-    other["task"]["check_data"] = False
-    assert math.isnan(evaluate(str(pretrained), "test", None, other)["loss"])
+    assert evaluate(pretrained, *other, "task.check_data=false")["loss"] == "NaN"

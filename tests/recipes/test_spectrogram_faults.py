@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import onward
-from onward.inference.evaluate import evaluate
+from commands import evaluate
 from onward.recipes.spectrogram import Spectrogram
 from recipes.classifying import refusal
 from runs import tensors
@@ -156,7 +156,7 @@ def test_a_fault_refuses_a_new_run_and_one_under_way_goes_on_unchanged(capfd):
 
     assert "Warning: " in (said := capfd.readouterr().err) and "train: 40 windows" in said
     assert tensors("halves", 2) == tensors("whole", 2)
-    assert evaluate("halves", "train")["loss"] > 0
+    assert evaluate("halves", "--split=train")["loss"] > 0
 
 
 def test_inputs_reach_the_device_without_float64_and_are_placed_in_seconds():

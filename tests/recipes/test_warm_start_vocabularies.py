@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from safetensors.torch import save_file
 
+from commands import cli
 from onward import OnwardError, train
-from onward.inference.export import export_run
 from onward.recipes.classify import Classify
 from onward.recipes.ehr import Ehr
 from onward.recipes.glow import Glow
@@ -142,7 +142,7 @@ def test_other_ids_are_refused_until_the_tensors_that_are_named_are_skipped(make
 def test_runs_and_partial_exports_are_checked_but_a_run_that_has_begun_goes_on():
     settings = {"threads": 1, "freeze": ["transformer.wte"], "checkpoint": {"leave_out_frozen": True}}
     train(gpt_tokens(False), dir="first", steps=1, threads=1)
-    export_run("first", "part", None, ["transformer.*"])
+    cli("export", "first", "--out", "part", "--only=transformer.*")
 
     for source in ("first", "part"):
         with pytest.raises(OnwardError, match="To keep its tokenizer"):

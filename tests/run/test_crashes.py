@@ -11,7 +11,7 @@ import pytest
 
 import internals
 import toy
-from onward.tools.check import check_run
+from commands import cli
 from processes import call, die
 from runs import assert_same_run, events, saved, starts
 
@@ -84,7 +84,7 @@ def test_a_fault_at_any_file_operation_loses_nothing(fault):
         assert starts(folder)[-1] >= int(newest), (number, name)
         assert not events(folder, "damage"), (number, name)
         assert not events(folder, "inexact"), (number, name)
-        assert check_run(folder, lambda _: None)
+        cli("check", folder)
         assert_same_run(folder, "whole")
     assert len(tried) > 100
     assert set(tried) == {"open", "write", "fsync", *_AUDITED}

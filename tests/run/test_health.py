@@ -11,12 +11,8 @@ from tqdm import tqdm
 
 import onward
 import toy
+from commands import cli, failing, status
 from onward import OnwardError
-from onward.errors import RunFailure
-from onward.inference.export import export_run
-from onward.tools.check import check_run
-from onward.tools.fork import fork_run
-from onward.tools.status import read_status
 from runs import manifest, saved
 from trainer.toy import Toy
 
@@ -164,42 +160,42 @@ def train(poison, **options):
 @pytest.mark.parametrize(("place", "poison"), POISONS.items(), ids=POISONS)
 def test_what_turns_non_finite_is_reported_and_displaces_nothing(place, poison, capsys):
     train(poison)
-    status, lines = read_status("run"), []
+    found = status("run")
 
     assert f"Step 4 is unhealthy: {place} is not finite" in capsys.readouterr().err
-    assert (status["state"], status["finished"], status["last_healthy"]) == ("failed", False, 3)
-    assert (status["checkpoints"], status["kept"]) == ([2, 3, 7, 8], {"best": 3})
-    assert not check_run("run", lines.append)
+    assert (found["state"], found["finished"], found["last_healthy"]) == ("failed", False, 3)
+    assert (found["checkpoints"], found["kept"]) == ([2, 3, 7, 8], {"best": 3})
+    lines = cli("check", "run", exits=1).splitlines()
     assert [line.split(":")[1] for line in lines] == [" whole"] * 2 + [" UNHEALTHY"] * 2
     with pytest.raises(OnwardError, match="last healthy checkpoint is 3"):
-        fork_run("run", "fork", None, {})
+        cli("fork", "run", "fork")
 
 
 def test_such_weights_are_exported_only_by_their_step_and_a_mended_script_goes_back():
     train(POISONS["model.0.weight"])
 
     with pytest.raises(OnwardError, match="last healthy checkpoint is 3"):
-        export_run("run", "out", "last")
-    assert "step 8" in export_run("run", "out", "8")
+        cli("export", "run", "--out", "out", "--checkpoint=last")
+    assert "step 8" in cli("export", "run", "--out", "out", "--checkpoint=8")
 
     train(lambda _: None, accept_changes=True)
-    assert read_status("run")["state"] == "finished"
+    assert status("run")["state"] == "finished"
 
 
 def test_masks_and_first_values_are_healthy():
     train(lambda objects: objects["model"].spare.fill_(-math.inf))
 
-    assert check_run("run", print)
+    cli("check", "run")
     assert saved("run") == [7, 8]
 
 
 @pytest.mark.parametrize(("place", "change"), HARMLESS.items(), ids=HARMLESS)
 def test_what_training_can_go_on_from_is_reported_and_stops_nothing(place, change):
     train(change)
-    status = read_status("run")
+    found = status("run")
 
-    assert (status["state"], status["unhealthy"]) == ("finished", f"{place} is not finite")
-    assert (status["checkpoints"], status["kept"]) == ([2, 3, 7, 8], {"best": 8})
+    assert (found["state"], found["unhealthy"]) == ("finished", f"{place} is not finite")
+    assert (found["checkpoints"], found["kept"]) == ([2, 3, 7, 8], {"best": 8})
 
 
 def test_statistics_that_go_wrong_before_the_first_save_are_no_design():
@@ -209,7 +205,7 @@ def test_statistics_that_go_wrong_before_the_first_save_are_no_design():
             model(torch.full((2, 2), math.nan))
 
     with pytest.raises(OnwardError, match="No earlier one is healthy"):
-        export_run("run", "out", None)
+        cli("export", "run", "--out", "out")
 
 
 def test_the_trainer_fails():
@@ -219,7 +215,7 @@ def test_the_trainer_fails():
                 model[1].running_var.fill_(math.inf)
             return super().loss(model, batch)
 
-    with pytest.raises(RunFailure, match=r"has failed: model\.1\.running_var is not finite"):
+    with failing(r"has failed: model\.1\.running_var is not finite"):
         onward.train(Overflowing(editions={"valid": None}), dir="run", steps=6, eval={"best": "loss"})
 
-    assert read_status("run")["state"] == "failed"
+    assert status("run")["state"] == "failed"

@@ -8,7 +8,7 @@ import torch
 import internals
 import onward
 import toy
-from onward.tools.status import read_status
+from commands import status
 from processes import call
 from runs import assert_same_run, contents, events, manifest, metrics, starts
 
@@ -101,7 +101,7 @@ def test_another_processor_or_library_is_reported_as_the_end_of_exactness(killed
 
     reason = f"{what} changed from {was} to other"
     assert capsys.readouterr().err.count(f"no longer bit-exact: {reason}") == 1
-    assert read_status("run")["inexact"] == [f"at step 6, {reason}"]
+    assert status("run")["inexact"] == [f"at step 6, {reason}"]
 
 
 def test_an_accepted_rate_reaches_a_scheduler_of_the_users_own_make():

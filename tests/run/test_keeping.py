@@ -7,9 +7,7 @@ from safetensors.torch import load_file
 import internals
 import onward
 import toy
-from onward.inference.export import export_run
-from onward.tools.check import check_run
-from onward.tools.fork import fork_run
+from commands import cli
 from processes import call, die, rank, together
 from runs import assert_same_run, checkpoint, manifest
 
@@ -19,7 +17,7 @@ def weights(model):
 
 
 def exported(folder, which):
-    export_run(folder, f"{folder}-{which}", which)
+    cli("export", folder, "--out", f"{folder}-{which}", "--checkpoint", which)
     return {name: t.tolist() for name, t in load_file(f"{folder}-{which}/model.safetensors").items()}
 
 
@@ -45,15 +43,15 @@ def test_each_name_holds_what_was_scored_also_after_a_kill_and_in_a_fork():
     scored = validating_first("whole")
     call(validating_first, "run", kill_at=3).killed()
     validating_first("run")
-    fork_run("run", "fork", "best", {})
+    cli("fork", "run", "fork", "--checkpoint=best")
 
     assert scored["best"] != scored["after"]
     assert {name: exported("run", name) for name in scored} == scored
     assert exported("run", "3") == scored["after"]
     assert exported("fork", "last") == scored["best"]
     assert_same_run("whole", "run")
-    assert check_run("run", print)
-    assert check_run("fork", print)
+    cli("check", "run")
+    cli("check", "fork")
     assert sorted(path.name for path in checkpoint("run", 3).glob("model*")) == [
         "model.kept0.safetensors",
         "model.safetensors",

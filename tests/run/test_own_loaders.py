@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 import internals
 import onward
 import toy
-from onward.tools.status import read_status
+from commands import status
 from processes import call, die, together
 from runs import assert_same_run, manifest, metrics, saved, starts
 
@@ -61,7 +61,7 @@ def test_steps_are_the_optimizers():
 
     assert [row["step"] for row in metrics("run")] == list(range(1, 13))
     assert saved("run") == [3, 6, 12]  # the first epoch's end, each end past a multiple of 5, and the last
-    assert read_status("run").items() >= {"state": "finished", "step": 12, "epoch": 4}.items()
+    assert status("run").items() >= {"state": "finished", "step": 12, "epoch": 4}.items()
 
 
 def test_a_signal_stops_it_at_the_epochs_end():

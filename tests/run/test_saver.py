@@ -11,7 +11,7 @@ from torch import nn
 import internals
 import onward
 import toy
-from onward.tools.check import check_run
+from commands import cli
 from processes import call, die
 from runs import assert_same_run, checkpoint, contents, manifest, saved, starts, tensors
 
@@ -66,7 +66,7 @@ def test_a_failed_save_surfaces_at_the_next_step(monkeypatch):
         toy.train("run", in_step=break_the_disk, keep=1)
 
     assert (failure.value.exit_status, steps[-1], saved("run")) == (1, 7, [3])
-    assert check_run("run", print)
+    cli("check", "run")
 
 
 def test_saves_do_not_pass_through_the_temporary_folder():

@@ -2,11 +2,11 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import toy
-from onward.storage.folder import Folder
-from onward.tools.check import check_run
+from commands import cli
 from processes import call, die
 from runs import checkpoint, contents, events, saved
 
@@ -45,14 +45,13 @@ def test_files_put_in_a_checkpoint_outlast_it_whenever_they_come():
     assert [path.read_text() for path in own] == ["mine"] * 5
     assert sorted(os.listdir(checkpoint("run", 6))) == ["adapter.safetensors", "removed"]
     assert saved("run") == [21, 24, 27]
-    assert check_run("run", print)
+    cli("check", "run")
     assert not events("run", "damage")
 
 
 def test_also_through_a_kill_in_the_middle_of_a_removal():
     def dying_as_it_removes():
-        remove = Folder.remove
-        Folder.remove = lambda self, name: die() if "03/optimizer" in name else remove(self, name)
+        sys.addaudithook(lambda event, given: event == "os.remove" and "03/optimizer" in str(given) and die())
         toy.train("run", 21)
 
     toy.train("run", 6)

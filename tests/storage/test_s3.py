@@ -24,11 +24,11 @@ import internals
 import onward
 import processes
 from buckets import Relay, at, client, download, get, hidden, listing, objects, put, refusal, upload
+from commands import cli
 from onward.metrics.jsonl import to_line
 from onward.storage.folder import open_folder
 from onward.storage.lock import Lock
 from onward.tools.log_search import last_rows, open_log
-from onward.tools.status import read_status
 from processes import call, die
 from runs import assert_same_run, contents, events, metrics, saved, starts, tensors
 
@@ -651,7 +651,7 @@ def test_status_reads_little_of_a_long_log(place, monkeypatch, is_closed):
                 run.keep("best")
     read, sizes = Bucket._read, []
     monkeypatch.setattr(Bucket, "_read", counted)
-    status = read_status(place)
+    status = json.loads(cli("status", place, "--json"))
 
     assert (get(f"{place}/pieces/index.json") == b"{}\n") == is_closed
     assert status["best"] == {"step": 100, "valid": {"loss": 0.5}}

@@ -8,10 +8,8 @@ import torch
 from safetensors.numpy import load_file
 from torch import nn
 
+from commands import cli, evaluate
 from onward import OnwardError, Run, load, train
-from onward.inference.average import average_run
-from onward.inference.evaluate import evaluate
-from onward.tools.fork import fork_run
 from processes import call, onward
 from runs import checkpoint, contents, manifest, saved
 from trainer.toy import Toy, flip_a_bit
@@ -25,12 +23,12 @@ def stored(step, owner):
 
 
 @pytest.mark.parametrize(
-    ("choice", "steps", "ema"), [({"last": 3}, [9, 12, 13], None), ({"best": 3}, [2, 4, 6], 0.9)]
+    ("choice", "steps", "ema"), [("--last=3", [9, 12, 13], None), ("--best=3", [2, 4, 6], 0.9)]
 )
 def test_the_mean_is_numpys(choice, steps, ema):
     train(Toy(peak=4), dir="run", steps=13, eval={"every": 2, "top": 3}, ema=ema)
 
-    assert f"steps {', '.join(map(str, steps))} of run" in average_run("run", "out", **choice)
+    assert f"steps {', '.join(map(str, steps))} of run" in cli("average", "run", "--out", "out", choice)
 
     sources = [stored(step, "model") | (stored(step, "ema") if ema else {}) for step in steps]
     averaged, model = load_file("out/model.safetensors"), load("out")
@@ -40,26 +38,28 @@ def test_the_mean_is_numpys(choice, steps, ema):
         expected = np.mean([source[key] for source in sources], axis=0, dtype=np.float64).astype(np.float32)
         assert mean.tobytes() == expected.tobytes() == model.state_dict()[key].numpy().tobytes()
     assert json.loads(Path("out/export.json").read_text())["averaged"] == steps
-    assert evaluate("out")["loss"] != evaluate("run", which=str(steps[-1]))["loss"]
+    assert evaluate("out")["loss"] != evaluate("run", "--checkpoint", steps[-1])["loss"]
 
 
 @pytest.mark.slow
 def test_the_last_are_never_filled_up_with_an_old_best_or_the_first_weights():
     train(Toy(peak=10), dir="run", steps=21, eval={"every": 10}, checkpoint={"keep": 2})
-    fork_run("run", "fork", "18", {})
+    cli("fork", "run", "fork", "--checkpoint=18")
     train(Toy(peak=4), dir="seldom", steps=20, eval={"every": 4}, checkpoint={"every": "1h"})
     assert [saved(folder) for folder in ("run", "fork", "seldom")] == [[10, 18, 21], [10, 18], [0, 4, 20]]
 
-    assert "steps 18, 21 of" in average_run("run", "out", last=2)
+    assert "steps 18, 21 of" in cli("average", "run", "--out", "out", "--last=2")
     for folder, count, old in [("run", 3, 10), ("fork", 2, 10), ("seldom", 2, 4)]:
         with pytest.raises(OnwardError, match=rf"only {count - 1} of the {count} .* older one \({old}\)"):
-            average_run(folder, "out", last=count)
-    assert "steps 10, 21 of" in average_run("run", "out", named=["last", "best"])
+            cli("average", folder, "--out", "out", "--last", count)
+    assert "steps 10, 21 of" in cli(
+        "average", "run", "--out", "out", "--checkpoint=last", "--checkpoint=best"
+    )
 
 
 def test_frozen_weights_that_were_left_out_are_built_again():
     model = train(Toy(frozen=True), dir="run", steps=9, checkpoint={"leave_out_frozen": True}).model
-    average_run("run", "out", last=3)
+    cli("average", "run", "--out", "out", "--last=3")
 
     assert torch.equal(load("out")[0].weight, model[0].weight)
     assert torch.equal(load("run")[0].weight, model[0].weight)
@@ -71,13 +71,13 @@ def test_a_refusal_names_the_cure_and_writes_nothing():
     before = contents(".")
 
     for choice, message in [
-        ({}, "one of --last, --best and --checkpoint"),
-        ({"last": 1, "best": 1}, "one of --last, --best and --checkpoint"),
-        ({"last": 9}, "checkpoint.keep=9"),
-        ({"last": 2}, "does not match its checksum"),
+        ([], "one of --last, --best and --checkpoint"),
+        (["--last=1", "--best=1"], "one of --last, --best and --checkpoint"),
+        (["--last=9"], "checkpoint.keep=9"),
+        (["--last=2"], "does not match its checksum"),
     ]:
         with pytest.raises(OnwardError, match=message):
-            average_run("run", "out/deep", **choice)
+            cli("average", "run", "--out", "out/deep", *choice)
     assert "eval.top=2" in onward("average", "run", "--best", 2, "--out", "out").refused()
     assert contents(".") == before
     assert not Path("out").exists()
@@ -87,9 +87,9 @@ def peak_growth():
     def peak():
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
-    average_run("small", "out", last=2)  # which pages in the code
+    cli("average", "small", "--out", "out", "--last=2")  # which pages in the code
     before = peak()
-    average_run("large", "out", last=2)
+    cli("average", "large", "--out", "out", "--last=2")
     return peak() - before
 
 

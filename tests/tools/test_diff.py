@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from commands import cli
 from onward import OnwardError, train
-from onward.tools.diff import compare_runs
 from processes import onward
 from runs import checkpoint
 from trainer.toy import Toy, flip_a_bit
@@ -18,7 +18,7 @@ def a(alone):
 def test_equal_runs_exit_0_however_they_were_saved():
     train(Toy(), dir="b", steps=8, checkpoint={"every": 1})
 
-    assert "The runs are the same at step 8" in onward("diff", "a", "b").ok().out
+    assert "The runs are the same at step 8" in cli("diff", "a", "b")
 
 
 def test_the_setting_the_first_line_and_the_tensors_are_named():
@@ -36,14 +36,14 @@ def test_a_difference_in_the_log_alone_counts():
     log = Path("b/metrics.jsonl")
     log.write_text("".join(log.read_text().splitlines(keepends=True)[:-1]))
 
-    (finding,) = compare_runs("a", "b").findings
+    (finding,) = cli("diff", "a", "b", exits=1).split("\n\n")
     assert "b: (the log has ended)" in finding
 
 
 def test_runs_at_different_steps_differ():
     train(Toy(), dir="b", steps=7)
 
-    assert "different steps, 8 and 7" in str(compare_runs("a", "b"))
+    assert "different steps, 8 and 7" in cli("diff", "a", "b", exits=1)
 
 
 def test_a_damaged_copy_is_not_called_the_same():
@@ -51,7 +51,7 @@ def test_a_damaged_copy_is_not_called_the_same():
     flip_a_bit(checkpoint("b", 8) / "model.safetensors")
 
     with pytest.raises(OnwardError, match="does not match its checksum"):
-        compare_runs("a", "b")
+        cli("diff", "a", "b")
 
 
 def test_a_missing_run_exits_2():

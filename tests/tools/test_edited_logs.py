@@ -5,12 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from commands import cli, replay
 from onward import OnwardError, train
-from onward.tools.fork import fork_run
-from onward.tools.replay import replay_step
-from onward.tools.report import write_report
-from onward.tools.status import read_status
-from onward.tools.status_text import format_status
 from runs import events, metrics
 from tools.line import Line
 
@@ -31,9 +27,9 @@ def test_any_field_of_an_event_may_hold_anything():
 
     append("events.jsonl", [row | {key: odd} for row in rows for key in row for odd in ODD] + rows)
 
-    assert "4 of 4" in format_status(read_status("run"))
-    assert "on 1 run" in write_report(["run"], "a.html")
-    assert replay_step("run", 4, {}).confirmed
+    assert "4 of 4" in cli("status", "run")
+    assert "on 1 run" in cli("report", "run", "--out", "a.html")
+    assert replay("run", 4)["confirmed"]
 
 
 @pytest.mark.parametrize(("edit", "confirmed"), [({"loss": "x"}, None), ({"step": 2**62}, True)])
@@ -44,9 +40,9 @@ def test_an_edited_row_of_the_metrics(edit, confirmed):
 
     append("metrics.jsonl", [row | edit])
 
-    assert "2 of 2" in format_status(read_status("run"))
-    assert "on 1 run" in write_report(["run"], "a.html")
-    assert replay_step("run", 1, {}).confirmed is confirmed
+    assert "2 of 2" in cli("status", "run")
+    assert "on 1 run" in cli("report", "run", "--out", "a.html")
+    assert replay("run", 1)["confirmed"] is confirmed
 
 
 def test_an_event_cannot_bring_in_code_from_inside_the_folder():
@@ -55,7 +51,7 @@ def test_an_event_cannot_bring_in_code_from_inside_the_folder():
     change = {"task.name": {"was": "run/planted.py:Line", "now": "tools.line:Line"}}
     append("events.jsonl", [{"event": "change", "step": 2, "changes": change}])
 
-    for work in (lambda: replay_step("run", 1, {}), lambda: fork_run("run", "fork", "0", {})):
+    for work in (lambda: replay("run", 1), lambda: cli("fork", "run", "fork", "--checkpoint=0")):
         with pytest.raises(OnwardError, match="lies inside that folder"):
             work()
     assert not Path("ran").exists()

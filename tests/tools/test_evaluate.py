@@ -5,10 +5,8 @@ import pytest
 import torch
 
 import buckets
+from commands import cli, evaluate
 from onward import OnwardError, load, train
-from onward.inference.evaluate import evaluate
-from onward.inference.export import export_run
-from onward.inference.predict import predict
 from processes import command, onward, together
 from runs import contents, metrics, saved
 from tools.using import Timed, assert_same_weights, train_words
@@ -24,9 +22,9 @@ def test_the_scores_are_the_logged_ones_to_the_last_bit(settings):
     torch.set_num_threads(2)
 
     for step in saved("run"):
-        assert evaluate("run", which=str(step)) == logged[step]
-    assert evaluate("run", "test") == test
-    export_run("run", "out", None)
+        assert evaluate("run", "--checkpoint", step) == logged[step]
+    assert evaluate("run", "--split=test") == test
+    cli("export", "run", "--out", "out")
     assert evaluate("out") == logged[7]
     assert contents("run") == before
 
@@ -52,14 +50,14 @@ def test_json_is_alone_and_the_same_on_two_processes_and_data_may_move():
 
 def test_bad_input_is_refused():
     train_words("run")
-    export_run("run", "out", None)
+    cli("export", "run", "--out", "out")
 
     for arguments, message in [
-        (("run", "vaild"), "Did you mean valid?"),
-        (("run", "test"), "has no test data"),
-        (("run", "valid", "99"), "Choose from: last, best"),
-        (("run", "valid", None, {"task": {"vaild": "x"}}), "Did you mean task.valid?"),
-        (("out", "valid", "best"), "is an export, which holds one set of weights"),
+        (("run", "--split=vaild"), "Did you mean valid?"),
+        (("run", "--split=test"), "has no test data"),
+        (("run", "--checkpoint=99"), "Choose from: last, best"),
+        (("run", "task.vaild=x"), "Did you mean task.valid?"),
+        (("out", "--checkpoint=best"), "is an export, which holds one set of weights"),
         (("nowhere",), "is not a run folder or an export"),
     ]:
         with pytest.raises(OnwardError, match=message):
@@ -72,13 +70,13 @@ def test_a_run_and_an_export_may_be_in_a_bucket(monkeypatch):
     model = train_words("run").model
     buckets.upload(Path("run"), f"{place}/run")
 
-    export_run(f"{place}/run", f"{place}/out", None)
-    export_run(f"{place}/run", f"{place}/out", None)
+    cli("export", f"{place}/run", "--out", f"{place}/out")
+    cli("export", f"{place}/run", "--out", f"{place}/out")
     for source in ("run/assets/letters.txt", "words.txt"):
-        predict(f"{place}/out", source, f"{place}/a.csv")
+        cli("predict", f"{place}/out", source, "--out", f"{place}/a.csv")
     with pytest.raises(OnwardError, match="is there already"):
-        predict("run", "words.txt", f"{place}/out/letters.txt")
-    predict("run", "words.txt", "a.csv")
+        cli("predict", "run", "words.txt", "--out", f"{place}/out/letters.txt")
+    cli("predict", "run", "words.txt", "--out", "a.csv")
 
     assert buckets.get(f"{place}/a.csv") == Path("a.csv").read_bytes()
     assert evaluate(f"{place}/run") == evaluate("run")

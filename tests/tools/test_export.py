@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from commands import cli
 from onward import OnwardError, Run, train
-from onward.inference.export import export_run
 from processes import onward
 from runs import checkpoint, contents
 from trainer.toy import Toy, flip_a_bit
@@ -42,7 +42,7 @@ def test_any_checkpoint_can_replace_an_earlier_export(best):
     shutil.copytree(Path(__file__).parents[1] / "formats/1/export", "out")  # which has no checksums
     files = set()
     for which, step in [("last", 10), ("best", 7), ("00000009", 9)]:
-        export_run("run", "out", which)
+        cli("export", "run", "--out", "out", "--checkpoint", which)
         assert json.loads(Path("out/export.json").read_text())["step"] == step
         files.add(Path("out/model.safetensors").read_bytes())
 
@@ -52,8 +52,8 @@ def test_any_checkpoint_can_replace_an_earlier_export(best):
 def test_a_refused_export_writes_nothing(best):
     Path("mine").mkdir()
     Path("mine/model.safetensors").write_text("precious")
-    for out, only in [("tuned", []), ("part", ["0"]), ("linked", ["0"])]:
-        export_run("run", out, None, only)
+    for out, only in [("tuned", []), ("part", ["--only=0"]), ("linked", ["--only=0"])]:
+        cli("export", "run", "--out", out, *only)
     flip_a_bit(Path("tuned/model.safetensors"))
     Path("part/notes").mkdir()
     Path("part/notes/classes.txt").write_text("precious")
@@ -70,16 +70,16 @@ def test_a_refused_export_writes_nothing(best):
         ("part", "last", "part/notes/classes.txt would be replaced"),
         ("linked", "last", "linked/notes/classes.txt would be replaced"),
         ("out", "8", "Choose from: last, best, 7, 9, 10"),
-        ("out", None, "(?s)does not match its checksum.*choose one with --checkpoint"),
+        ("out", "best", "(?s)does not match its checksum.*choose one with --checkpoint"),
     ]:
         with pytest.raises(OnwardError, match=message):
-            export_run("run", out, which)
+            cli("export", "run", "--out", out, "--checkpoint", which)
     assert contents(".") == before
 
 
 def test_frozen_weights_that_were_left_out_are_built_again():
     model = train(Toy(frozen=True), dir="run", steps=3, checkpoint={"leave_out_frozen": True}).model
-    export_run("run", "out", None)
+    cli("export", "run", "--out", "out")
 
     assert_holds("out/model.safetensors", model)
 
@@ -90,7 +90,7 @@ def test_an_own_loops_modules_keep_their_own_keys():
     critic = nn.Linear(2, 1)
     with Run("run", critic=critic, model=model) as run:
         list(run.batches(steps=1))
-    export_run("run", "out", None)
+    cli("export", "run", "--out", "out")
 
     assert_holds("out/model.safetensors", model)
     assert_holds("out/critic.safetensors", critic)
@@ -104,7 +104,7 @@ def test_a_weight_that_safetensors_cannot_hold_is_not_dropped_in_silence(odd):
         list(run.batches(steps=1))
 
     with pytest.raises(OnwardError, match=r"model\.odd is sparse or complex128"):
-        export_run("run", "out", None)
+        cli("export", "run", "--out", "out")
 
 
 class Narrow(Toy):
@@ -114,18 +114,18 @@ class Narrow(Toy):
 
 def test_the_moving_average_is_written_in_the_weights_own_type():
     model = train(Narrow(), dir="run", steps=3, ema=0.9, precision="bf16").model
-    export_run("run", "out", None)
+    cli("export", "run", "--out", "out")
 
     assert_holds("out/model.safetensors", model)
 
 
 def test_a_part_keeps_its_keys_and_sets_aside_the_files_that_describe_the_whole(best):
-    export_run("run", "whole", None)
-    export_run("whole", "out", None)
+    cli("export", "run", "--out", "whole")
+    cli("export", "whole", "--out", "out")
     assert Path("out/notes/classes.txt").exists()
     Path("out/README").write_text("mine")
 
-    assert "Wrote 4 of the 9 tensors" in export_run("whole", "out", None, ["0", "*.bias"])
+    assert "Wrote 4 of the 9 tensors" in cli("export", "whole", "--out", "out", "--only=0", "--only=*.bias")
 
     part = load_file("out/model.safetensors")
     assert part.keys() == {"0.weight", "0.bias", "1.bias", "3.bias"}
@@ -138,6 +138,6 @@ def test_a_part_keeps_its_keys_and_sets_aside_the_files_that_describe_the_whole(
         "onward.yaml",
     }
     with pytest.raises(OnwardError, match="--only has 'encoder', which matches no tensor"):
-        export_run("run", "other", None, ["0", "encoder"])
+        cli("export", "run", "--out", "other", "--only=0", "--only=encoder")
     with pytest.raises(OnwardError, match="the export that is being read"):
-        export_run("whole", "./whole", None, ["0"])
+        cli("export", "whole", "--out", "./whole", "--only=0")

@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 
 import toy
+from commands import cli, status
 from onward import OnwardError
-from onward.tools.check import check_run
-from onward.tools.status import read_status
 from onward.trainer.optim.skips import Skips
 from processes import call, command, die, onward, together
 from runs import assert_same_run, checkpoint, contents, events, manifest, metrics, saved, starts, tensors
@@ -32,7 +31,7 @@ def test_an_unchanged_fork_becomes_its_source_again(source):
         in onward("fork", source, "new", "--checkpoint", 18).out
     )
     assert (saved("new"), metrics("new")[-1]["step"]) == ([14, 18], 18)
-    assert read_status("new")["reason"] == "forked, and not trained yet"
+    assert status("new")["reason"] == "forked, and not trained yet"
     assert "optimizer.lr" in onward("train", "new", "optimizer.lr=1").refused()
 
     onward("train", "new").ok()
@@ -103,7 +102,7 @@ def test_a_best_checkpoint_that_the_source_has_cleared_is_not_missed():
 
     onward("fork", "run", "same", "--checkpoint", "milestone-9").ok()
     onward("fork", "run", "worse", "--checkpoint", 9, "task.peak=0").ok()
-    assert check_run("same", print)
+    cli("check", "same")
     onward("train", "same").ok()
     onward("train", "worse").ok()
 
@@ -126,7 +125,7 @@ def test_a_step_before_every_checkpoint_is_skipped_by_starting_over():
 def test_a_finished_run_forks_into_a_longer_one(source):
     trained("twin", epochs=5, **EVERY_STEP).ok()
     onward("fork", source, "new", "epochs=5").ok()
-    assert read_status("new")["state"] == "stopped"
+    assert status("new")["state"] == "stopped"
 
     onward("train", "new").ok()
 
@@ -209,7 +208,7 @@ def test_a_fork_at_the_old_end_of_a_run_that_was_made_longer_is_not_finished():
 
     onward("fork", "run", "new", "--checkpoint", 4).ok()
 
-    assert read_status("new")["state"] == "stopped"
+    assert status("new")["state"] == "stopped"
 
 
 def test_a_checkpoint_that_a_live_run_clears_meanwhile_is_chosen_again(source):
@@ -226,7 +225,7 @@ def test_a_checkpoint_that_a_live_run_clears_meanwhile_is_chosen_again(source):
     shutil.copytree(source, "run")
 
     assert "at step 15," in call(fork_while_it_goes).ok().out
-    assert check_run("new", print)
+    cli("check", "new")
 
 
 def test_a_loop_of_ones_own_forks_too():
@@ -234,7 +233,7 @@ def test_a_loop_of_ones_own_forks_too():
 
     assert "accept_changes=True" in onward("fork", "run", "new", "seed=1").refused()
     assert "your script" in onward("fork", "run", "new", "--checkpoint", 6).ok().out
-    assert read_status("new")["resume"] is None  # the source's command would train the source
+    assert status("new")["resume"] is None  # the source's command would train the source
     call(toy.train, "new").ok()
 
     assert starts("new") == [6]
@@ -250,7 +249,7 @@ def test_a_fork_that_is_killed_is_not_trained_and_the_same_command_completes_it(
 
     call(killed_while_copying).killed()
     assert "cut short" in onward("train", "new").refused()
-    assert read_status("new")["state"] == "failed"
+    assert status("new")["state"] == "failed"
 
     onward("fork", source, "new", "--checkpoint", 18).ok()
     onward("train", "new").ok()

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import onward
+from commands import cli
 from onward import OnwardError, load, seeds
-from onward.inference.export import export_run
 from onward.script_seeds import script_seed
 from processes import call, script
 from tools.using import assert_same_weights, train_words
@@ -21,7 +21,7 @@ PLANTED = "open('ran', 'w').close()\nfrom tools.using import Words\n"
 
 def test_the_model_needs_no_training_data_and_the_callers_state_stays():
     trained = train_words("run", ema=0.9).model
-    export_run("run", "out", None)
+    cli("export", "run", "--out", "out")
     Path("words.txt").unlink()
 
     def state():
@@ -55,7 +55,7 @@ def test_the_model_needs_no_training_data_and_the_callers_state_stays():
 def test_code_inside_the_folder_runs_only_if_the_user_names_it(name, file, directory, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     train_words("run")
-    export_run("run", "out", None)
+    cli("export", "run", "--out", "out")
     Path("link").symlink_to("out")
     Path(file).parent.mkdir(exist_ok=True)
     (planted := Path(file).absolute()).write_text(PLANTED)
@@ -81,8 +81,8 @@ def test_no_module_is_imported_from_within_the_folder(monkeypatch):
 
 def test_a_script_that_loads_its_own_run_is_not_run_again():
     Path("mine.py").write_text(
-        "import onward, training.toy\n"
-        "class Mine(training.toy.Toy): pass\n"
+        "import onward, trainer.toy\n"
+        "class Mine(trainer.toy.Toy): pass\n"
         "print('ran')\n"
         "onward.train(Mine(), dir='run', steps=1)\n"
         "onward.load('run')\n"
@@ -95,9 +95,9 @@ def test_what_cannot_be_loaded_says_why():
     with onward.Run("own", model=nn.Linear(1, 1)) as run:
         list(run.batches(steps=1))
     train_words("run")
-    export_run("own", "own-export", None)
-    export_run("run", "part", None, ["encoder"])
-    export_run("run", "cut", None)
+    cli("export", "own", "--out", "own-export")
+    cli("export", "run", "--out", "part", "--only=encoder")
+    cli("export", "run", "--out", "cut")
     for copy in ("misfit", "lacking"):
         shutil.copytree("cut", copy)
     Path("cut/model.safetensors").write_bytes(Path("cut/model.safetensors").read_bytes()[:-1])

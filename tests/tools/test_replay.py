@@ -12,10 +12,9 @@ from torch.utils.data import ConcatDataset, Subset
 
 import internals
 import toy
-from onward.metrics.jsonl import to_line
 from onward.tools.log_search import training_rows_around
 from processes import call, onward, script, together
-from runs import checkpoint, contents, events, metrics, saved
+from runs import checkpoint, contents, events, metrics, saved, to_line
 from trainer.toy import train, trained
 
 LINE = Path(__file__).with_name("line.py")

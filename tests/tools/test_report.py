@@ -14,12 +14,11 @@ from sklearn.datasets import load_diabetes
 from torch import nn
 
 import toy
+from commands import cli
 from onward import OnwardError, Task, train
-from onward.metrics.jsonl import to_line
-from onward.tools.report import write_report
 from onward.tools.report.curves import read_curves
 from processes import call, onward
-from runs import contents, metrics
+from runs import contents, metrics, to_line
 from tools.line import Line
 from trainer.toy import Toy, trained
 
@@ -234,13 +233,13 @@ def test_bad_input_is_refused_and_nothing_is_written():
 def test_only_an_earlier_report_is_replaced():
     train(Line(), dir="run")
     Path("mine.html").write_text("<!doctype html><title>Onward</title>")
-    write_report(["run"], "a.html")
+    cli("report", "run", "--out", "a.html")
     first = Path("a.html").read_bytes()
     train(Line(), dir="run", epochs=2)
 
-    write_report(["run"], "a.html")
+    cli("report", "run", "--out", "a.html")
     with pytest.raises(OnwardError, match="is not as `onward report` wrote it"):
-        write_report(["run"], "mine.html")
+        cli("report", "run", "--out", "mine.html")
 
     assert Path("a.html").read_bytes() != first
     assert Path("mine.html").read_text() == "<!doctype html><title>Onward</title>"

@@ -9,15 +9,11 @@ from pathlib import Path
 import pytest
 
 import toy
-from onward.checkpoint.reading import pick
-from onward.metrics.jsonl import to_line
-from onward.storage.folder import open_folder
+from commands import cli, status
 from onward.tools.log_search import rows_at
-from onward.tools.pace import last_step_of, seconds_a_step, seconds_by_activity
-from onward.tools.status import read_status
-from onward.tools.status_text import format_status
+from onward.tools.pace import seconds_a_step, seconds_by_activity
 from processes import Process, call, command, onward, script
-from runs import assert_same_run, checkpoint, contents, events, metrics, saved
+from runs import assert_same_run, checkpoint, contents, events, metrics, saved, to_line
 from trainer.toy import trained
 
 
@@ -36,19 +32,19 @@ def runs(tmp_path_factory):
 @pytest.mark.slow
 def test_json_is_all_that_is_printed_and_nothing_is_written(runs):
     before = contents(runs)
-    status = json.loads(onward("status", runs / "done", "--json").ok().out)
+    found = json.loads(onward("status", runs / "done", "--json").ok().out)
 
-    assert (status["step"], status["finished"], status["kept"]) == (28, True, {"best": 14})
-    assert status["checkpoints"] == saved(runs / "done") == [14, 24, 27, 28]
-    assert status["metrics"]["test"]["checkpoint"] == 14
-    assert status["digest"] != read_status(runs / "killed")["digest"]
-    assert status["best"] == {"step": 14, **status["checkpoint_metrics"]["14"]}
-    assert status["bytes"] == sum(map(len, contents(runs / "done").values()))
+    assert (found["step"], found["finished"], found["kept"]) == (28, True, {"best": 14})
+    assert found["checkpoints"] == saved(runs / "done") == [14, 24, 27, 28]
+    assert found["metrics"]["test"]["checkpoint"] == 14
+    assert found["digest"] != status(runs / "killed")["digest"]
+    assert found["best"] == {"step": 14, **found["checkpoint_metrics"]["14"]}
+    assert found["bytes"] == sum(map(len, contents(runs / "done").values()))
     assert contents(runs) == before
 
 
 def test_the_text_names_the_best_checkpoint(runs):
-    assert "checkpoints   14 (best), 24, 27, 28\n" in format_status(read_status(runs / "done"))
+    assert "checkpoints   14 (best), 24, 27, 28\n" in cli("status", runs / "done")
 
 
 def test_a_parent_folder_gives_a_table(runs):
@@ -60,23 +56,23 @@ def test_a_parent_folder_gives_a_table(runs):
         ("stopped", "11 of 28 (39%)", "stopped: SIGTERM"),
         ("young", "0 of 28 (0%)", "stopped: left before its end"),
     ]
-    assert [run["finished"] for run in read_status(runs)] == [True, False, False, False]
+    assert [run["finished"] for run in status(runs)] == [True, False, False, False]
 
 
 def test_the_step_is_that_of_the_newest_whole_checkpoint(runs):
     shutil.copytree(runs / "done", "run")
     (checkpoint("run", 28) / "model.safetensors").write_bytes(b"")
 
-    status = read_status("run")
-    assert (status["step"], status["finished"], status["damaged"]) == (27, False, [28])
+    found = status("run")
+    assert (found["step"], found["finished"], found["damaged"]) == (27, False, [28])
 
 
 def test_a_run_that_trains_for_longer_is_no_longer_finished(runs):
     shutil.copytree(runs / "done", "run")
     trained("run", kill_at=("step", 34), epochs=5, checkpoint={"every": "1h"}).killed()
 
-    status = read_status("run")
-    assert (status["step"], status["finished"], status["state"]) == (28, False, "stopped")
+    found = status("run")
+    assert (found["step"], found["finished"], found["state"]) == (28, False, "stopped")
 
 
 def test_a_folder_without_runs_is_refused(runs):
@@ -87,8 +83,8 @@ def test_a_folder_without_runs_is_refused(runs):
 
 
 def test_each_checkpoint_comes_with_its_own_scores(runs):
-    status = read_status(runs / "done")
-    scores, (test,) = status["checkpoint_metrics"], metrics(runs / "done", "test")
+    found = status(runs / "done")
+    scores, (test,) = found["checkpoint_metrics"], metrics(runs / "done", "test")
 
     assert {step: list(splits) for step, splits in scores.items()} == {
         "14": ["valid", "test"],
@@ -97,7 +93,7 @@ def test_each_checkpoint_comes_with_its_own_scores(runs):
         "28": ["valid"],
     }
     assert scores["14"]["test"] == {"loss": test["loss"], "closeness": 0}
-    assert re.search(r"\n  28 valid +loss [0-9.]+  closeness -14\n", format_status(status))
+    assert re.search(r"\n  28 valid +loss [0-9.]+  closeness -14\n", cli("status", runs / "done"))
 
 
 def test_a_steps_rows_are_found_without_reading_the_log():
@@ -129,11 +125,11 @@ def test_the_command_that_it_gives_resumes_the_run(runs):
     call(script, "train.py", "own; run").killed()
     call(toy.train, "twin").ok()
 
-    assert re.search(r"\nresume +onward train 'my run'$", format_status(read_status("my run")))
-    status = read_status("own; run")
-    assert (status["reached"], status["last_step"]) == (6, 12)
+    assert re.search(r"\nresume +onward train 'my run'$", cli("status", "my run"))
+    found = status("own; run")
+    assert (found["reached"], found["last_step"]) == (6, 12)
     subprocess.run(
-        f"export PYTHONPATH={Path(toy.__file__).parent}; {status['resume']}", shell=True, check=True, cwd="/"
+        f"export PYTHONPATH={Path(toy.__file__).parent}; {found['resume']}", shell=True, check=True, cwd="/"
     )
     assert_same_run("own; run", "twin")
 
@@ -146,7 +142,7 @@ def test_a_live_run_is_followed_to_its_end(monkeypatch):
 
     monkeypatch.setenv("ONWARD_LEASE_SECONDS", "0.3")
     training = Process(toy.train, "run", in_step=wait_in_step_5)
-    training.wait_until(lambda: saved("run") == [0, 3] and read_status("run")["reached"] == 4)
+    training.wait_until(lambda: saved("run") == [0, 3] and status("run")["reached"] == 4)
     watcher = Process(command, "status", "run", "--watch", "--json")
     watcher.wait_until(lambda: watcher.out)
     Path("go").touch()
@@ -163,14 +159,14 @@ def test_a_run_on_another_host_is_live_while_it_renews_its_lease(runs, age, stat
     lease = json.loads(Path("run/.lease").read_text()) | {"host": "elsewhere", "renewed": time.time() - age}
     Path("run/.lease").write_text(json.dumps(lease))
 
-    assert read_status("run")["state"] == state
+    assert status("run")["state"] == state
 
 
 def test_a_later_process_with_the_same_number_is_not_taken_for_the_run(runs):
     shutil.copytree(runs / "killed", "run")
     Path("run/.lease").write_text(json.dumps(json.loads(Path("run/.lease").read_text()) | {"pid": 1}))
 
-    assert read_status("run")["reason"] == "killed"
+    assert status("run")["reason"] == "killed"
 
 
 def event(kind, second, step, **details):
@@ -210,7 +206,7 @@ def test_a_start_with_no_readable_time_is_left_out_of_the_times():
     assert seconds_by_activity([edited, event("start", 10, 0), event("finish", 30, 100)])["training"] == 20
 
 
-def test_the_pace_and_the_times_follow_from_the_events(runs):
+def test_the_pace_and_the_times_follow_from_the_events():
     events = [
         event("start", 0, 0),
         event("save", 10, 100, stall_seconds=1),
@@ -221,8 +217,14 @@ def test_the_pace_and_the_times_follow_from_the_events(runs):
 
     assert seconds_a_step(events) == 0.2
     assert list(seconds_by_activity(events).values()) == [24, 3, 0, 3, 30 * 30 / 200]
-    newest = pick(open_folder(runs / "killed"), "last").manifest  # two steps into the second epoch of seven
-    assert last_step_of({"steps": None, "epochs": 5}, newest) == 35
+
+
+def test_a_length_in_epochs_gives_the_last_step(runs):
+    shutil.copytree(runs / "killed", "run")  # two steps into the second epoch of seven
+    facts = json.loads(Path("run/run.json").read_text())
+    Path("run/run.json").write_text(json.dumps(facts | {"length": {"steps": None, "epochs": 5}}))
+
+    assert status("run")["last_step"] == 35
 
 
 def test_a_resume_notes_how_far_the_killed_start_had_got(runs):

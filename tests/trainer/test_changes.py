@@ -5,7 +5,6 @@ import math
 import pytest
 
 import onward
-from onward.trainer.config.trees import merged, parse_overrides
 from onward.trainer.optim.schedules import watch_for_plateau
 from runs import manifest, metrics, tensors
 from trainer.toy import Toy
@@ -116,20 +115,6 @@ def test_a_phase_can_be_added_through_the_run_folder(capsys):
     assert "ends before phase 2 begins" in capsys.readouterr().err
     onward.train("run", steps=5, phases=None, accept_changes=True)
     assert manifest("run")["identity"]["phases"] == []
-
-
-@pytest.mark.parametrize(
-    ("base", "override", "expected"),
-    [
-        ({"phases": [{"lr": 1}, {"lr": 2}]}, "phases.1.lr=3", {"phases": [{"lr": 1}, {"lr": 3}]}),
-        ({"init": "a"}, "init.skip=head", {"init": {"from": "a", "skip": "head"}}),
-        ({"init": [{"from": "a"}]}, "init.skip=head", {"init": {"from": "a", "skip": "head"}}),
-        ({"eval": {"best": {"a": "max"}}}, "eval.best={b: min}", {"eval": {"best": {"b": "min"}}}),
-    ],
-    ids=str,
-)
-def test_an_override_reaches_what_it_names(base, override, expected):
-    assert merged(base, parse_overrides([override])) == expected
 
 
 @pytest.mark.parametrize(

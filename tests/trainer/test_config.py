@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from onward.errors import OnwardError
+from commands import cli
+from onward import OnwardError
 from onward.trainer.config.train_config import config_from_command
-from onward.trainer.config.trees import interpolated, parse_config, to_yaml
+from onward.trainer.config.trees import interpolated, merged, parse_config, parse_overrides, to_yaml
 
 CONFIG = "task:\n  name: digits\n  width: 4\nsteps: 5\noptimizer:\n  lr: 1e-4\n"
 
@@ -149,3 +150,47 @@ def test_numbers_that_are_not_finite_come_back_from_a_stored_config():
     values = {"a": float("inf"), "b": -float("inf"), "c": float("nan"), "d": ".inf"}
 
     assert repr(parse_config(to_yaml(values), "config.yaml")) == repr(values)
+
+
+@pytest.mark.parametrize(
+    ("base", "override", "expected"),
+    [
+        ({"phases": [{"lr": 1}, {"lr": 2}]}, "phases.1.lr=3", {"phases": [{"lr": 1}, {"lr": 3}]}),
+        ({"init": "a"}, "init.skip=head", {"init": {"from": "a", "skip": "head"}}),
+        ({"init": [{"from": "a"}]}, "init.skip=head", {"init": {"from": "a", "skip": "head"}}),
+        ({"eval": {"best": {"a": "max"}}}, "eval.best={b: min}", {"eval": {"best": {"b": "min"}}}),
+    ],
+    ids=str,
+)
+def test_an_override_reaches_what_it_names(base, override, expected):
+    assert merged(base, parse_overrides([override])) == expected
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rename"),
+    [
+        (["init=a.pt"], {}),
+        (["init=[a.pt]"], {}),
+        (["init.from=a.pt", "init.rename.encoder.*=body.*", "init.checkpoint=7"], {"encoder.*": "body.*"}),
+        (
+            ['init={from: a.pt, rename: {"0.*": "1.*", "2": "3", model: ""}}'],
+            {"0.*": "1.*", "2": "3", "model": ""},
+        ),
+    ],
+)
+def test_warm_starts_are_stored_resolved_and_read_back(overrides, rename):
+    job = config_from_command("digits", overrides)
+    Path("config.yaml").write_text(text := to_yaml(job.config()))
+
+    (stored,) = parse_config(text, "")["init"]
+    assert (stored["from"], stored["rename"]) == (str(Path("a.pt").absolute()), rename)
+    assert config_from_command("config.yaml", []).settings.init == job.settings.init
+
+
+@pytest.mark.parametrize(
+    ("recipe", "files"), [("digits", []), ("classify", ["task.train=train.csv", "task.valid=valid.csv"])]
+)
+def test_the_printed_config_is_the_recipes_default(recipe, files):
+    Path(f"{recipe}.yaml").write_text(cli("init", recipe))
+
+    assert config_from_command(f"{recipe}.yaml", []).config() == config_from_command(recipe, files).config()

@@ -11,7 +11,7 @@ import torch
 import yaml
 
 import onward
-from onward.errors import OnwardError
+from onward import OnwardError
 from processes import onward as cli
 from runs import assert_same_run, contents, events, manifest, metrics, saved, starts, tensors
 from trainer.toy import SIZES, Toy, trained

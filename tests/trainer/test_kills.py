@@ -8,7 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import onward
-from onward.recipes.digits import Digits
+from commands import recipe
 from processes import call, command, die
 from runs import assert_same_run, manifest, metrics, starts, tensors
 from trainer.toy import STEPS_AN_EPOCH, Toy, trained
@@ -132,8 +132,9 @@ def test_sigterm_cuts_a_validation_short_and_the_resumed_run_does_it_first(step)
 @pytest.mark.slow
 def test_the_digits_command_survives_a_kill():
     def train_until_step_40(*arguments):
-        loss = Digits.loss
-        Digits.loss = lambda *given: die() if onward.now().step == 40 else loss(*given)
+        digits = recipe("digits")
+        loss = digits.loss
+        digits.loss = lambda *given: die() if onward.now().step == 40 else loss(*given)
         command(*arguments)
 
     arguments = ["train", "digits", "steps=60", "checkpoint.every=10", "task.width=4"]

@@ -12,8 +12,8 @@ from torch.utils.data import TensorDataset
 
 import internals
 import onward
-from onward.errors import OnwardError, RunFailure
-from onward.tools.status import read_status
+from commands import failing, status
+from onward import OnwardError
 from runs import checkpoint, contents, manifest, metrics, tensors
 from trainer.toy import Toy, flip_a_bit
 
@@ -170,20 +170,20 @@ def test_a_damaged_best_checkpoint_costs_the_test_scores_and_nothing_else(damage
                 damage(weights)
             return super().metrics(outputs)
 
-    with pytest.raises(RunFailure, match=r"(?s)best checkpoint \(step 7\) is damaged.*--checkpoint last"):
+    with failing(r"(?s)best checkpoint \(step 7\) is damaged.*--checkpoint last"):
         onward.train(Unlucky(peak=7), dir="run", epochs=2)
     assert manifest("run")["progress"]["ended"]
-    assert not read_status("run")["finished"]  # while the log lacks its last row
+    assert not status("run")["finished"]  # while the log lacks its last row
     assert metrics("run", "test") == []
 
     weights.write_bytes(backup[0])
     onward.train(Unlucky(peak=7), dir="run", epochs=2)
     assert len(metrics("run", "test")) == 1
-    assert read_status("run")["finished"]
+    assert status("run")["finished"]
 
     damage(weights)
     before = contents("run")
-    with pytest.raises(RunFailure, match="damaged"):
+    with failing("damaged"):
         onward.train(Unlucky(peak=7), dir="run", epochs=2)
     assert contents("run") == before
 

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import onward
-from onward.errors import RunFailure
-from onward.tools.status import read_status
+from commands import failing, status
 from runs import assert_same_run, metrics, saved, starts, tensors
 from trainer.toy import Toy, trained
 
@@ -34,14 +33,13 @@ EACH_STEP = {"checkpoint": {"every": 1, "keep": 10}, "log": {"every": 1}, "epoch
 @both
 def test_the_run_stops_and_names_the_step_and_its_examples(where):
     onward.train(Toy(), dir="healthy", **EACH_STEP)
-    with pytest.raises(RunFailure, match=f"The {where} of step 5 is not finite") as failure:
+    with failing(f"The {where} of step 5 is not finite") as failure:
         onward.train(Poisoned(where=where), dir="run", **EACH_STEP)
 
     assert ", ".join(map(str, metrics("healthy", "train")[4]["ids"])) in str(failure.value)
-    assert failure.value.exit_status == 1
     assert saved("run")[-1] == 4
     assert tensors("run") == tensors("healthy", 4)
-    assert read_status("run")["reason"].startswith(f"The {where} of step 5")
+    assert status("run")["reason"].startswith(f"The {where} of step 5")
 
 
 @both

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import onward
-from onward.tools.status import read_status
+from commands import status
 from processes import together
 from runs import assert_same_run, manifest, metrics, saved, starts, tensors
 from trainer.toy import Toy, train, trained
@@ -72,7 +72,7 @@ def test_patience_survives_a_kill(kill_at):
         trained("run", **options).ok()
 
     assert starts("run")[1] >= 3
-    assert read_status("run")["finished"]
+    assert status("run")["finished"]
     assert_same_run("run", "whole")
 
 

@@ -8,13 +8,9 @@ from typing import ClassVar
 import pytest
 
 import internals
+from commands import cli, evaluate, replay
 from onward import OnwardError, load, train
-from onward.inference.evaluate import evaluate
-from onward.inference.predict import predict
-from onward.tools.fork import fork_run
-from onward.tools.replay import replay_step
-from onward.trainer.config.trees import parse_overrides
-from runs import contents
+from runs import contents, saved
 from tools.line import Line
 from tools.using import Stream, train_words
 from trainer.toy import Toy
@@ -39,9 +35,10 @@ class Streamed(Line):
         return super().data(split) and Stream(super().data(split))
 
 
-def start(*words, task="Noisy", **options):
-    settings = parse_overrides(["dir=run", "steps=1", *words])
-    return train(f"{__name__}:{task}", **settings, **options)
+def start(*words, task="Noisy"):
+    """Return the step at which the run ends."""
+    cli("train", f"{__name__}:{task}", "dir=run", "steps=1", *words)
+    return saved("run")[-1]
 
 
 def refused(work, *arguments, **options):
@@ -91,7 +88,7 @@ def test_workers_are_refused_for_a_stream():
     ],
 )
 def test_a_default_passes_and_so_does_what_one_model_or_phase_uses(words):
-    assert start(*words).step == 1
+    assert start(*words) == 1
 
 
 @pytest.mark.slow
@@ -101,17 +98,17 @@ def test_a_stored_run_keeps_what_it_has_and_takes_nothing_new(monkeypatch):
         internals.allow_unused_settings(patch)
         start(*idle)
 
-    assert start(*idle, "steps=2").step == 2
-    assert replay_step("run", 2, {}).confirmed
-    fork_run("run", "fork", "0", {})
+    assert start(*idle, "steps=2") == 2
+    assert replay("run", 2)["confirmed"]
+    cli("fork", "run", "fork", "--checkpoint=0")
     assert train("fork").step == 2
 
     before = contents(".")
-    assert refused(start, *idle, "schedule.patience=3", accept_changes=True) == ["schedule.patience"]
+    assert refused(start, *idle, "schedule.patience=3", "--accept-changes") == ["schedule.patience"]
     assert refused(start, *idle, "init=fork") == ["init"]
-    assert refused(fork_run, "run", "other", None, {"schedule": {"floor": 0.5}}) == ["schedule.floor"]
-    assert refused(evaluate, "run", overrides={"task": {"noise": 0.5}}) == ["task.noise"]
-    assert evaluate("run", overrides={"task": {"width": 8}}) == evaluate("run")
+    assert refused(cli, "fork", "run", "other", "schedule.floor=0.5") == ["schedule.floor"]
+    assert refused(evaluate, "run", "task.noise=0.5") == ["task.noise"]
+    assert evaluate("run", "task.width=8") == evaluate("run")
     assert contents(".") == before
 
 
@@ -137,12 +134,12 @@ def test_a_trained_model_takes_only_what_its_use_reads():
     ]
     keys = [word.partition("=")[0] for word in training]
 
-    assert refused(evaluate, "run", overrides=parse_overrides(training)) == keys
-    assert refused(evaluate, "run", "train", overrides={"task": {"valid": "other.txt"}}) == ["task.valid"]
-    assert refused(predict, "run", "other.txt", "a.csv", overrides={"compile": True}) == ["compile"]
+    assert refused(evaluate, "run", *training) == keys
+    assert refused(evaluate, "run", "--split=train", "task.valid=other.txt") == ["task.valid"]
+    assert refused(cli, "predict", "run", "other.txt", "--out", "a.csv", "compile=true") == ["compile"]
     assert refused(load, "run", device="cuda", precision="bf16") == ["device", "precision"]
-    assert refused(replay_step, "run", 1, {"dir": "a", "log": {"every": 2}}) == ["dir", "log.every"]
+    assert refused(replay, "run", 1, "dir=a", "log.every=2") == ["dir", "log.every"]
     load("run", device="cpu")
     Path("words.txt").rename("moved.txt")
     moved = ["task.train=moved.txt", "task.valid=moved.txt", "eval.batch_size=3", "device=cpu", "workers=0"]
-    assert evaluate("run", "train", overrides=parse_overrides(moved))["split"] == "train"
+    assert evaluate("run", "--split=train", *moved)["split"] == "train"

@@ -11,9 +11,8 @@ from torch import nn
 
 import buckets
 import onward
+from commands import cli
 from onward import OnwardError
-from onward.trainer.config.train_config import config_from_command
-from onward.trainer.config.trees import parse_config, to_yaml
 from onward.trainer.warm_start.loading import warm_start
 from onward.trainer.warm_start.settings import InitSettings
 from trainer.toy import Toy, flip_a_bit
@@ -263,30 +262,9 @@ def test_a_refusal_makes_no_run_folder():
 
 
 @pytest.mark.parametrize(
-    ("overrides", "rename"),
-    [
-        (["init=a.pt"], {}),
-        (["init=[a.pt]"], {}),
-        (["init.from=a.pt", "init.rename.encoder.*=body.*", "init.checkpoint=7"], {"encoder.*": "body.*"}),
-        (
-            ['init={from: a.pt, rename: {"0.*": "1.*", "2": "3", model: ""}}'],
-            {"0.*": "1.*", "2": "3", "model": ""},
-        ),
-    ],
-)
-def test_settings_are_stored_resolved_and_read_back(overrides, rename):
-    job = config_from_command("digits", overrides)
-    Path("config.yaml").write_text(text := to_yaml(job.config()))
-
-    (stored,) = parse_config(text, "")["init"]
-    assert (stored["from"], stored["rename"]) == (str(Path("a.pt").absolute()), rename)
-    assert config_from_command("config.yaml", []).settings.init == job.settings.init
-
-
-@pytest.mark.parametrize(
     ("override", "words"),
     [("init.skip=head", "init.from is missing"), ("init={from: a, rename: {a.*: b}}", r"as many \*")],
 )
 def test_bad_settings_are_explained(override, words):
     with pytest.raises(OnwardError, match=words):
-        config_from_command("digits", [override])
+        cli("train", "digits", override)

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import onward
+from commands import cli
 from onward import OnwardError
-from onward.inference.export import export_run
 from processes import together
 from runs import assert_same_run, manifest, metrics, saved, starts, tensors
 from trainer.toy import Toy, train, trained
@@ -35,7 +35,7 @@ def test_a_run_gives_the_checkpoint_that_is_asked_for(pretrained, which, step, c
 
 
 def test_an_export_gives_its_weights(pretrained, capsys):
-    export_run(str(pretrained), "export", "last")
+    cli("export", pretrained, "--out", "export", "--checkpoint=last")
     onward.train(Toy(), dir="a", steps=0, init="export")
     assert stored("a", 0) == stored(pretrained, 12)
     assert "model.safetensors, step 12." in "".join(capsys.readouterr())

@@ -52,7 +52,7 @@ def predict(
 ) -> None:
     """Write a trained model's predictions for a file, one row for each example, in the same order."""
     from onward.distributed.launch import join
-    from onward.tools import predict as tool
+    from onward.inference import predict as tool
     from onward.trainer.config.trees import parse_overrides
 
     join()
