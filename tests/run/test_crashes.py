@@ -9,8 +9,9 @@ from itertools import count
 
 import pytest
 
+import internals
 import toy
-from onward.tools.check import check_run
+from commands import cli
 from processes import call, die
 from runs import assert_same_run, events, saved, starts
 
@@ -19,7 +20,7 @@ _NEED_NO_ROOM = ("os.remove", "os.rmdir")
 
 
 def train(folder):
-    toy.train(folder, steps=2, save_every=1, keep=1, in_step=toy.settle)
+    toy.train(folder, steps=2, save_every=1, keep=1, in_step=internals.settle)
 
 
 def train_with_fault(folder, number, fault):
@@ -83,7 +84,7 @@ def test_a_fault_at_any_file_operation_loses_nothing(fault):
         assert starts(folder)[-1] >= int(newest), (number, name)
         assert not events(folder, "damage"), (number, name)
         assert not events(folder, "inexact"), (number, name)
-        assert check_run(folder, lambda _: None)
+        cli("check", folder)
         assert_same_run(folder, "whole")
     assert len(tried) > 100
     assert set(tried) == {"open", "write", "fsync", *_AUDITED}

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import internals
 import onward
-from onward.errors import OnwardError, RunFailure
-from onward.tools.status import read_status
-from onward.trainer.callbacks.best import Monitor
+from commands import failing, status
+from onward import OnwardError
 from runs import checkpoint, contents, manifest, metrics, tensors
 from trainer.toy import Toy, flip_a_bit
 
@@ -170,20 +170,20 @@ def test_a_damaged_best_checkpoint_costs_the_test_scores_and_nothing_else(damage
                 damage(weights)
             return super().metrics(outputs)
 
-    with pytest.raises(RunFailure, match=r"(?s)best checkpoint \(step 7\) is damaged.*--checkpoint last"):
+    with failing(r"(?s)best checkpoint \(step 7\) is damaged.*--checkpoint last"):
         onward.train(Unlucky(peak=7), dir="run", epochs=2)
     assert manifest("run")["progress"]["ended"]
-    assert not read_status("run")["finished"]  # while the log lacks its last row
+    assert not status("run")["finished"]  # while the log lacks its last row
     assert metrics("run", "test") == []
 
     weights.write_bytes(backup[0])
     onward.train(Unlucky(peak=7), dir="run", epochs=2)
     assert len(metrics("run", "test")) == 1
-    assert read_status("run")["finished"]
+    assert status("run")["finished"]
 
     damage(weights)
     before = contents("run")
-    with pytest.raises(RunFailure, match="damaged"):
+    with failing("damaged"):
         onward.train(Unlucky(peak=7), dir="run", epochs=2)
     assert contents("run") == before
 
@@ -216,7 +216,7 @@ def test_a_step_with_nothing_to_learn_from_leaves_the_weights(precision):
     ],
 )
 def test_a_scores_name_tells_which_way_is_better(mode, names):
-    assert {name: Monitor.of(name).mode for name in names} == dict.fromkeys(names, mode)
+    assert {name: internals.better_direction(name) for name in names} == dict.fromkeys(names, mode)
 
 
 def test_a_score_that_is_not_a_number_is_never_the_best():
