@@ -25,7 +25,7 @@ def manifest(folder, step=None):
 
 
 def signed(fields):
-    """A manifest with a right checksum, as docs/format.md describes it."""
+    """A manifest with a right checksum, as checkpoint/FORMAT.md describes it."""
     text = (
         fields
         if isinstance(fields, str)

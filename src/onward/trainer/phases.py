@@ -25,7 +25,7 @@ class PhaseSettings(Section):
     """What a phase does not set is as at the top level, whatever the phase before it set."""
 
     steps: Positive | None = None
-    """The length of a [phase](optimizing.md#phases)."""
+    """The length of a [phase](trainer.md#phases)."""
     epochs: Positive | None = None
     """The same in epochs. All phases use one unit."""
     lr: Number | None = None

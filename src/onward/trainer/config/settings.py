@@ -63,23 +63,24 @@ class EvalSettings(Section):
     at: Annotated[list[Annotated[Interval, checked_by(parse_interval, "eval.at")]], Listed] = []
     """Further steps or epochs, such as `[10, 100, 1epoch]`."""
     batch_size: Positive | None = None
-    """By default a slice's."""
+    """Examples in a validation batch, by default as many as in a slice."""
     train: bool = False
     """Also score a fixed part of the training data, as large as the validation data."""
     best: Annotated[str | list[str] | dict[str, Mode], BeforeValidator(_scores)] = "loss"
     """The [score or scores](trainer.md#validation-and-the-best-checkpoints) that pick the best
     checkpoints."""
     mode: Mode | None = None
-    """Of the first: by default `min` for a loss, an error, a perplexity and the like, else `max`."""
+    """Whether the first score is best at its `min` or `max`. The default is `min` for a loss, an error, a
+    perplexity and the like."""
     top: Annotated[Positive, Field(le=1000)] = 1
-    """How many to keep by each."""
+    """How many checkpoints to keep for each score."""
     patience: Positive | None = None
-    """Stop after so many validations with no better first score."""
+    """Stop after this many validations in which the first score did not improve."""
 
 
 class CheckpointSettings(Section):
     every: Annotated[Interval, checked_by(parse_interval, "checkpoint.every", may_be_time=True)] = "10min"
-    """Steps, epochs or a time."""
+    """Steps, epochs or time between saves."""
     keep: Positive = 3
     """How many of the newest stay, besides the best and milestones."""
     milestones: (
@@ -87,21 +88,22 @@ class CheckpointSettings(Section):
         | list[Annotated[Interval, checked_by(parse_interval, "checkpoint.milestones")]]
         | None
     ) = None
-    """Kept for good: an interval (`1000`), or a list of steps and epochs."""
+    """Checkpoints to keep permanently: an interval (`1000`), or a list of steps and epochs."""
     leave_out_frozen: bool = False
     """Do not store parameters that are frozen from the start. They are checked on resume."""
 
 
 class LogSettings(Section):
     every: Annotated[Interval, checked_by(parse_interval, "log.every")] = 10
-    """Steps or epochs. A change alters which rows the log gets, and nothing else."""
+    """Steps or epochs between rows of the log."""
     trackers: Annotated[list[Annotated[Literal["mlflow", "wandb"], Word]], Listed] = []
-    """[`mlflow`, `wandb`](trackers.md) or both."""
+    """[`mlflow`, `wandb`](runs.md#mlflow-and-weights--biases) or both."""
 
 
 class SampleSettings(Section):
     every: Annotated[Interval, checked_by(parse_interval, "samples.every")] | None = "1epoch"
-    """When to call the task's [`sample()`](trainer.md#samples), besides at the end; `null` for never."""
+    """When to call the task's [`sample()`](trainer.md#logs-and-samples), besides at the end; `null` for
+    never."""
     at: Annotated[list[Annotated[Interval, checked_by(parse_interval, "samples.at")]], Listed] = []
     """Further steps or epochs."""
 
@@ -110,31 +112,31 @@ class ModelSettings(Section):
     """One of several models. What it does not set is as at the top level."""
 
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
-    """With the keys of `optimizer`, for [one of several models](optimizing.md#several-models)."""
+    """The optimizer of [one of several models](trainer.md#several-models), with the keys of `optimizer`."""
     schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
-    """With the keys of `schedule`."""
+    """That model's schedule, with the keys of `schedule`."""
     best: str | None = None
     """The score that picks this model's own best checkpoint."""
 
 
 class Settings(Section):
     dir: Annotated[str, Field(min_length=1)]
-    """The [run folder](format.md), which may be [on S3](s3.md). By default `runs/` and the task's name."""
+    """The [run folder](storage.md), on disk or in S3. By default `runs/` and the task's name."""
     seed: Annotated[int, BeforeValidator(not_a_switch)] = 0
-    """Of the first weights, the data's order and all noise."""
+    """Decides the first weights, the data order and all random numbers."""
     epochs: Whole | None = None
-    """The length. Giving it drops the task's default for `steps`, and the other way round."""
+    """The run's length in epochs. Giving it drops the task's default for `steps`, and vice versa."""
     steps: Whole | None = None
-    """The length. With both, whichever ends first."""
+    """The run's length in steps. With both, the run ends at whichever comes first."""
     epoch_size: Positive | None = None
-    """Examples in an epoch, by default the data's. The data's passes are laid end to end and cut anew."""
+    """Examples in an epoch, by default all of them. None repeats before all have been used."""
     batch_size: Positive | None = None
     """Examples in a step, over all processes. It is 32 unless the task or `max_tokens` says otherwise."""
     max_tokens: Positive | None = None
     """A limit on a batch's examples times its longest length."""
     slices: Annotated[Positive, Field(le=MAX_SLICES)] | None = None
-    """[Pieces of a batch](processes.md), shared among the processes and computed one by one. Batch norm sees
-    one piece. By default the number of processes at the first start."""
+    """Micro-batches in a step, [shared among the processes](scaling.md#several-processes). Batch norm sees
+    one at a time. By default the number of processes at the first start."""
     threads: Annotated[Positive, Field(le=MAX_THREADS)] | None = None
     """CPU threads of each process, which decide how sums are split. By default torch's choice at the first
     start."""
@@ -142,43 +144,44 @@ class Settings(Section):
     """`bf16` and `fp16` use autocast; the weights keep their type. `auto` takes `bf16` if the processor of
     the first start has instructions for it, and the run keeps that choice."""
     parallel: Annotated[Literal["replicate", "fsdp"], Word] = "replicate"
-    """Or [`fsdp`](processes.md#fsdp), for a model that outgrows a device."""
+    """[`fsdp`](scaling.md#fsdp) shards a model that is too large for one device."""
     deterministic: bool = True
-    """False lets a [GPU](gpu.md) choose faster kernels, and gives up exactness."""
+    """False lets a [GPU](scaling.md#gpus) choose faster kernels, and gives up exactness."""
     compile: bool = False
-    """[`torch.compile`](gpu.md#compiling), once for each shape of batch."""
+    """Use [`torch.compile`](scaling.md#compiling), once for each shape of batch."""
     activation_checkpointing: bool = False
-    """Recompute each [block](processes.md#fsdp) in the backward pass, to save memory."""
+    """Recompute each [block](scaling.md#fsdp) in the backward pass, to save memory."""
     init: Annotated[list[InitSettings], Listed] = []
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
     freeze: Patterns = []
-    """[Patterns](optimizing.md) of parameters not to train. A module that is frozen whole is also put in eval
-    mode."""
+    """[Patterns](trainer.md#optimizers-and-schedules) of parameters not to train. A wholly frozen module is
+    also put in eval mode."""
     ema: Annotated[Number, Field(gt=0, lt=1)] | None = None
-    """The decay of a [moving average](optimizing.md#a-moving-average) of the weights, such as 0.999."""
+    """The decay of a [moving average](trainer.md#a-moving-average) of the weights, such as 0.999."""
     models: dict[
         Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,80}$")],
         Annotated[ModelSettings, BeforeValidator(lambda own: own or {})],
     ] = {}
     skip_steps: Annotated[list[Annotated[Interval, checked_by(parse_steps, "skip_steps")]], Listed] = []
-    """Steps whose batch is [passed over](going-back.md#fork), such as `[117, 120-125]`."""
+    """Steps whose batch is [left out](runs.md#fork), such as `[117, 120-125]`."""
     phases: Annotated[list[PhaseSettings], Listed] = []
     eval: EvalSettings = Field(default_factory=EvalSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     log: LogSettings = Field(default_factory=LogSettings)
     samples: SampleSettings = Field(default_factory=SampleSettings)
     nonfinite: Annotated[Literal["stop", "skip"], Word] = "stop"
-    """Or [`skip`](trainer.md#a-loss-or-gradient-that-is-not-finite)."""
+    """Whether to `stop` or [`skip`](trainer.md#a-loss-that-is-not-finite) when a loss or gradient is not
+    finite."""
     device: Annotated[str, Word, AfterValidator(_device)] = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. Only `cpu` has been run. Another kind of device ends
     [bit-exactness](guarantee.md)."""
     workers: Annotated[Whole, Field(le=1024)] = 0
-    """Loader processes."""
+    """The number of [loader processes](data.md#loader-workers)."""
     time_limit: Annotated[str, checked_by(parse_duration, "time_limit")] | None = None
     """Save and stop before this start has taken `3h50m`, `90s` or `3:50:00`."""
     requeue: bool = False
-    """[Under SLURM](clusters.md), requeue the job after such a stop."""
+    """[Under SLURM](scaling.md#slurm), requeue the job after a stop for time."""
 
     @model_validator(mode="after")
     def _models_inherit(self) -> Self:

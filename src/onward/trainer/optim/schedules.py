@@ -51,9 +51,10 @@ READERS = {
 class ScheduleSettings(Section):
     name: Annotated[Name, Word] = "constant"
     """`linear`, `cosine`, `inverse_sqrt`, `wsd`, `step` or `plateau`: see [the
-    schedule](optimizing.md#the-schedule)."""
+    schedule](trainer.md#optimizers-and-schedules)."""
     warmup: Annotated[Length, checked_by(parse_stretch, "schedule.warmup")] = 0.0
-    """Steps (`100`), a share of the run (`0.1`, `10%`), `2epochs` or `50000examples`."""
+    """The warm-up's length: steps (`100`), a share of the run (`0.1`, `10%`), `2epochs` or
+    `50000examples`."""
     floor: Share = 0.0
     """The share of the peak that the rate never falls below, after the warm-up."""
     decay: Annotated[Length, checked_by(parse_stretch, "schedule.decay")] = 0.1
@@ -65,7 +66,7 @@ class ScheduleSettings(Section):
     factor: Annotated[Share, Field(gt=0)] = 0.1
     """What a drop of `step` or `plateau` multiplies the rate by."""
     patience: Whole = 10
-    """How many validations with no gain `plateau` bears."""
+    """How many validations without improvement `plateau` allows before a drop."""
     metric: str | None = None
     """The score that `plateau` watches, by default the one that picks the best."""
 

@@ -38,7 +38,7 @@ class InitSettings(Section):
     location: Annotated[
         str, Field(alias="from", min_length=1), BeforeValidator(_as_text), AfterValidator(_resolved)
     ]
-    """A [warm start](warm-starts.md)'s source, used only while `dir` holds no checkpoint."""
+    """A [warm start](trainer.md#warm-starts)'s source, used only while `dir` holds no checkpoint."""
     checkpoint: str | None = None
     """Of a run: `last`, `best`, a step or a kept name. By default `best` if there is one, else `last`; with
     `init.state`, `last`."""
@@ -50,7 +50,7 @@ class InitSettings(Section):
     """From the source's names to the model's. Each `*` carries over, and the first rule that matches
     applies."""
     state: bool = False
-    """Also [take](warm-starts.md#taking-the-state) the optimizer's state, the step and a plateau's drops."""
+    """Also [take](trainer.md#taking-the-optimizers-state) the optimizer's state and the step."""
 
     @model_validator(mode="before")
     @classmethod
