@@ -31,7 +31,7 @@ lint: $(VENV)/dev-ready
 	$(BIN)/lint-imports --no-logo
 
 docs: $(VENV)/dev-ready
-	$(BIN)/python scripts/settings_reference.py > docs/settings-reference.md
+	$(BIN)/python scripts/settings_reference.py
 
 # Needs the data of examples/README.md under ONWARD_DATA. ONLY names some of benchmarks/speed.
 bench: $(VENV)/bench-ready

@@ -1,6 +1,7 @@
 """Follows each guide from top to bottom in an empty folder, and checks what the other pages only show.
 
 A block that begins with a file's name in a comment is saved as that file. Other Python is run as a script.
+The commands of an `sh` block are run, and those of a `bash` block are only checked.
 """
 
 import re
@@ -24,10 +25,12 @@ from processes import call, onward, script
 from runs import metrics
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md"] + [
+    page for top in ("docs", "examples", "benchmarks", "src") for page in sorted((ROOT / top).rglob("*.md"))
+]
 GUIDES = [ROOT / "README.md"] + [
     ROOT / f"docs/{name}.md"
-    for name in ("own-loop", "trainer", "using", "migrating", "clusters", "going-back", "settings", "streams")
+    for name in ("own-loop", "trainer", "settings", "using", "runs", "data", "scaling")
 ]
 NEEDS_MORE = ("make ", "sbatch ", "torchrun --nnodes")  # than an empty folder on one machine
 
@@ -110,7 +113,6 @@ def test_each_link_leads_to_a_file_and_a_heading():
                 )
 
 
-def test_the_settings_reference_is_current():
-    page = runpy.run_path(str(ROOT / "scripts/settings_reference.py"))["page"]()
-
-    assert page == (ROOT / "docs/settings-reference.md").read_text(), "run `make docs`"
+def test_the_tables_of_settings_are_current():
+    for page, text in runpy.run_path(str(ROOT / "scripts/settings_reference.py"))["pages"]().items():
+        assert page.read_text() == text, "run `make docs`"
