@@ -13,18 +13,18 @@ import onward
 
 def wait_for_save(run):
     """Wait until the save under way is whole, and raise its failure if it had one."""
-    run._boundary.saver.wait()
+    run._context.checkpointer.writer.wait()
 
 
 def wait_for_writer(run):
     """Wait until the save under way has ended, and leave its failure for the run to find."""
-    run._boundary.saver._done.wait()
+    run._context.checkpointer.writer._done.wait()
 
 
 def settle(run, _objects=None):
     """Wait for the save and write out the log, so that a test knows what a kill now leaves behind."""
     wait_for_save(run)
-    run._boundary.journal.flush()
+    run._context.log.flush()
 
 
 def note_runs():
@@ -40,17 +40,17 @@ def note_runs():
 
 
 def has_a_signal(run):
-    return bool(run._boundary.stops.signal)
+    return bool(run._context.stops.signal)
 
 
 def digest(run, name):
     """The digest that a save would now give the tracked object."""
-    return run._boundary.tracked.digest(name)
+    return run._context.tracked.digest(name)
 
 
 def put_the_clock_ahead(run, seconds):
     """Add `seconds()` to the clock of the run's time limit."""
-    stops = run._boundary.stops
+    stops = run._context.stops
     clock = stops._clock
     stops._clock = lambda: clock() + seconds()
 
@@ -60,37 +60,28 @@ def time_limit(seconds, clock, longest_save):
     from onward.run.stops import Stops
 
     stops = Stops(seconds, clock)
-    stops.longest_save = longest_save
-    return stops.is_due
+
+    def is_due():
+        stops.check_the_clock(longest_save)
+        return stops.signal is not None
+
+    return is_due
 
 
 def set_storage_timeout(run, seconds):
-    run._boundary.folder._bucket._connection._seconds = seconds
+    run._context.folder._bucket._connection._seconds = seconds
 
 
 def save_even_without_news():
     """Make a run save again at once what it has restored."""
-    from onward.run.boundary import Boundary
+    from onward.checkpoint.checkpointer import Checkpointer
 
-    Boundary._has_news = lambda _: True
-
-
-def before_the_writer_copies(monkeypatch, action):
-    """Call `action` on the writer's thread, with the number of tensors whose copy was left to it."""
-    from onward.checkpoint.staging import Snapshot
-
-    finish = Snapshot.finish_copying
-
-    def preceded(snapshot):
-        action(len(snapshot.put_off))
-        finish(snapshot)
-
-    monkeypatch.setattr(Snapshot, "finish_copying", preceded)
+    Checkpointer.has_news = lambda *_: True
 
 
 def mock_tracker_starts():
     """A context whose mock is called in place of each start of the trackers' processes."""
-    return patch("onward.run.run_log.Sidecars")
+    return patch("onward.run.tracker_callback.Sidecars")
 
 
 def pretend_processor(monkeypatch, name):
@@ -107,7 +98,7 @@ def pretend_syncs_are_costly(monkeypatch):
 
 
 def allow_unused_settings(monkeypatch):
-    monkeypatch.setattr("onward.trainer.trainer.Trainer._require_effect", lambda _: None)
+    monkeypatch.setattr("onward.trainer.trainer.Trainer.require_effect", lambda _: None)
 
 
 def always_strict(operators, device):

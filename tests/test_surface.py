@@ -74,7 +74,7 @@ def test_the_settings_and_which_may_change_freely():
 
 def test_the_docs_name_each_setting_method_and_command():
     text = "".join(page.read_text() for page in [*ROOT.glob("docs/*.md"), *RECIPES.rglob("README.md")])
-    options = inspect.signature(onward.Run).parameters.keys() - {"_link", "tracked"}
+    options = inspect.signature(onward.Run).parameters.keys() - {"tracked"}
     for form, names in [
         ("`{}`", KEYS),
         ("`{}", [*TASK.split(), *RUN.split(), *options, *TOOLKIT.split()]),

@@ -9,16 +9,30 @@ from onward.errors import OnwardError
 if TYPE_CHECKING:
     from onward.data.mixtures import mix
     from onward.inference.opening import load
+    from onward.run.callback import Callback
     from onward.run.run import Run
     from onward.script_seeds import seed
     from onward.seeds import generator, now
     from onward.trainer.task import Loss, Task
     from onward.trainer.trainer import train
 
-__all__ = ["Loss", "OnwardError", "Run", "Task", "generator", "load", "mix", "now", "seed", "train"]
+__all__ = [
+    "Callback",
+    "Loss",
+    "OnwardError",
+    "Run",
+    "Task",
+    "generator",
+    "load",
+    "mix",
+    "now",
+    "seed",
+    "train",
+]
 
 # Loaded on first use, so that `onward --help` and `onward status` do not wait for torch.
 _HOMES = {
+    "Callback": "onward.run.callback",
     "Loss": "onward.trainer.task",
     "Run": "onward.run.run",
     "Task": "onward.trainer.task",

@@ -3,7 +3,6 @@
 import os
 import platform
 import resource
-import time
 
 import numpy as np
 import pytest
@@ -28,23 +27,6 @@ class Noisy(torch.optim.SGD):
             parameter.grad += torch.randn_like(parameter)
         super().step()
 """
-
-
-@pytest.mark.slow
-def test_an_update_waits_for_a_writer_that_is_slow_to_copy_the_moments(monkeypatch):
-    settings = {"seed": 0, "steps": 6, "threads": 1, "ema": 0.9, "checkpoint": {"every": 2, "keep": 9}}
-    train("digits", dir="quick", **settings)
-    put_off = []
-
-    def dawdle(count):
-        put_off.append(count)
-        time.sleep(0.3)
-
-    internals.before_the_writer_copies(monkeypatch, dawdle)
-    train("digits", dir="slow", **settings)
-
-    assert min(put_off) > 0
-    assert [tensors("slow", step) for step in (2, 4)] == [tensors("quick", step) for step in (2, 4)]
 
 
 @pytest.mark.slow

@@ -1,11 +1,13 @@
 """What makes a folder a run folder."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from onward.checkpoint.manifest import MANIFEST, require_known_format
 from onward.checkpoint.reading import files_by_step
-from onward.errors import OnwardError
+from onward.errors import OnwardError, RunFailure
 from onward.storage.folder import CHECKPOINTS, PARTIAL, Folder, open_folder
 from onward.storage.lease import LEASE, LOCK
 
@@ -68,3 +70,15 @@ def require_run_or_empty(folder: Folder) -> None:
             f"{folder} is not a run folder and is not empty: it holds {foreign[0]}. "
             "Nothing was written. Choose a new or empty folder."
         )
+
+
+@contextmanager
+def explained(folder: Folder, doing: str) -> Iterator[None]:
+    """Turn a failure of the storage into an error that names the folder and the cure."""
+    try:
+        yield
+    except OSError as error:
+        raise RunFailure(
+            f"Could not {doing} {folder}: {error}\n"
+            "Earlier checkpoints are untouched. Mend the cause, then give the same command again."
+        ) from error

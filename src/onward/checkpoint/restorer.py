@@ -14,22 +14,29 @@ from onward.data.streams import Cursor
 from onward.distributed.group import Group
 from onward.errors import DamageError, OnwardError
 from onward.metrics.jsonl import EVENTS, read_rows
-from onward.run.spec import Options
 from onward.storage.folder import Folder
 
 _UNSEEDED = "\nIf the script draws these at random, call onward.seed(0) at its top, and begin again."
 
 
 class Restorer:
+    """Restores the newest whole checkpoint as it is built, and refuses changes that were not accepted."""
+
     def __init__(
-        self, group: Group, folder: Folder, tracked: Tracked, identity: Mapping[str, Any], options: Options
+        self,
+        group: Group,
+        folder: Folder,
+        tracked: Tracked,
+        identity: Mapping[str, Any],
+        accept_changes: bool,
+        leave_out_frozen: bool,
     ) -> None:
         self._group = group
         self.processes = group.size
         self._folder = folder
         self._tracked = tracked
-        self._accept = options.accept_changes
-        self._leaves_out_frozen = options.leave_out_frozen
+        self._accept = accept_changes
+        self._leaves_out_frozen = leave_out_frozen
         self._checkpoint: Checkpoint | None = None
         self._restored: dict[str, str] = {}  # with the digest that each object had then
         self.hyperparameters = Hyperparameters(tracked.objects)
@@ -110,6 +117,11 @@ class Restorer:
             manifest.objects = {name: o.as_held_by(self._group.rank) for name, o in manifest.objects.items()}
         was = {name: stored.kind for name, stored in manifest.objects.items()}
         now = {name: self._tracked.kind(name) for name in self._tracked.parts}
+        # A callback may be added, and one that has no state may be taken away.
+        was = {name: kind for name, kind in was.items() if name in now or manifest.objects[name].state != {}}
+        now = {
+            name: kind for name, kind in now.items() if name in was or name not in self._tracked.attributes
+        }
         swapped = {
             name: (was.get(name), now.get(name)) for name in was | now if was.get(name) != now.get(name)
         }

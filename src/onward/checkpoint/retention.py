@@ -1,5 +1,7 @@
 """What a manifest takes over from the one before: the names held so far, and the run's health."""
 
+from collections.abc import Mapping
+
 from onward.checkpoint.health import Finding, judge, tracked_name
 from onward.checkpoint.manifest import KeptWeights, Manifest
 from onward.checkpoint.staging import Snapshot
@@ -35,21 +37,28 @@ def note_health(
     return [name for name in is_unfit if is_unfit[name]]
 
 
-def carry_names(manifest: Manifest, last: Manifest | None, refused: list[str], names_all_best: bool) -> None:
-    """Add the names held so far. With `names_all_best`, the manifest has all the "best" names already."""
-    held = dict(last.kept) if last else {}
-    given = {name: step for name, step in manifest.kept.items() if name not in refused}
-    if names_all_best and refused:
-        given = {name: step for name, step in given.items() if not name.startswith("best")}
-    elif names_all_best:
-        held = {name: step for name, step in held.items() if not name.startswith("best")}
-    manifest.kept = dict(sorted((held | given).items()))
+def names_after(held: Mapping[str, int], given: Mapping[str, int], replaces_best: bool) -> dict[str, int]:
+    """Apply the retention rule: a name stays with its step until it is given again.
+
+    With `replaces_best`, the "best" names are a ranking, and `given` has the whole of it.
+    """
+    staying = {name: step for name, step in held.items() if not (replaces_best and name.startswith("best"))}
+    return dict(sorted({**staying, **given}.items()))
+
+
+def carry_names(manifest: Manifest, last: Manifest | None, refused: list[str], replaces_best: bool) -> None:
+    """Add the names held so far. A ranking with a refused name is dropped whole."""
+    given = {
+        name: step
+        for name, step in manifest.kept.items()
+        if name not in refused and not (replaces_best and refused and name.startswith("best"))
+    }
+    manifest.kept = names_after(last.kept if last else {}, given, replaces_best and not refused)
     for kept in manifest.kept_weights:
         kept.names = [name for name in kept.names if name in given]
     if last and last.step == manifest.step:
-        _carry_weights(
-            manifest, last, [n for n, step in held.items() if step == last.step and n not in given]
-        )
+        names = [name for name, step in manifest.kept.items() if step == last.step and name not in given]
+        _carry_weights(manifest, last, names)
     manifest.kept_weights = [kept for kept in manifest.kept_weights if kept.names]
     manifest.drop_unused_files()
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
@@ -12,12 +11,14 @@ from onward.checkpoint.codec.shards import address, is_sharded
 from onward.checkpoint.codec.values import memory_key
 from onward.checkpoint.division import Key
 from onward.checkpoint.manifest import TensorEntry
-from onward.checkpoint.tensor_files import describe, raw_bytes
+from onward.checkpoint.tensor_files import describe
 from onward.checkpoint.tracked import Captured, Tracked
 
 
 @dataclass
 class Snapshot:
+    """Holds the tracked state of one save, on its way to the files."""
+
     objects: dict[str, Captured] = field(default_factory=dict)
     left_out: dict[str, dict[str, TensorEntry]] = field(default_factory=dict)
     own: Collection[Key] = ()
@@ -25,16 +26,8 @@ class Snapshot:
     trained: set[Key] = field(default_factory=set)
     kept: list[tuple[list[str], dict[str, str]]] = field(default_factory=list)
     """The names of each set of kept weights, and the tracked object that each of its `objects` stands for."""
-    put_off: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """Buffers that are still to be filled, each with its live tensor."""
     await_copies: Callable[[], None] = lambda: None
     """Call before the tensors are read."""
-
-    def finish_copying(self) -> None:
-        """With NumPy, because torch would start a second team of threads to compete with training."""
-        while self.put_off:
-            buffer, tensor = self.put_off.pop()
-            np.copyto(np.frombuffer(raw_bytes(buffer), np.uint8), np.frombuffer(raw_bytes(tensor), np.uint8))
 
     def add_kept(self, names: list[str], weights: "Snapshot") -> None:
         owners = {f"{owner}.kept{len(self.kept)}": owner for owner in weights.objects}
@@ -46,15 +39,8 @@ class Snapshot:
 class StateStager:
     """Takes snapshots into the same host buffers each time. Only the newest one is valid."""
 
-    def __init__(
-        self,
-        tracked: Tracked,
-        leave_out_frozen: bool,
-        still: Collection[str] = (),
-        never_left_out: Collection[Tensor] = (),
-    ) -> None:
-        """The objects named in `still` are copied only by a snapshot's `finish_copying`."""
-        self._tracked, self._still = tracked, still
+    def __init__(self, tracked: Tracked, leave_out_frozen: bool, never_left_out: Collection[Tensor]) -> None:
+        self.tracked = tracked
         self._buffers: dict[tuple[str, str], Tensor] = {}
         # What is frozen from the start is what the user's code will build again.
         self._rebuilt = {
@@ -66,20 +52,20 @@ class StateStager:
 
     def look(self) -> Snapshot:
         """All that there is to write. Its tensors are still the live ones."""
-        return self._look_at(self._tracked.parts)
+        return self._look_at(self.tracked.parts)
 
     def look_at_weights(self) -> Snapshot:
-        return self._look_at(self._tracked.holders_of_weights())
+        return self._look_at(self.tracked.holders_of_weights())
 
     def _look_at(self, owners: Iterable[str]) -> Snapshot:
         snapshot, trained = Snapshot(), self._trained_addresses()
         for owner in owners:
-            captured = snapshot.objects[owner] = self._tracked.capture(owner)
+            captured = snapshot.objects[owner] = self.tracked.capture(owner)
             snapshot.left_out[owner] = {}
             snapshot.trained |= {
                 (owner, name) for name, t in captured.tensors.items() if t.data_ptr() in trained
             }
-            for name, tensor in list(captured.tensors.items() if owner in self._tracked.modules else ()):
+            for name, tensor in list(captured.tensors.items() if owner in self.tracked.modules else ()):
                 if (built := self._rebuilt.get(memory_key(tensor))) and describe(tensor) == built:
                     snapshot.left_out[owner][name] = built
                     del captured.tensors[name]
@@ -99,7 +85,7 @@ class StateStager:
         self._buffers = {key: b for key, b in self._buffers.items() if key in live and _fits(b, live[key])}
         from_gpu = []
         for (owner, name), tensor in live.items():
-            if owner not in self._tracked.parts:  # kept weights are a copy already
+            if owner not in self.tracked.parts:  # kept weights are a copy already
                 snapshot.objects[owner].tensors[name] = tensor
                 continue
             if (owner, name) not in self._buffers:
@@ -109,8 +95,6 @@ class StateStager:
             buffer = snapshot.objects[owner].tensors[name] = self._buffers[owner, name]
             if tensor.is_cuda:
                 from_gpu.append((buffer, tensor))
-            elif owner in self._still and tensor.is_cpu and (owner, name) not in snapshot.trained:
-                snapshot.put_off.append((buffer, tensor))
             else:
                 buffer.copy_(tensor)
         if from_gpu:
@@ -118,12 +102,10 @@ class StateStager:
 
     def _trained_addresses(self) -> set[int]:
         """An overflow that a GradScaler keeps from the weights still reaches batch norm's statistics."""
-        modules = (sub for module in self._tracked.modules.values() for sub in module.modules())
+        modules = (sub for module in self.tracked.modules.values() for sub in module.modules())
         statistics = [buffer for norm in modules if isinstance(norm, _NormBase) for buffer in norm.buffers()]
         return {
-            address(t)
-            for t in (*self._tracked.parameters(), *statistics)
-            if not torch.nn.parameter.is_lazy(t)
+            address(t) for t in (*self.tracked.parameters(), *statistics) if not torch.nn.parameter.is_lazy(t)
         }
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from onward.checkpoint.codec.attributes import AttributeState
 from onward.checkpoint.codec.gradients import GradientState
 from onward.checkpoint.codec.modules import ModuleState, PlainNames
 from onward.checkpoint.codec.objects import HeldState, ValueState, generator_state, object_state
@@ -30,12 +31,16 @@ EPOCH_START = "run.epoch_start"
 
 
 class Part(Protocol):
+    """Encodes and restores one tracked object."""
+
     def encode(self, encoder: Encoder) -> Any: ...
 
     def restore(self, stored: Any, decoder: Decoder, /) -> None: ...
 
 
 class Captured(NamedTuple):
+    """One object's encoded state, with its tensors."""
+
     kind: str
     state: Any
     tensors: dict[str, Tensor]
@@ -43,7 +48,10 @@ class Captured(NamedTuple):
 
 
 class Tracked:
-    def __init__(self, objects: Mapping[str, Any]) -> None:
+    """Holds the tracked objects, each with the codec of its state."""
+
+    def __init__(self, objects: Mapping[str, Any], by_attributes: Collection[str] = ()) -> None:
+        """The state of the objects named in `by_attributes` is those of their attributes that change."""
         self.objects = with_wrappers_opened(objects)
         if bad := [name for name in self.objects if not re.fullmatch(r"\w{1,100}", name, re.ASCII)]:
             raise OnwardError(f"{bad[0]!r} will name a file, so use only letters, digits and underscores.")
@@ -53,12 +61,17 @@ class Tracked:
             name: value for name, value in self.objects.items() if isinstance(value, Optimizer)
         }
         self._generators = {name: s for name, value in self.objects.items() if (s := generator_state(value))}
+        self.attributes = {name: AttributeState(self.objects[name]) for name in by_attributes}
+        self.related: list[Any] = []
+        """Objects of the user's that the stack may not show: the task, the data set."""
 
         # In the order of restoring. Optimizers follow schedulers, since loading one may set the rate.
         self.parts: dict[str, Part] = {name: ModuleState(name, m) for name, m in self.modules.items()}
         for name, value in sorted(self.objects.items(), key=lambda item: item[0] in self.optimizers):
             if name in self.optimizers and _has_plain_state(value):
                 self.parts[name] = OptimizerState(name, value, self._owned_parameters)
+            elif name in self.attributes:
+                self.parts[name] = self.attributes[name]
             elif name not in self.modules:
                 self.parts[name] = self._generators.get(name) or object_state(name, value)
         self._gradients = GradientState(self.named_parameters, self.optimizers.values())
@@ -118,7 +131,8 @@ class Tracked:
 
     def holders_of_weights(self) -> list[str]:
         """The user's objects that a score may depend on."""
-        return [name for name in self.objects if name not in self.optimizers and name not in self._generators]
+        others = {*self.optimizers, *self._generators, *self.attributes}
+        return [name for name in self.objects if name not in others]
 
     def optimizer_steps(self) -> Counter[int]:
         """How many each optimizer has taken in this start."""

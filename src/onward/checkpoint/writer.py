@@ -8,33 +8,42 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 from onward.checkpoint import writing
-from onward.checkpoint.division import Written, complete
+from onward.checkpoint.division import Key, Written, complete, differences, outline, share_of
 from onward.checkpoint.health import Finding, find_nonfinite, judge
 from onward.checkpoint.keeping import Keeper
+from onward.checkpoint.layout import explained
 from onward.checkpoint.manifest import FORMAT, STATE, Manifest
 from onward.checkpoint.retention import carry_names, note_health, set_kept_weights_apart
 from onward.checkpoint.staging import Snapshot, StateStager
-from onward.checkpoint.tracked import EPOCH_START, GRADIENTS, STREAM, Tracked
+from onward.checkpoint.tracked import EPOCH_START, GRADIENTS, STREAM
 from onward.distributed.group import Group
 from onward.metrics.progress import say
-from onward.run.ranks import divide
-from onward.run.run_log import RunLog, explained
 from onward.storage.folder import Folder
+from onward.storage.lock import Lock
 
 T = TypeVar("T")
 
 
+class Log(Protocol):
+    """The little that a save needs of the run's log."""
+
+    def sync(self) -> None: ...
+
+    def event(self, event: str, step: int, **details: Any) -> None: ...
+
+
 class Writer:
+    """Copies the state, and writes it on a thread. Only rank 0 has the `lock`."""
+
     def __init__(
         self,
         group: Group,
         folder: Folder,
-        require_lock: Callable[[], None],
-        journal: RunLog,
-        tracked: Tracked,
+        lock: Lock | None,
+        log: Log,
         stager: StateStager,
         keep: int,
         last: Manifest | None,
@@ -42,37 +51,32 @@ class Writer:
     ) -> None:
         self._group = group
         self._folder = folder
-        self._require_lock = require_lock
-        self._journal = journal
+        self._lock = lock
+        self._log = log
         self._stager = stager
         self.keeper = Keeper(group, stager)
-        self._optimizers = list(tracked.optimizers)
         # A loss scaler expects gradients to overflow, and the trainer's scores may be undefined.
         self._unjudged = {GRADIENTS, STREAM, EPOCH_START, *([] if is_own_loop else [STATE])}
         self._keep = keep
-        self._done, self._copied = threading.Event(), threading.Event()
+        self._done = threading.Event()
         self._done.set()
-        self._copied.set()
         self._failure: Exception | None = None
         self.last = last
         """The manifest of the newest checkpoint. Up to date after `wait`, in process 0."""
         self.longest_seconds = self.stalled_seconds = 0.0
         self.fault = last.fault if last and last.is_poisoned() else None
         """Why training cannot go on from the newest save, if so. Also up to date only in process 0."""
-        self._names_all_best = False
 
-    def save(self, describe: Callable[[], Manifest], names: list[str], names_all_best: bool) -> None:
+    def save(self, describe: Callable[[], Manifest], names: list[str], replaces_best: bool) -> None:
         """`describe` is called once the state is known to be storable, so a refusal writes nothing."""
         began = time.monotonic()
         self.wait()
         snapshot = self._group.on_each("a save", self._stager.look)
         self.keeper.add_changed(snapshot, names)
-        self._stager.copy(snapshot, divide(self._group, snapshot))
-        self._names_all_best = names_all_best
-        arguments = (describe(), snapshot, stall := time.monotonic() - began)
+        self._stager.copy(snapshot, self._divide(snapshot))
+        arguments = (describe(), snapshot, replaces_best, stall := time.monotonic() - began)
         self.stalled_seconds += stall
         self._done.clear()
-        self._copied.clear()
         threading.Thread(target=self._write, args=arguments, name="onward-writer", daemon=True).start()
 
     def amend_newest(self, name: str | None, ended_for_good: bool) -> None:
@@ -95,16 +99,9 @@ class Writer:
             faults, _ = judge(find_nonfinite(snapshot, (), ()), last, is_start=False)
             is_unfit = any(fault.is_poison for fault in faults) if snapshot.kept else last.is_poisoned()
             manifest.kept = {name: last.step} if name else {}
-            self._give_names(manifest, [name] if name and is_unfit else [], names_all_best=False)
+            self._give_names(manifest, [name] if name and is_unfit else [], replaces_best=False)
             writing.commit(self._folder, manifest)
         self.last = manifest
-
-    def await_copy(self) -> None:
-        """Before the objects that the writer copies for itself may change."""
-        if not self._copied.is_set():
-            began = time.monotonic()
-            self._copied.wait()
-            self.stalled_seconds += time.monotonic() - began
 
     def wait(self) -> None:
         self._done.wait()
@@ -118,7 +115,23 @@ class Writer:
     def close(self) -> None:
         self._stager.close()
 
-    def _write(self, manifest: Manifest, snapshot: Snapshot, stall: float) -> None:
+    def _require_lock(self) -> None:
+        assert self._lock is not None
+        self._lock.check()
+
+    def _divide(self, snapshot: Snapshot) -> set[Key] | None:
+        """Choose the tensors that this process writes (None for all), and note which are its own."""
+        group = self._group
+        if group.size == 1:
+            return None
+        own = outline(snapshot.objects)
+        of_rank_zero = group.on_rank_zero("a save", lambda: own)
+        differing = group.share("a save", differences(own, of_rank_zero))
+        snapshot.own = differing[group.rank]
+        return share_of(group.rank, of_rank_zero, differing)
+
+    def _write(self, manifest: Manifest, snapshot: Snapshot, replaces_best: bool, stall: float) -> None:
+        optimizers = self._stager.tracked.optimizers
         began, writers, step = time.monotonic(), self._group.writers or self._group, manifest.step
 
         def saving(work: Callable[[], T]) -> T:
@@ -130,13 +143,11 @@ class Writer:
             return writing.begin(self._folder, step)
 
         try:
-            snapshot.finish_copying()
-            self._copied.set()
             in_use = writers.on_rank_zero("a save", partial(saving, begin))
             write_part = partial(writing.write_part, self._folder, step, writers.rank, snapshot, in_use)
             part = writers.on_each("a save", partial(saving, write_part))
-            reports = writers.collect((part, find_nonfinite(snapshot, self._unjudged, self._optimizers)))
-            commit = partial(self._commit, manifest, snapshot, reports, stall, began)
+            reports = writers.collect((part, find_nonfinite(snapshot, self._unjudged, list(optimizers))))
+            commit = partial(self._commit, manifest, snapshot, reports, replaces_best, stall, began)
             writers.on_rank_zero("a save", partial(saving, commit))
             self.longest_seconds = max(self.longest_seconds, time.monotonic() - began)
         except Exception as failure:
@@ -145,7 +156,6 @@ class Writer:
                 writing.abandon(self._folder, step)
         finally:
             snapshot.objects.clear()  # a failure's traceback must not pin a second copy of the state
-            self._copied.set()
             self._done.set()
 
     def _commit(
@@ -153,14 +163,15 @@ class Writer:
         manifest: Manifest,
         snapshot: Snapshot,
         reports: list[tuple[dict[str, Written], list[Finding]]],
+        replaces_best: bool,
         stall: float,
         began: float,
     ) -> None:
         complete(manifest, snapshot.objects, [part for part, _ in reports])
         set_kept_weights_apart(manifest, snapshot)
         findings, last = [each for _, found in reports for each in found], self.last
-        refused = note_health(manifest, last, snapshot, findings, self._optimizers)
-        self._give_names(manifest, refused, self._names_all_best)
+        refused = note_health(manifest, last, snapshot, findings, list(self._stager.tracked.optimizers))
+        self._give_names(manifest, refused, replaces_best)
         self._report_health(manifest)
         if last and last.step == manifest.step and manifest.is_poisoned() and not last.is_poisoned():
             writing.commit(self._folder, last)  # it would take the place of the healthy save of this step
@@ -169,17 +180,17 @@ class Writer:
             writing.require_files(self._folder, manifest)
             self._note_differences(manifest)
         # The log must be on disk first, or a power cut could leave a checkpoint that points past its end.
-        self._journal.sync()
+        self._log.sync()
         self._require_lock()
         writing.commit(self._folder, manifest)
         self.last = manifest
         size = sum(file.size for file in manifest.files.values())
         timings = {"stall_seconds": round(stall, 4), "write_seconds": round(time.monotonic() - began, 4)}
-        self._journal.event("save", manifest.step, bytes=size, **timings)
+        self._log.event("save", manifest.step, bytes=size, **timings)
         writing.clear_old(self._folder, manifest, self._keep)
 
-    def _give_names(self, manifest: Manifest, refused: list[str], names_all_best: bool) -> None:
-        carry_names(manifest, self.last, refused, names_all_best)
+    def _give_names(self, manifest: Manifest, refused: list[str], replaces_best: bool) -> None:
+        carry_names(manifest, self.last, refused, replaces_best)
         if refused:
             say(f"Step {manifest.step} is not kept as {', '.join(refused)}, since it is not finite.")
 

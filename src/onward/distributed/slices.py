@@ -41,7 +41,10 @@ class Sliced(NamedTuple):
 
 
 class Step:
-    """Iterate to get this process's slices. Afterwards `.grad` holds the mean over the whole batch."""
+    """Iterate to get this process's slices. Afterwards `.grad` holds the mean over the whole batch.
+
+    A slice is a micro-batch. Users only iterate; the other public members are for the trainer.
+    """
 
     def __init__(
         self,
@@ -65,20 +68,20 @@ class Step:
         self._slice: int | None = None
         self._is_stand_in = False
         self._sum: PassSum | None = None
-        self._notes: dict[int, Any] = {}
+        self.notes: dict[int, Any] = {}
         """By slice, for the trainer. After a pass, every process has those of all slices."""
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._pass("means")
-        self._seed_after()
+        yield from self.each_slice("means")
+        self.seed_after()
 
-    def _all_examples(self) -> list[int]:
+    def all_examples(self) -> list[int]:
         return [example for part in self._examples for example in part]
 
-    def _seed_before(self) -> None:
+    def seed_before(self) -> None:
         seeds.seed_globals(self._seed, "before slices", self._number)
 
-    def _seed_after(self) -> None:
+    def seed_after(self) -> None:
         seeds.seed_globals(self._seed, "after slices", self._number, self._passes - 1)
 
     def _counted(self, count: Callable[[Any], Any]) -> list[Any]:
@@ -88,15 +91,16 @@ class Step:
             seeds.seed_globals(self._seed, "count", self._number, next(numbers))
             return float(count(batch))
 
-        return self._of_all_slices(seeded)
+        return self.of_all_slices(seeded)
 
-    def _of_all_slices(self, measure: Callable[[Any], Any]) -> list[Any]:
+    def of_all_slices(self, measure: Callable[[Any], Any]) -> list[Any]:
         own = [measure(self._batches[index]) for index in self._own]
         shares = self._group.share(f"the counts of step {self._number + 1}", own)
         return [value for values in shares for value in values]
 
-    def _pass(self, mode: Mode) -> Iterator[Any]:
-        self._require_whole_passes()
+    def each_slice(self, mode: Mode) -> Iterator[Any]:
+        """Make one pass over this process's slices, and sum the gradients over all processes."""
+        self.require_whole_passes()
         is_alone = len(self._examples) == 1 and self._group.size == 1
         if is_alone and mode == "shares":
             # The slice's gradient is the step's, and a task has no run.state to change.
@@ -162,28 +166,28 @@ class Step:
         return changes
 
     def _join_the_others(self, at_start: Buffers, changes: Changes, device: torch.device) -> None:
-        report = (self._sum and self._sum.holding(), changes, self._notes)
+        report = (self._sum and self._sum.holding(), changes, self.notes)
         reports = self._group.share(f"pass {self._passes + 1} of step {self._number + 1}", report)
-        self._notes = {index: note for _, _, notes in reports for index, note in notes.items()}
+        self.notes = {index: note for _, _, notes in reports for index, note in notes.items()}
         if self._sum:
             self._sum.finish([holding for holding, _, _ in reports if holding])
         if changes := reports[0][1]:
             with self._group.connected():
                 at_start.broadcast(changes, self._group.is_rank_zero, device)
 
-    def _sending(self) -> AbstractContextManager[None]:
+    def sending(self) -> AbstractContextManager[None]:
         """Around a slice's last backward pass, so that the exchange can begin during it."""
         if self._sum and self._slice == self._own[-1]:
             return self._sum.sending(self._own[-1])
         return nullcontext()
 
-    def _place(self) -> tuple[tuple[int, int], float]:
+    def place(self) -> tuple[tuple[int, int], float]:
         """Where a value logged now stands in the step's order, and its weight."""
         if self._slice is None:
             return (self._passes, -1), 1.0
         return (self._passes, self._slice), 0.0 if self._is_stand_in else self._counts[self._slice]
 
-    def _require_whole_passes(self) -> None:
+    def require_whole_passes(self) -> None:
         if self._slice is not None:
             raise OnwardError(
                 f"The loop over the slices of step {self._number + 1} was left early, so the gradient is "

@@ -19,6 +19,8 @@ _LAST_CALL = timedelta(seconds=10)
 
 
 class MetricReducer:
+    """Collects logged values from all processes, and hands finished rows to `write_row` on rank 0."""
+
     def __init__(
         self,
         group: Group,
@@ -33,6 +35,8 @@ class MetricReducer:
         self._held_back: list[tuple[int, str, Window]] = []
         self.latest: dict[str, dict[str, Any]] = {}
         """The last row of each split."""
+        self.step_rows: list[tuple[str, dict[str, Any]]] = []
+        """The rows that the latest step has completed, on rank 0."""
 
     def add(
         self, step: int, place: tuple[int, int], weight: float, split: str, values: Mapping[str, Any]
@@ -76,11 +80,12 @@ class MetricReducer:
                 self._window(split).entries += entries
         if self._ended:
             (step, ends_window), self._ended = self._ended, None
-            rows = [(step, "train", self._train)] if ends_window else []
-            rows += [(step, split, self._others.pop(split)) for split in sorted(self._others)]
-            rows, self._held_back = rows + self._held_back, []
-            for row in rows:
-                self._write(*row)
+            windows = [("train", self._train)] if ends_window else []
+            windows += [(split, self._others.pop(split)) for split in sorted(self._others)]
+            self.step_rows = [(split, row) for split, w in windows if (row := self._write(step, split, w))]
+            held_back, self._held_back = self._held_back, []
+            for each in held_back:
+                self._write(*each)
 
     def open_window(self) -> dict[str, list[Any]]:
         """The totals that are in no row yet, for a checkpoint. All processes must call this."""
@@ -100,7 +105,8 @@ class MetricReducer:
     def _window(self, split: str) -> Window:
         return self._train if split == "train" else self._others.setdefault(split, Window())
 
-    def _write(self, step: int, split: str, window: Window) -> None:
-        if self._group.is_rank_zero and (means := window.take_means()):
+    def _write(self, step: int, split: str, window: Window) -> dict[str, Any]:
+        if means := window.take_means() if self._group.is_rank_zero else {}:
             self.latest[split] = means
             self._write_row(step, split, means)
+        return means

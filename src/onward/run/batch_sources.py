@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from onward.data.loading import Loader, Request
 from onward.data.plan import Plan, Planned, Position
+from onward.data.streams import Cursor
 from onward.distributed.group import Group
 from onward.distributed.ordered_sum import cut
 from onward.distributed.slices import Sliced
@@ -17,6 +18,8 @@ from onward.seeds import Moment
 
 
 class Upcoming(NamedTuple):
+    """The next step, whose batch is not loaded yet."""
+
     position: Position
     load: Callable[[], tuple[Planned, Sliced] | None]
     """Called after the boundary, since data may read tracked state. None where a stream has just ended."""
@@ -26,7 +29,12 @@ Steps = Generator[Upcoming, None, None]
 
 
 class BatchSource(ABC):
+    """Gives the batch at each position."""
+
     identity: dict[str, Any]
+    """What decides the batches."""
+    cursor: Cursor | None = None
+    """Holds the place, where the position alone does not tell it."""
 
     @abstractmethod
     def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps: ...
@@ -38,6 +46,8 @@ class BatchSource(ABC):
 
 @dataclass
 class Slicing:
+    """Cuts a batch into slices, and says which are this process's."""
+
     group: Group
     slices: int
     gives_all_work: bool
@@ -53,6 +63,8 @@ class Slicing:
 
 
 class IndexedSource(BatchSource):
+    """Loads batches from a data set that has a length, in the order of a plan."""
+
     def __init__(self, plan: Plan, loader: Loader, slicing: Slicing) -> None:
         self._plan = plan
         self._loader = loader

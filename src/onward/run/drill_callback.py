@@ -7,27 +7,32 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch.utils._pytree import tree_leaves
 
+from onward.checkpoint.codec.attributes import summary
 from onward.checkpoint.hyperparameters import Hyperparameters
 from onward.checkpoint.manifest import STATE
 from onward.checkpoint.tracked import Tracked
-from onward.data.plan import Position
-from onward.distributed.group import Group
+from onward.distributed.slices import Sliced
 from onward.metrics.jsonl import to_line
+from onward.run.boundary import save
+from onward.run.callback import LoopCallback
+from onward.run.context import RunContext
 from onward.run.kill_plan import ORDER, TRACE, KillPlan
-from onward.run.variables import summary, users_variables
+from onward.run.state import Phase
+from onward.run.variables import users_variables
 
 BATCH = "the batch"
 
 
-class DrillCallback:
-    def __init__(self, directory: Path, run: str, group: Group) -> None:
-        self._group = group
+class DrillCallback(LoopCallback):
+    """Traces the state at each boundary, and saves and kills as the drill's plan says."""
+
+    def __init__(self, directory: Path, run: str) -> None:
         self._directory = directory
         self._run = run
         order = KillPlan.read(directory)
@@ -37,51 +42,60 @@ class DrillCallback:
         self._killer: threading.Timer | None = None
         self._left_at = time.monotonic()
         self._step_seconds = self._save_seconds = 0.0
-        self.watched: list[Any] = []
-        """Objects of the user's that the stack may not show: the task, the data set."""
 
-    def note_batch(self, batch: Any) -> None:
+    def on_open(self, context: RunContext) -> None:
+        self._context = context
+
+    def on_batch(self, context: RunContext, data: Sliced) -> None:
+        batch = data.batches.get(0)
         leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
         self._batch = {BATCH: summary([summary(leaf) for leaf in leaves])}
 
-    def trace(self, position: Position, tracked: Tracked, kept: Mapping[str, int], ended: bool) -> None:
-        self.await_kill()
+    def on_boundary(self, context: RunContext, is_last: bool) -> None:
+        if is_last or not context.state.ended_for_good:
+            self._trace(context, is_last)
+
+    def on_close(self, run: object) -> None:
+        if self._context.state.phase is Phase.RUNNING:  # left by `break`
+            self._trace(self._context, ended=True)
+
+    def _trace(self, context: RunContext, ended: bool) -> None:
+        if self._killer:
+            self._killer.join()
+        position, tracked = context.state.position, context.tracked
         self._step_seconds = time.monotonic() - self._left_at
-        if not self._group.is_rank_zero:
+        if not context.group.is_rank_zero:
             return
         step, parts = position.step, self._batch | dict(_parts(tracked))
+        kept = context.checkpointer.kept_if_saved(step)
         parts |= {f"kept as {name}": f"step {at}" for name, at in kept.items()}
         row = {"run": self._run, "step": step, "epoch": position.epoch, "ended": ended, "parts": parts}
         look_at = self._order.look_at
         if self._boundaries < 2 or ended or (look_at is not None and look_at <= step <= look_at + 1):
-            row["variables"] = users_variables([*tracked.objects.values(), tracked.state], self.watched)
+            row["variables"] = users_variables([*tracked.objects.values(), tracked.state], tracked.related)
         self._boundaries += 1
         self._batch = {}
         self._write(row)
 
-    def obey(self, step: int, save: Callable[[], None], wait: Callable[[], None]) -> None:
-        """Call last at a boundary. The user's own interval might never save in so short a run."""
-        order = self._order
+    def after_boundary(self, context: RunContext) -> None:
+        """Save when told to, since the user's own interval might never do so in so short a run."""
+        order, step, group = self._order, context.state.position.step, context.group
         if step == order.save_at:
             began = time.monotonic()
-            save()
-            wait()
+            save(context)
+            context.checkpointer.writer.wait()
             self._save_seconds = time.monotonic() - began
         if step == order.kill_at:
             seconds = self._step_seconds
             if order.during_save:
-                save()
+                save(context)
                 seconds = self._save_seconds
-            if self._group.rank == step % self._group.size:
+            if group.rank == step % group.size:
                 self._write({"run": self._run, "step": step, "killed": True})
                 (self._directory / ORDER).unlink()  # or a command that restarts by itself would die for ever
                 self._killer = threading.Timer(order.fraction * seconds, os.killpg, (0, signal.SIGKILL))
                 self._killer.start()
         self._left_at = time.monotonic()
-
-    def await_kill(self) -> None:
-        if self._killer:
-            self._killer.join()
 
     def _write(self, row: dict[str, Any]) -> None:
         with open(self._directory / TRACE, "ab") as file:

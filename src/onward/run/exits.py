@@ -11,6 +11,8 @@ from onward.run.stops import Stopped
 
 
 class Exit:
+    """Closes a run at the exit, and holds an error until it can be raised."""
+
     def __init__(self, close: Callable[[], None], note_failure: Callable[[Exception], None]) -> None:
         self._close = close
         self._note_failure = note_failure

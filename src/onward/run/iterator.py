@@ -3,16 +3,20 @@
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from onward.run.boundary import Boundary
+from onward.run.exits import Exit
+from onward.run.state import LoopState
 from onward.run.unwinding import Consumer
 
 Loop = Generator[Any, None, None]
 
 
 class LoopIterator:
-    def __init__(self, loop: Loop, boundary: Boundary) -> None:
+    """Hands out a loop's items, and notes how the user's `for` was left."""
+
+    def __init__(self, loop: Loop, state: LoopState, exit: Exit) -> None:
         self._loop = loop
-        self._boundary = boundary
+        self._state = state
+        self._exit = exit
         self._consumer: Consumer | None = None
         """Set while a `for` is under way."""
         self._was_left = False
@@ -30,7 +34,7 @@ class LoopIterator:
         except GeneratorExit:
             if self._consumer:
                 self._note_leaving(self._consumer.is_unwinding())
-            if self._boundary.ended_for_good:
+            if self._state.ended_for_good:
                 self.close()
             raise
         except Exception:
@@ -38,6 +42,11 @@ class LoopIterator:
             raise
         finally:
             self._consumer = None
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the loop's own code is on the stack, as it is for a callback."""
+        return bool(self._loop.gi_running)  # type: ignore[attr-defined]
 
     def was_left(self) -> bool:
         """Also where a variable still holds the iterator, as with `bar = tqdm(enumerate(batches))`."""
@@ -51,10 +60,10 @@ class LoopIterator:
         try:
             self._loop.close()
         except BaseException as error:  # which Python would print and ignore
-            self._boundary.exit.put_off(error)
+            self._exit.put_off(error)
 
     __del__ = close
 
     def _note_leaving(self, by_exception: bool) -> None:
         self._was_left, self._consumer = True, None
-        self._boundary.was_interrupted |= by_exception
+        self._state.was_interrupted |= by_exception

@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 
+from onward.run.callback import LoopCallback
+from onward.run.context import RunContext
+
 _NO_KERNEL = r"(.*?) does not have a deterministic implementation"
 _ATTENTION = (
     "_scaled_dot_product_flash_attention_backward",
@@ -16,29 +19,38 @@ _ATTENTION = (
 )
 
 
-class Kernels:
+class KernelCallback(LoopCallback):
+    """Chooses deterministic kernels, and marks the run as inexact when an operation has none."""
+
     def __init__(self) -> None:
-        self.nondeterministic: list[str] = []
-        """The operations that have run without a deterministic kernel."""
+        self._nondeterministic: list[str] = []
         self._held = ExitStack()
         self._is_on = self._is_on_for_gpu = False
 
-    def make_deterministic(self) -> None:
-        """Call again once a GPU may be in use. Strict mode, if the user has chosen it, stays."""
+    def on_open(self, context: RunContext) -> None:
+        context.held.enter_context(self._held)
+        self._make_deterministic()
+
+    def before_loop(self, context: RunContext) -> None:
+        self._make_deterministic()  # a GPU may be in use by now
+
+    def on_boundary(self, context: RunContext, is_last: bool) -> None:
+        for operation in self._nondeterministic:
+            context.log.note_inexact(context.state.position.step, f"{operation} has no deterministic kernel")
+
+    def _make_deterministic(self) -> None:
+        """Strict mode, if the user has chosen it, stays."""
         has_gpu = torch.cuda.is_initialized()
         # With several threads, the backward pass of `x[indices]` adds in whatever order they arrive.
         if not self._is_on and (has_gpu or torch.get_num_threads() > 1):
             self._is_on = True
             self._held.enter_context(_warning_mode())
-            self._held.enter_context(_noting_warnings(self.nondeterministic))
+            self._held.enter_context(_noting_warnings(self._nondeterministic))
         if has_gpu and not self._is_on_for_gpu:
             self._is_on_for_gpu = True
             self._held.enter_context(_gpu_settings())
             if torch.is_deterministic_algorithms_warn_only_enabled():
                 self._held.enter_context(always_strict(_ATTENTION, "CUDA"))
-
-    def close(self) -> None:
-        self._held.close()
 
 
 @contextmanager

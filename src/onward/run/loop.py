@@ -5,76 +5,92 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from onward import seeds
+from onward.checkpoint.checkpointer import checked_name
 from onward.data.plan import Planned, at_least
+from onward.distributed.group import PeerLost
 from onward.distributed.slices import Sliced, Step
-from onward.errors import OnwardError
-from onward.intervals import Interval
+from onward.errors import OnwardError, RunFailure
+from onward.metrics.metrics_log import loggable
 from onward.metrics.progress import say
+from onward.metrics.window import fetched
+from onward.run import boundary
 from onward.run.batch_sources import BatchSource
-from onward.run.boundary import Boundary
+from onward.run.context import RunContext
+from onward.run.exits import Exit
 from onward.run.iterator import Loop, LoopIterator
 from onward.run.own_loaders import fresh_loaders
-from onward.run.stream_source import StreamSource
+from onward.run.state import Phase
 
+_AFTER_THE_SLICES = (sys.maxsize, -1)
 _HALF_DONE = (
     "run.finish() may come after an exception, and the last step be half done. Nothing was saved, and the "
     "same command goes on from the last checkpoint. To end a run early, call finish() before the `break`."
 )
 
 
+class _Row(NamedTuple):
+    """The step that a logged value belongs to, its place in that step's sums, and its weight."""
+
+    step: int
+    place: tuple[int, int] = (0, -1)
+    weight: float = 1.0
+
+
 @dataclass
 class LoopSpec:
-    """One call of `batches` or `steps`."""
+    """Describes one call of `batches` or `steps`."""
 
     dataset: Any
-    feed: BatchSource
+    source: BatchSource
     slices: int
     hand_out: Callable[[Sliced], Any]
 
 
 class Loops:
-    def __init__(self, boundary: Boundary, log_every: Interval) -> None:
-        self._boundary = boundary
-        self._log_every = log_every
+    """Runs a run's loop over epochs and its loops over batches. `_each_step` is the training loop."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self._state = context.state
         self._loops: list[weakref.ref[LoopIterator]] = []  # the outermost first
         self._until_epoch: int | None = None
         self._epoch_awaits_batches = False
         self._step: Step | None = None
-        self._in_step = False
-        self._batch_place = (0, 0), 1.0
+        self._row: _Row | None = None
+        """Where a value that is logged now goes. None between steps."""
         self._handled_before: BaseException | None = None
         self._optimizer_steps = Counter[int]()  # as the epoch began
-        boundary.leave_loops = self.leave
+        self.exit = Exit(self._close_at_exit, context.note_failure)
+        context.held.callback(self.exit.cancel)
 
     @property
     def step(self) -> int:
-        return self._boundary.position.step + self._own_steps()
+        return self._state.position.step + self._own_steps()
 
     @property
     def seed(self) -> int:
-        """The run's, which is settled when the first loop asks for it."""
+        """The run's seed, which is settled when the first loop asks for it."""
         if not self._loops:
-            self._boundary.settle_seed()
-        return self._boundary.seed.value
+            self._context.settle_seed()
+        return self._context.seed.value
 
     def epochs(self, until_epoch: int) -> Iterator[int]:
-        self._boundary.settle_seed()
+        self._context.settle_seed()
         self._claim_loop()
         self._until_epoch = until_epoch
         return self._watched(self._epochs(until_epoch))
 
-    def start(self, course: LoopSpec, epochs: int | None, steps: int | None) -> Iterator[Any]:
+    def start(self, spec: LoopSpec, epochs: int | None, steps: int | None) -> Iterator[Any]:
         epochs, steps = at_least(0, "epochs", epochs), at_least(0, "steps", steps)
-        boundary, identity = self._boundary, {"slices": course.slices, **course.feed.identity}
-        if boundary.probe:
-            boundary.probe.watched = [course.dataset, boundary.link.task]
-        if course.dataset is None and (steps is None or epochs is not None or self._epoch_awaits_batches):
+        context, identity = self._context, {"slices": spec.slices, **spec.source.identity}
+        context.tracked.related = [spec.dataset, context.spec.task and context.spec.task.task]
+        if spec.dataset is None and (steps is None or epochs is not None or self._epoch_awaits_batches):
             raise OnwardError("A loop with no data set has no epochs. Use `run.batches(steps=N)` on its own.")
-        self._note_length(course, self._until_epoch or epochs, steps)
+        self._note_length(spec, self._until_epoch or epochs, steps)
         if self._epoch_awaits_batches:
             if epochs is not None or steps is not None:
                 raise OnwardError(
@@ -82,218 +98,277 @@ class Loops:
                     "run.finish(); or drop the outer loop and give the length here."
                 )
             # Data may differ from epoch to epoch, so it is compared only within the checkpoint's own.
-            boundary.resume.require(identity, compare=boundary.is_replaying)
+            context.checkpointer.restorer.require(identity, compare=self._state.is_replaying)
             if self._own_steps():  # which were not the loop's after all
-                boundary.journal.renumber_rows(boundary.position.step)
+                context.log.renumber_rows(self._state.position.step)
             self._epoch_awaits_batches = False
-            return self._watched(self._one_epoch(course))
+            return self._watched(self._one_epoch(spec))
         self._claim_loop()
         if epochs is None and steps is None:
             raise OnwardError(
                 "The loop has no length. Give epochs= or steps=, or put it inside `run.epochs`."
             )
-        boundary.resume.require(identity)
-        return self._watched(self._all_epochs(course, epochs, steps))
+        context.checkpointer.restorer.require(identity)
+        return self._watched(self._all_epochs(spec, epochs, steps))
+
+    def _each_step(self, spec: LoopSpec, until_epoch: int | None, until_step: int | None) -> Loop:
+        context, state = self._context, self._state
+        if spec.source.cursor:
+            context.checkpointer.restorer.follow(spec.source.cursor)
+        with closing(spec.source.steps(state.position, until_epoch, until_step)) as upcoming:
+            for position, load in upcoming:
+                self.require_open()
+                boundary.sync(context, "the next step", has_work_ahead=True)
+                if state.ended_for_good:
+                    return
+                state.position = position
+                boundary.before_step(context)  # callbacks, a save if one is due, a stop if one is asked for
+                if state.ended_for_good:
+                    return
+                if (loaded := load()) is None:  # a stream's epoch has ended
+                    self._count(Planned(position, [], ends_epoch=True), is_step=False)
+                    continue
+                planned, data = loaded
+                context.callbacks.call("on_batch", context, data)
+                handed_out = spec.hand_out(data)
+                state.was_interrupted, self._handled_before = False, sys.exception()
+                try:
+                    yield handed_out
+                finally:  # a step that ends in `break` counts too
+                    step, self._step, self._row = self._step, None, None
+                    self._count(planned)
+                if step:
+                    step.require_whole_passes()
 
     def hand_out_batch(self, data: Sliced) -> Any:
-        rank = self._boundary.group.rank
-        self._batch_place = (0, rank), len(data.examples[rank]) if rank < len(data.examples) else 0
-        self._seed_code("step", self._boundary.position.step, 0, rank)
+        rank, step = self._context.group.rank, self._state.position.step
+        self._row = _Row(step + 1, (0, rank), len(data.examples[rank]) if rank < len(data.examples) else 0)
+        self._context.seed_code("step", step, 0, rank)
         return next(iter(data.batches.values()))
 
     def hand_out_step(self, count: Callable[[Any], Any] | None, data: Sliced) -> Step:
-        boundary = self._boundary
-        seeds.set_now(seeds.Moment(boundary.position.step, boundary.position.epoch))
-        self._step = Step(boundary.group, self.seed, boundary.position.step, data, count, boundary.tracked)
-        if not boundary.link.seeds_around_slices:
-            self._step._seed_before()
+        context, number = self._context, self._state.position.step
+        seeds.set_now(self._state.moment)
+        self._step = Step(context.group, self.seed, number, data, count, context.tracked)
+        self._row = _Row(number + 1)
+        if not context.spec.task:  # the trainer seeds only where it runs code that may draw
+            self._step.seed_before()
         return self._step
 
     def log(self, split: str, values: Mapping[str, Any]) -> None:
-        if self._in_step:
-            place, weight = self._step._place() if self._step else self._batch_place
+        context = self._context
+        if row := self._row:
+            place, weight = self._step.place() if self._step else (row.place, row.weight)
             if weight:
-                self._boundary.logbook.add(self._boundary.position.step + 1, place, weight, split, values)
-        elif not self._boundary.is_replaying:
-            self._boundary.logbook.write(self.step, split, values)
+                context.metrics.add(row.step, place, weight, split, values)
+        elif not self._state.is_replaying:
+            context.metrics.write(self.step, split, values)
+            if values and context.callbacks.runs_users_code("on_log"):
+                plain = {name: fetched(loggable(name, value)) for name, value in values.items()}
+                context.callbacks.hand_over_row(context.run, split, plain)
+
+    def keep(self, name: str) -> None:
+        checkpointer, name = self._context.checkpointer, checked_name(name)
+        if self._context.spec.task and name.startswith("best"):
+            raise OnwardError(f"The trainer gives the names that begin with 'best', so {name!r} is taken.")
+        if self._state.phase is Phase.ENDED:
+            checkpointer.writer.amend_newest(name, self._state.ended_for_good)
+        elif not self._state.is_replaying:
+            checkpointer.keep(name)
 
     def finish(self) -> None:
-        outermost = self._loops[0]() if self._loops else None
+        state, outermost = self._state, self._loops[0]() if self._loops else None
+        if any((loop := reference()) and loop.is_running for reference in self._loops):  # from a callback
+            state.ended_for_good |= not state.is_replaying
+            return
         loop_was_left = bool(self._loops) and (outermost is None or outermost.was_left())
         for reference in self._loops[1:]:
             if inner := reference():
                 inner.was_left()
         error = sys.exception()
         is_handling = error is not self._handled_before and not isinstance(error, StopIteration | None)
-        if self._boundary.was_interrupted or (is_handling and (self._in_step or self._epoch_awaits_batches)):
-            if error is None or not self._boundary.was_interrupted:
+        if state.was_interrupted or (is_handling and (self._row or self._epoch_awaits_batches)):
+            if error is None or not state.was_interrupted:
                 raise OnwardError(_HALF_DONE)
-            if not self._boundary.is_closed:  # in an `except` or `finally`, where it would hide the cause
+            if state.phase is not Phase.CLOSED:  # in an `except` or `finally`, where it would hide the cause
                 say(_HALF_DONE)
             return
         if loop_was_left:
             self._leave_loops(self._loops)
-        self._boundary.require_open()
-        if not (self._boundary.is_replaying and self._loops):
-            self._boundary.finish(loop_was_left)
+        self.require_open()
+        if state.is_replaying and self._loops:
+            return
+        state.ended_for_good = True
+        if state.phase is Phase.ENDED:
+            self._context.checkpointer.writer.amend_newest(None, ended_for_good=True)
+        elif loop_was_left:
+            self._end_after_a_break()
 
     def leave(self) -> None:
         self._leave_loops(self._loops)
-        if not self._loops and not self._boundary.is_closed and self._boundary.seed.origin:
-            self._boundary.seed.leave_to_script()
+        if not self._loops and self._state.phase is not Phase.CLOSED and self._context.seed.origin:
+            self._context.seed.leave_to_script()
 
-    def _note_length(self, course: LoopSpec, epochs: int | None, steps: int | None) -> None:
-        """For `onward status`, unless the trainer or an earlier epoch has."""
-        run_file = self._boundary.journal.run_file
+    def require_open(self) -> None:
+        self.exit.raise_put_off()
+        if self._state.phase is Phase.CLOSED:
+            raise OnwardError(f"This Run on {self._context.folder} is closed. Make a new one to go on.")
+
+    def _note_length(self, spec: LoopSpec, epochs: int | None, steps: int | None) -> None:
+        """Record it for `onward status`, unless the trainer or an earlier epoch has."""
+        run_file = self._context.log.run_file
         if not run_file.length:
-            likely = course.feed.likely_last_step(self._boundary.position, epochs, steps)
+            likely = spec.source.likely_last_step(self._state.position, epochs, steps)
             run_file.length = {"steps": steps, "epochs": epochs} if likely is None else {"steps": likely}
 
     def _epochs(self, until_epoch: int) -> Loop:
-        boundary = self._boundary
+        context, state, restorer = self._context, self._state, self._context.checkpointer.restorer
         with self._whole_loop():
-            boundary.before_epochs()
-            manifest = boundary.resume.manifest
+            if state.is_replaying:
+                restorer.restore_again()
+                state.phase = Phase.REPLAYING if state.epoch_begun else Phase.STARTING
+            manifest = restorer.manifest
             had_no_batches = bool(manifest and not (manifest.progress.epoch_begun or manifest.progress.ended))
-            while boundary.position.epoch < until_epoch:
-                boundary.require_open()
-                boundary.meet("the next epoch", has_work_ahead=had_no_batches)
-                if boundary.ended_for_good:
-                    break
-                if had_no_batches:
+            while state.position.epoch < until_epoch:
+                self.require_open()
+                boundary.sync(context, "the next epoch", has_work_ahead=had_no_batches)
+                if had_no_batches and not state.ended_for_good:
                     self._between_own_epochs()
-                boundary.before_epoch()
-                self._epoch_awaits_batches = True
-                self._optimizer_steps = boundary.tracked.optimizer_steps()
-                self._seed_code("epoch start", boundary.position.epoch)
-                self._boundary.was_interrupted, self._handled_before = False, sys.exception()
+                if state.ended_for_good:
+                    break
+                self._begin_epoch()
                 try:
                     with self._own_loaders():
-                        yield boundary.position.epoch
+                        yield state.position.epoch
                 finally:
-                    own_steps, had_no_batches = self._own_steps(), self._epoch_awaits_batches
-                    if had_no_batches and not (boundary.position.examples or boundary.tracked.optimizers):
-                        own_steps = 1
-                    boundary.needs_same_processes |= own_steps > 0
-                    self._epoch_awaits_batches = False
-                    self._leave_loops(self._loops[1:])
-                    del self._loops[1:]
-                    boundary.after_epoch(own_steps)
+                    had_no_batches = self._epoch_awaits_batches
+                    self._end_epoch()
+
+    def _begin_epoch(self) -> None:
+        context, state = self._context, self._state
+        context.tracked.begin_epoch(state.is_replaying)
+        state.epoch_begun = self._epoch_awaits_batches = True
+        self._optimizer_steps = context.tracked.optimizer_steps()
+        context.seed_code("epoch start", state.position.epoch)
+        state.was_interrupted, self._handled_before = False, sys.exception()
+
+    def _end_epoch(self) -> None:
+        context, state, own_steps = self._context, self._state, self._own_steps()
+        if self._epoch_awaits_batches and not (state.position.examples or context.tracked.optimizers):
+            own_steps = 1
+        context.checkpointer.needs_same_processes |= own_steps > 0
+        self._epoch_awaits_batches = False
+        self._leave_loops(self._loops[1:])
+        del self._loops[1:]
+        context.tracked.end_epoch()
+        state.position = replace(state.position.next_epoch(), step=state.position.step + own_steps)
+        state.epoch_begun = False
+        if state.is_replaying:
+            state.phase = Phase.STARTING
+        if own_steps and state.is_healthy:
+            self._call_on_step_end()
 
     def _own_steps(self) -> int:
-        """The optimizer steps of this epoch, in a run that has had no batch from Onward."""
-        boundary = self._boundary
-        if not self._epoch_awaits_batches or boundary.position.examples or boundary.is_replaying:
+        """Count the optimizer steps of this epoch, in a run that has had no batch from Onward."""
+        if not self._epoch_awaits_batches or self._state.position.examples or self._state.is_replaying:
             return 0
-        return max((boundary.tracked.optimizer_steps() - self._optimizer_steps).values(), default=0)
+        return max((self._context.tracked.optimizer_steps() - self._optimizer_steps).values(), default=0)
 
     def _between_own_epochs(self) -> None:
-        boundary = self._boundary
-        if manifest := boundary.resume.manifest:
-            boundary.resume.identity = manifest.identity | boundary.resume.identity
-        boundary.journal.run_file.length = boundary.journal.run_file.length or {"epochs": self._until_epoch}
-        boundary.before_step(is_epoch=True)
+        restorer, run_file = self._context.checkpointer.restorer, self._context.log.run_file
+        if restorer.manifest:
+            restorer.identity = restorer.manifest.identity | restorer.identity
+        run_file.length = run_file.length or {"epochs": self._until_epoch}
+        boundary.before_step(self._context, is_epoch=True)
 
     def _own_loaders(self) -> AbstractContextManager[None]:
-        """Until an epoch has had batches from Onward. A run of format 1 goes on as it began."""
-        boundary, position = self._boundary, self._boundary.position
-        if position.examples > position.offset or not boundary.seed.origin:
+        """Reset loaders until an epoch has had batches from Onward. A run of format 1 goes on as it began."""
+        context, position = self._context, self._state.position
+        if position.examples > position.offset or not context.seed.origin:
             return nullcontext()
-        tracked = boundary.tracked.objects.values()
+        tracked = context.tracked.objects.values()
         return fresh_loaders(self.seed, position.epoch, tracked, lambda: self._epoch_awaits_batches)
 
-    def _one_epoch(self, course: LoopSpec) -> Loop:
+    def _one_epoch(self, spec: LoopSpec) -> Loop:
         try:
-            yield from self._each_step(course, self._boundary.position.epoch + 1, None)
+            yield from self._each_step(spec, self._state.position.epoch + 1, None)
         finally:
-            self._seed_code("epoch end", self._boundary.position.epoch)
+            self._context.seed_code("epoch end", self._state.position.epoch)
 
-    def _all_epochs(self, course: LoopSpec, epochs: int | None, steps: int | None) -> Loop:
+    def _all_epochs(self, spec: LoopSpec, epochs: int | None, steps: int | None) -> Loop:
         with self._whole_loop():
-            yield from self._each_step(course, epochs, steps)
-
-    def _each_step(self, course: LoopSpec, until_epoch: int | None, until_step: int | None) -> Loop:
-        boundary = self._boundary
-        if isinstance(course.feed, StreamSource):
-            boundary.resume.follow(course.feed.cursor)
-        with closing(course.feed.steps(boundary.position, until_epoch, until_step)) as upcoming:
-            for position, load in upcoming:
-                boundary.require_open()
-                boundary.meet("the next step", has_work_ahead=True)
-                if boundary.ended_for_good:
-                    return
-                boundary.position = position
-                boundary.before_step()
-                if boundary.ended_for_good:
-                    return
-                if (loaded := load()) is None:
-                    self._count(Planned(position, [], ends_epoch=True), is_step=False)
-                    continue
-                planned, data = loaded
-                if boundary.probe:
-                    boundary.probe.note_batch(data.batches.get(0))
-                handed_out = course.hand_out(data)
-                self._in_step, self._boundary.was_interrupted, self._handled_before = (
-                    True,
-                    False,
-                    sys.exception(),
-                )
-                try:
-                    yield handed_out
-                finally:  # a step that ends in `break` counts too
-                    step, self._step, self._in_step = self._step, None, False
-                    self._count(planned)
-                if step:
-                    step._require_whole_passes()
+            yield from self._each_step(spec, epochs, steps)
 
     def _count(self, planned: Planned, is_step: bool = True) -> None:
-        boundary = self._boundary
+        """Move past a step, and finish its row of the log."""
+        context, state = self._context, self._state
         after = planned.position.after(len(planned.examples)) if is_step else planned.position
         next_up = after.next_epoch() if planned.ends_epoch else after
-        boundary.position = after if boundary.epoch_begun else next_up
-        if not boundary.is_closed:
-            ends_window = self._log_every.is_due(next_up.step, next_up.epoch, next_up.batch_index)
-            boundary.logbook.end_step(after.step, ends_window)
+        state.position = after if state.epoch_begun else next_up
+        if is_step and state.is_healthy:
+            self._row = _Row(after.step, _AFTER_THE_SLICES)
+            try:
+                self._call_on_step_end()
+            finally:
+                self._row = None
+        if state.phase is not Phase.CLOSED:
+            ends_window = context.spec.log_every.is_due(next_up.step, next_up.epoch, next_up.batch_index)
+            boundary.write_rows(context, ends_window, state.is_healthy)
+
+    def _call_on_step_end(self) -> None:
+        context = self._context
+        if context.callbacks.runs_users_code("on_step_end"):
+            context.seed_code("step callback", self._state.position.step)
+        context.callbacks.call("on_step_end", context.run)
 
     @contextmanager
     def _whole_loop(self) -> Iterator[None]:
-        boundary = self._boundary
-        boundary.choose_kernels()
-        boundary.stops.listen()
+        context, state = self._context, self._state
+        context.stops.listen()
         try:
+            boundary.at_start(context)
             yield
-            boundary.require_open()
-            boundary.was_interrupted = False
-            boundary.at_end()
+            self.require_open()
+            state.was_interrupted = False
+            boundary.at_end(context)
         except GeneratorExit:
             # A `break` may come before the step's work, or mean a pause. Only finish() tells of an end.
-            if boundary.ended_for_good and not boundary.is_closed:
-                boundary.end_after_a_break()
+            if state.ended_for_good and state.phase is not Phase.CLOSED:
+                self._end_after_a_break()
             raise
         finally:
-            boundary.stops.stop_listening()
-            seeds.set_now(seeds.Moment(boundary.position.step, boundary.position.epoch))
-            boundary.seed.leave_to_script()
+            context.stops.stop_listening()
+            seeds.set_now(state.moment)
+            context.seed.leave_to_script()
+
+    def _end_after_a_break(self) -> None:
+        try:
+            boundary.at_end(self._context)
+        except PeerLost as lost:
+            raise RunFailure(
+                f"{lost}\nThe end was not saved. With a `break`, every process must call run.finish()."
+            ) from lost
 
     def _watched(self, loop: Loop) -> Iterator[Any]:
-        handle = LoopIterator(loop, self._boundary)
-        self._loops.append(weakref.ref(handle))  # weakly, or it would never be let go of
-        return handle
+        iterator = LoopIterator(loop, self._state, self.exit)
+        self._loops.append(weakref.ref(iterator))  # weakly, or it would never be let go of
+        return iterator
 
     def _leave_loops(self, loops: list[weakref.ref[LoopIterator]]) -> None:
         for reference in reversed(loops):
             if (loop := reference()) is not None:
                 loop.close()
 
+    def _close_at_exit(self) -> None:
+        if not self._context.is_forked:
+            self._leave_loops(self._loops)
+        self._context.close()
+
     def _claim_loop(self) -> None:
-        self._boundary.require_open()
+        self.require_open()
         if self._loops:
             raise OnwardError(
                 "A Run has one training loop, and this is a second. For validation data use a plain "
                 "DataLoader. For stages, switch on the epoch inside one `run.epochs` loop, with one "
                 "`run.batches` in each epoch, or give each stage a Run and a folder of its own."
             )
-
-    def _seed_code(self, purpose: str, *numbers: int) -> None:
-        seeds.set_now(seeds.Moment(self._boundary.position.step, self._boundary.position.epoch))
-        seeds.seed_globals(self.seed, purpose, *numbers)

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from onward.checkpoint.division import Key, differences, outline, share_of
+from onward.checkpoint.division import differences, outline
 from onward.checkpoint.identity import changes_between, table
-from onward.checkpoint.staging import Snapshot
 from onward.checkpoint.tracked import STREAM, Captured, Tracked
 from onward.distributed.group import Group
 from onward.errors import OnwardError
@@ -45,17 +44,6 @@ def start_alike(group: Group, tracked: Tracked) -> None:
         captured = group.on_rank_zero("the start", partial(_on_cpu, objects[name]))
         if not group.is_rank_zero:
             tracked.adopt(name, captured)
-
-
-def divide(group: Group, snapshot: Snapshot) -> set[Key] | None:
-    """The tensors that this process is to write, or None for all. Notes in `snapshot` which are its own."""
-    if group.size == 1:
-        return None
-    own = outline(snapshot.objects)
-    of_rank_zero = group.on_rank_zero("a save", lambda: own)
-    differing = group.share("a save", differences(own, of_rank_zero))
-    snapshot.own = differing[group.rank]
-    return share_of(group.rank, of_rank_zero, differing)
 
 
 def _on_cpu(captured: Captured) -> Captured:

@@ -1,16 +1,18 @@
 """`Run`: the user's own loop, made to resume exactly.
 
 A step is a pure function of (tracked state, seed, step number). The `Loops` seed each stretch of the
-user's code before it runs, and pass through the `Boundary` before they hand out each batch.
+user's code before it runs, and pass a boundary before they hand out each batch.
 """
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Any, Self
 
 from onward import seeds
+from onward.checkpoint.checkpointer import SavePolicy
 from onward.checkpoint.manifest import MAX_SLICES, MAX_THREADS
 from onward.data.loading import Collate, Loader
 from onward.data.plan import Batching, Plan, at_least
@@ -21,20 +23,28 @@ from onward.errors import OnwardError, OnwardWarning
 from onward.intervals import parse_duration, parse_interval
 from onward.metrics.trackers.sidecars import checked_trackers
 from onward.run.batch_sources import BatchSource, IndexedSource, Slicing, StepNumbers
-from onward.run.boundary import Boundary
+from onward.run.callback import Callback, Callbacks
+from onward.run.context import RunContext
+from onward.run.drill_callback import DrillCallback
 from onward.run.importing import require_no_import_under_way
+from onward.run.kernels import KernelCallback
+from onward.run.kill_plan import drill_directory, run_name
 from onward.run.loop import Loops, LoopSpec
-from onward.run.spawned import SpawnedBoundary
-from onward.run.spec import Options, TrainerLink
+from onward.run.spec import RunSpec, TaskSpec
 from onward.run.stream_source import StreamSource
+from onward.run.tracker_callback import TrackerCallback
 
 
 class Run:
     """Tracks the given objects in the folder `dir`, and restores them if it holds a checkpoint.
 
     Any keyword beyond those named is tracked: a module, an optimizer, anything else with `state_dict`
-    and `load_state_dict`, a tensor, or a random generator.
+    and `load_state_dict`, a tensor, a random generator, or a `Callback`.
     """
+
+    _task: TaskSpec | None = None
+    _trainers_callbacks: Sequence[Callback] = ()
+    _is_spawned = False
 
     def __init__(
         self,
@@ -51,59 +61,69 @@ class Run:
         accept_changes: bool = False,
         leave_out_frozen: bool = False,
         trackers: str | Iterable[str] = (),
-        _link: TrainerLink | None = None,
         **tracked: Any,
     ) -> None:
         require_no_import_under_way()
-        self._link = _link or TrainerLink()
-        self._log_every = parse_interval("log_every", log_every)
-        options = Options(
+        every = None if save_every is None else parse_interval("save_every", save_every, may_be_time=True)
+        spec = RunSpec(
+            location=dir,
             seed=None if seed is None else seeds.checked_seed(seed),
-            save_every=None
-            if save_every is None
-            else parse_interval("save_every", save_every, may_be_time=True),
-            keep=at_least(1, "keep", keep) or 1,
+            saving=SavePolicy(every, at_least(1, "keep", keep) or 1, leave_out_frozen),
+            log_every=parse_interval("log_every", log_every),
             threads=_up_to(MAX_THREADS, "threads", threads),
             time_limit=None if time_limit is None else parse_duration("time_limit", time_limit),
             requeue=requeue,
-            deterministic=deterministic,
             accept_changes=accept_changes,
-            leave_out_frozen=leave_out_frozen,
-            trackers=checked_trackers(trackers),
+            task=self._task,
         )
-        self._boundary = Boundary(dir, tracked, options, self._link)
-        self._loops = Loops(self._boundary, self._log_every)
+        trackers, drill = checked_trackers(trackers), drill_directory()
+        callbacks = [
+            *([TrackerCallback(trackers)] if trackers and not drill else []),
+            *self._trainers_callbacks,
+            *(value for value in tracked.values() if isinstance(value, Callback)),
+            *([KernelCallback()] if deterministic else []),
+            *([DrillCallback(drill, run_name(dir))] if drill else []),
+        ]
+        self._context = RunContext(self, spec, tracked, Callbacks(callbacks))
+        self._loops = Loops(self._context)
+        self._dir = self._context.folder.location
 
     @property
     def dir(self) -> str:
         """The run folder, for files of your own. Under `onward drill` it is a scratch folder."""
-        return self._boundary.folder.location
+        return self._dir
 
     @property
     def state(self) -> dict[Any, Any]:
         """A tracked dict for the user's own values: meters, best scores, counters."""
         self._require_main_process("state")
-        return self._boundary.tracked.state
+        return self._context.tracked.state
+
+    @property
+    def tracked(self) -> Mapping[str, Any]:
+        """The tracked objects by name, for a callback. A task's are "model", "optimizer" and so on."""
+        self._require_main_process("tracked")
+        return MappingProxyType(self._context.tracked.objects)
 
     @property
     def step(self) -> int:
         """How many steps have been finished."""
-        return seeds.now().step if self._boundary.is_forked else self._loops.step
+        return seeds.now().step if self._is_in_worker else self._loops.step
 
     @property
     def batch_index(self) -> int:
         """How many steps of this epoch have been finished."""
         self._require_main_process("batch_index")
-        return self._boundary.position.batch_index
+        return self._context.state.position.batch_index
 
     @property
     def epoch(self) -> int:
         """How many epochs have been finished."""
-        return seeds.now().epoch if self._boundary.is_forked else self._boundary.position.epoch
+        return seeds.now().epoch if self._is_in_worker else self._context.state.position.epoch
 
     def epochs(self, count: int) -> Iterator[int]:
         """The numbers of the epochs still to do, from 0. In each, use `batches`, `steps` or a loader."""
-        order_sums(self._boundary.group, self._boundary.tracked.parameters())
+        order_sums(self._context.group, self._context.tracked.parameters())
         return self._loops.epochs(at_least(0, "The number of epochs", count) or 0)
 
     def batches(
@@ -126,13 +146,13 @@ class Run:
 
         On several processes, each gets its share of the batch, for DistributedDataParallel or FSDP.
         """
-        boundary, group = self._boundary, self._boundary.group
-        if not boundary.needs_same_processes:
-            prepare_wrappers(group, boundary.tracked.parameters())
-        boundary.needs_same_processes = True
+        context, group = self._context, self._context.group
+        if not context.checkpointer.needs_same_processes:
+            prepare_wrappers(group, context.tracked.parameters())
+        context.checkpointer.needs_same_processes = True
         batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size)
-        feed = self._feed(dataset, batching, Slicing(group, group.size, True), collate, workers)
-        return self._loops.start(LoopSpec(dataset, feed, 1, self._loops.hand_out_batch), epochs, steps)
+        source = self._source(dataset, batching, Slicing(group, group.size, True), collate, workers)
+        return self._loops.start(LoopSpec(dataset, source, 1, self._loops.hand_out_batch), epochs, steps)
 
     def steps(
         self,
@@ -156,11 +176,12 @@ class Run:
 
         A slice weighs as much as its examples, or as `count(slice)`.
         """
-        boundary, group, is_sharded = self._boundary, self._boundary.group, self._link.is_sharded
-        slices = _up_to(MAX_SLICES, "slices", slices) or boundary.resume.earlier("slices", group.size)
+        context, checkpointer, group = self._context, self._context.checkpointer, self._context.group
+        is_sharded = bool(self._task and self._task.is_sharded)
+        slices = _up_to(MAX_SLICES, "slices", slices) or checkpointer.restorer.earlier("slices", group.size)
         if not is_sharded:
-            require_unwrapped(group, boundary.tracked.parameters())
-        boundary.needs_same_processes |= is_sharded
+            require_unwrapped(group, context.tracked.parameters())
+        checkpointer.needs_same_processes |= is_sharded
         if slices < group.size:
             warnings.warn(
                 f"{group.size - slices} of {group.size} processes are idle, since slices is {slices}. "
@@ -169,21 +190,21 @@ class Run:
                 stacklevel=2,
             )
         batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size)
-        feed = self._feed(dataset, batching, Slicing(group, slices, is_sharded), collate, workers)
+        source = self._source(dataset, batching, Slicing(group, slices, is_sharded), collate, workers)
         hand_out = partial(self._loops.hand_out_step, count)
-        return self._loops.start(LoopSpec(dataset, feed, slices, hand_out), epochs, steps)
+        return self._loops.start(LoopSpec(dataset, source, slices, hand_out), epochs, steps)
 
     def log(self, split: str = "train", **values: Any) -> None:
         """Add to metrics.jsonl. Training values logged inside steps are averaged over `log_every`."""
-        self._boundary.require_open()
+        self._require_open()
         if not isinstance(split, str):
             raise OnwardError("run.log() takes values by name: run.log(loss=loss), or run.log(**values).")
         self._loops.log(split, values)
 
     def keep(self, name: str) -> None:
         """Hold the weights as they are now under `name`, in the next checkpoint, until it is given again."""
-        self._boundary.require_open()
-        self._boundary.keep(name)
+        self._require_open()
+        self._loops.keep(name)
 
     def finish(self) -> None:
         """End the run for good. Call it once the step's work is done: a `break` may follow."""
@@ -193,23 +214,23 @@ class Run:
         """Wait for any save that is under way, and release the folder."""
         try:
             self._loops.leave()
-            self._boundary.exit.raise_put_off()
+            self._loops.exit.raise_put_off()
         finally:
-            self._boundary.close()
+            self._context.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """For a data set that reads `run.step` or `run.epoch` in a spawned loader worker."""
-        return {"_boundary": SpawnedBoundary(self.dir)}
+        return {"_dir": self._dir, "_is_spawned": True}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if isinstance(error, Exception):
-            self._boundary.note_failure(error)
+            self._context.note_failure(error)
         self.close()
 
-    def _feed(
+    def _source(
         self, dataset: Any, batching: Batching, slicing: Slicing, collate: Collate | None, workers: int
     ) -> BatchSource:
         seed = self._loops.seed
@@ -226,15 +247,35 @@ class Run:
         if is_stream(dataset):
             return StreamSource(dataset, batching, seed, slicing, collate, workers)
         workers = at_least(0, "workers", workers) or 0
-        loader = Loader(dataset, collate, seed, workers, self._boundary.tracked.generator_marks)
+        loader = Loader(dataset, collate, seed, workers, self._context.tracked.generator_marks)
         return IndexedSource(Plan(dataset, batching, seed), loader, slicing)
 
+    @property
+    def _is_in_worker(self) -> bool:
+        return self._is_spawned or self._context.is_forked
+
+    def _require_open(self) -> None:
+        if self._is_spawned:
+            raise OnwardError(
+                "A loader worker cannot log or keep. Put the value in the batch, and log it in the loop."
+            )
+        self._loops.require_open()
+
     def _require_main_process(self, name: str) -> None:
-        if self._boundary.is_forked:
+        if self._is_in_worker:
             raise OnwardError(
                 f"A loader worker has only an old copy of run.{name}. In a data set or collate, use "
                 "onward.now(), or what you set on the data set at the top of each epoch."
             )
+
+
+class TaskRun(Run):
+    """The run of a task, which shows its parts to the trainer. The trainer's callbacks precede the user's."""
+
+    def __init__(self, task: TaskSpec, callbacks: Sequence[Callback], dir: str, /, **options: Any) -> None:
+        self._task, self._trainers_callbacks = task, callbacks
+        super().__init__(dir, **options)
+        self.context = self._context
 
 
 def _up_to(most: int, name: str, value: int | None) -> int | None:

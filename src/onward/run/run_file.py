@@ -15,6 +15,8 @@ from onward.storage.folder import Folder
 
 
 class RunFile:
+    """Writes run.json."""
+
     def __init__(self, folder: Folder, is_own_loop: bool) -> None:
         self._folder = folder
         self._command = _command() if is_own_loop else None

@@ -2,56 +2,43 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from itertools import count, takewhile
 from typing import Any
 
 from onward.checkpoint.identity import as_event, table
-from onward.checkpoint.layout import DAMAGED
+from onward.checkpoint.layout import DAMAGED, explained
 from onward.checkpoint.manifest import LogMark
 from onward.checkpoint.reading import directory_of
 from onward.checkpoint.restorer import Restorer
-from onward.errors import RunFailure
 from onward.metrics.events import write_event
 from onward.metrics.jsonl import EVENTS, METRICS, read_rows
 from onward.metrics.metrics_log import MetricsLog
 from onward.metrics.progress import say
-from onward.metrics.trackers.sidecars import Ending, Sidecars
 from onward.redaction import masked, redacted
 from onward.run.environment import describe_environment, reasons_for_inexactness
 from onward.run.run_file import RunFile
 from onward.storage.folder import Folder
 
 
-@contextmanager
-def explained(folder: Folder, doing: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunFailure(
-            f"Could not {doing} {folder}: {error}\n"
-            "Earlier checkpoints are untouched. Mend the cause, then give the same command again."
-        ) from error
-
-
 class RunLog:
+    """Writes the metrics, the events, run.json and the samples. The first write reports the start."""
+
     def __init__(
-        self, folder: Folder, resume: Restorer, run_file: RunFile, unlike_machines: list[str]
+        self, folder: Folder, restorer: Restorer, is_own_loop: bool, unlike_machines: list[str], reached: int
     ) -> None:
-        self.run_file = run_file
+        """`reached` is the last step that a killed start is known to have done."""
+        self.run_file = RunFile(folder, is_own_loop)
         self._folder = folder
-        self._resume = resume
-        self._mark = resume.manifest.log if resume.manifest else LogMark()
-        self._first_step = resume.manifest.step if resume.manifest else 0
+        self._restorer = restorer
+        self._mark = restorer.manifest.log if restorer.manifest else LogMark()
+        self._first_step = restorer.manifest.step if restorer.manifest else 0
         self._log: MetricsLog | None = None
         self._unlike_machines = unlike_machines
         self._opened_at = time.monotonic()
-        self._sidecars: Sidecars | None = None
-        self.reached = 0
-        """The last step that a killed start is known to have done."""
+        self._reached = reached
         self.environment: dict[str, Any] = {}
-        self.inexact = list(resume.manifest.inexact) if resume.manifest else []
+        self.inexact = list(restorer.manifest.inexact) if restorer.manifest else []
 
     @property
     def is_open(self) -> bool:
@@ -64,23 +51,12 @@ class RunLog:
     def open(self) -> None:
         self._opened()
 
-    def begin_training(self, trackers: list[str]) -> None:
-        """Once the identity is whole and accepted, which for a log before the loop it was not."""
+    def begin_training(self) -> None:
+        """Record the identity, which is whole and accepted only now."""
         if self.is_open:
             self._write_run_file()
-        elif self._resume.manifest or trackers:
+        elif self._restorer.manifest:
             self.open()
-        if trackers and self.is_open and not self._sidecars:
-            settings = self._resume.hyperparameters.built | self._resume.identity
-            run = {"id": self.run_file.id, "name": self._folder.key.rpartition("/")[2], "settings": settings}
-            self._sidecars = Sidecars(trackers, self._folder.local / METRICS, run)
-
-    def end_trackers(self, ending: Ending | None) -> None:
-        """None in haste."""
-        if self._sidecars and ending:
-            self._sidecars.close(ending)
-        elif self._sidecars:
-            self._sidecars.kill()
 
     def write_files(self, files: Mapping[str, bytes]) -> None:
         self.open()
@@ -152,33 +128,33 @@ class RunLog:
 
     def _write_run_file(self) -> None:
         self.environment = describe_environment()
-        self.run_file.write(self._resume.identity, self.environment)
+        self.run_file.write(self._restorer.identity, self.environment)
 
     def _opened(self) -> MetricsLog:
         if self._log is None:
             with explained(self._folder, "write to"):
                 self._write_run_file()
                 logged = (row.get("step") for row in read_rows(self._folder.local / METRICS, 2**13))
-                self.reached = max([self.reached, *(step for step in logged if isinstance(step, int))])
+                self._reached = max([self._reached, *(step for step in logged if isinstance(step, int))])
                 self._log = MetricsLog(self._folder.local, self._first_step, self._mark.length)
                 self._report_start(self._log)
         return self._log
 
     def _report_start(self, log: MetricsLog) -> None:
-        step, manifest = self._first_step, self._resume.manifest
-        lost = {"reached": self.reached} if self.reached > step else {}
-        self.event("start", step, resumed=manifest is not None, processes=self._resume.processes, **lost)
-        for damaged, fault in self._resume.damaged.items():
+        step, manifest = self._first_step, self._restorer.manifest
+        lost = {"reached": self._reached} if self._reached > step else {}
+        self.event("start", step, resumed=manifest is not None, processes=self._restorer.processes, **lost)
+        for damaged, fault in self._restorer.damaged.items():
             self._set_aside(damaged, fault)
         if manifest and not manifest.progress.ended:
             say(f"{self._folder}: resuming from step {step}.")
-        if manifest and (changes := self._resume.changes):
+        if manifest and (changes := self._restorer.changes):
             say(f"From step {step} on, these changes apply:\n{table(changes)}")
-            self.event("change", step, **as_event(changes, manifest.identity, self._resume.identity))
+            self.event("change", step, **as_event(changes, manifest.identity, self._restorer.identity))
         reasons = reasons_for_inexactness(manifest.environment, self.environment) if manifest else []
         reasons += self._unlike_machines
-        if manifest and manifest.needs_same_processes and manifest.processes != self._resume.processes:
-            reasons.append(f"the processes changed from {manifest.processes} to {self._resume.processes}")
+        if manifest and manifest.needs_same_processes and manifest.processes != self._restorer.processes:
+            reasons.append(f"the processes changed from {manifest.processes} to {self._restorer.processes}")
         if manifest and log.checksum != self._mark.checksum:
             reasons.append(f"{METRICS} was changed or cut short (training is not affected)")
         for reason in reasons:
@@ -199,7 +175,7 @@ class RunLog:
 
 
 class SilentRunLog(RunLog):
-    """That of every process but the first."""
+    """Writes nothing, for every process but rank 0."""
 
     def open(self) -> None:
         pass

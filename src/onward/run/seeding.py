@@ -1,6 +1,6 @@
 """Chooses a run's seed, and leaves the global generators to the script when the run is over."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onward import script_seeds
 from onward.checkpoint.manifest import Manifest, SeedOrigin
@@ -14,6 +14,7 @@ class RunSeed:
 
     value: int
     origin: SeedOrigin | None
+    _script: ScriptSeed = field(default=ScriptSeed(0), init=False)
 
     @classmethod
     def choose(cls, asked: int | None, script: ScriptSeed, stored: Manifest | None) -> "RunSeed":
@@ -35,9 +36,16 @@ class RunSeed:
             )
         return cls(was, origin)
 
-    def pass_on(self, script: ScriptSeed) -> None:
-        """Have the script's next run get another seed, and the same one after a restart."""
-        script_seeds.pass_on(self.value, script._replace(value=self._script_value))
+    def begin(self, script: ScriptSeed, is_named: bool) -> None:
+        """Seed the code before the loop. It must draw the same at a restart, though the seed may change."""
+        self._script = script
+        self.settle(self.value)
+        script_seeds.seed_for_script(self.value if is_named else self._script_value, "start")
+
+    def settle(self, value: int) -> None:
+        """Take `value`, and have the script's next run get another seed, the same after a restart."""
+        self.value = value
+        script_seeds.pass_on(value, self._script._replace(value=self._script_value))
 
     def leave_to_script(self) -> None:
         """Seed the code after the run. Runs that share a seed must not all be followed by the same draws."""

@@ -1,46 +1,57 @@
-"""What a `Run` is told besides its objects."""
+"""The frozen description of a run."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
+from onward.checkpoint.checkpointer import SavePolicy
 from onward.intervals import Interval
+from onward.run.kill_plan import Location
 from onward.script_seeds import ScriptSeed
 
 
-@dataclass
-class TrainerLink:
-    """The little that the trainer needs beyond the public interface."""
+@dataclass(frozen=True)
+class TaskSpec:
+    """Describes the task of a run that the trainer drives."""
 
-    identity: Mapping[str, Any] = field(default_factory=dict)
-    script_seed: ScriptSeed | None = None
+    task: object
+    identity: Mapping[str, Any]
+    """The settings and data that decide the result."""
+    script_seed: ScriptSeed
     """As it was before the trainer seeded anything."""
-    seconds_spent: float = 0.0
-    between_steps: Callable[[bool], None] = lambda is_last: None
-    """Runs at each boundary, after any restore and before any save."""
-    before_save: Callable[[], None] = lambda: None
-    best: Callable[[], dict[str, int]] | None = None
-    """All names that begin with "best", with their steps. They move down as better checkpoints come."""
-    task: object = None
-    is_sharded: bool = False
-    scores_at_end: bool = False
-    seeds_around_slices: bool = False
-    """The trainer seeds what it runs before and after the slices, since mostly there is nothing."""
-    never_left_out: Collection[Any] = ()
+    is_sharded: bool
+    has_test_split: bool
+    seconds_spent: float
+    """On building the data and the model, which counts towards the time limit."""
+    never_left_out: Collection[Tensor]
     """Parameters that a restart would not build the same, frozen or not."""
-    changed_only_by_updates: Collection[str] = ()
-    """Tracked objects that stand still until the trainer has called `Saver.await_copy`."""
 
 
-@dataclass
-class Options:
+@dataclass(frozen=True)
+class RunSpec:
+    """Holds a run's options, which are checked and do not change."""
+
+    location: Location
     seed: int | None
-    save_every: Interval | None
-    keep: int
+    saving: SavePolicy
+    log_every: Interval
     threads: int | None
     time_limit: float | None
     requeue: bool
-    deterministic: bool
     accept_changes: bool
-    leave_out_frozen: bool
-    trackers: list[str]
+    task: TaskSpec | None = None
+    """None for the user's own loop."""
+
+    @property
+    def seconds_left(self) -> float | None:
+        return self.time_limit and self.time_limit - (self.task.seconds_spent if self.task else 0.0)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The part of the identity that is known before the folder is read."""
+        return {
+            **({} if self.seed is None else {"seed": self.seed}),
+            **(self.task.identity if self.task else {}),
+        }

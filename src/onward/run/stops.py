@@ -1,19 +1,22 @@
 """Signals and the time limit only leave a note, which the next step boundary acts on."""
 
 import math
+import os
 import signal
+import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from signal import Signals
 from types import FrameType
 from typing import Any
 
 from onward.distributed import launch
 from onward.metrics.progress import say
-from onward.run import slurm
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_SCONTROL_SECONDS = 30
 _SAVE_IS_COMING = "Saving as soon as possible, then stopping. Another Ctrl-C leaves at once, without saving."
 
 
@@ -22,6 +25,8 @@ class Stopped(SystemExit):
 
 
 class Stops:
+    """Notes a stop signal, or that the time limit is near."""
+
     def __init__(self, seconds: float | None, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         # The margin is for what is not measured: a save that has not been tried yet, and the exit.
@@ -30,8 +35,9 @@ class Stops:
         self._longest_wait = 0.0
         self._interrupts = 0
         self._their_handlers: dict[signal.Signals, Any] = {}
-        self.signal: signal.Signals | None = None
-        self.longest_save = 0.0
+        self.signal: Signals | None = None
+        self.is_agreed = False
+        """All processes know of the signal."""
 
     @property
     def reason(self) -> str:
@@ -42,17 +48,21 @@ class Stops:
     def is_urgent(self) -> bool:
         return self._interrupts > 1
 
-    def is_due(self) -> bool:
-        """Whether to stop here, because of a signal or because the next chance may come too late."""
+    def check_the_clock(self, longest_save: float) -> None:
+        """Ask for a stop if the next chance may come too late."""
         if self.signal is None and self._deadline < math.inf:
             now = self._clock()
             if self._asked is not None:
                 self._longest_wait = max(self._longest_wait, now - self._asked)
             self._asked = now
             # Twice, since the last save may have to wait for one that is under way.
-            if now + self._longest_wait + 2 * self.longest_save >= self._deadline:
+            if now + self._longest_wait + 2 * longest_save >= self._deadline:
                 self.signal = signal.SIGALRM
-        return self.signal is not None
+
+    def agree(self, signals: Collection[Signals | None]) -> None:
+        """Take the first signal that any process has had."""
+        self.signal = next(filter(None, signals), self.signal)
+        self.is_agreed = any(signals)
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -61,7 +71,7 @@ class Stops:
     def stop_listening(self) -> None:
         if threading.current_thread() is not threading.main_thread() or not self._their_handlers:
             return
-        if self.signal not in (None, signal.SIGINT) and (slurm.job_id() or launch.is_under_torchrun()):
+        if self.signal not in (None, signal.SIGINT) and (_slurm_job() or launch.is_under_torchrun()):
             # Both repeat a signal, and a requeue brings SIGTERM. That must not cut short the requeue or
             # the user's clean-up. Both follow up with SIGKILL, so nothing can hang on this.
             self._their_handlers |= dict.fromkeys((signal.SIGTERM, signal.SIGUSR1), signal.SIG_IGN)
@@ -83,3 +93,27 @@ class Stops:
         # SIGTERM has the last word, or a job that is cancelled as it saves would requeue itself.
         if self.signal is None or number == signal.SIGTERM:
             self.signal = signal.Signals(number)
+
+
+def slurm_seconds_left() -> float | None:
+    """Give the time until the job's end. One that has passed was put off since, and is not known."""
+    end = os.environ.get("SLURM_JOB_END_TIME", "")
+    return left if end.isdecimal() and (left := int(end) - time.time()) > 0 else None
+
+
+def requeue_slurm_job() -> None:
+    if not (job := _slurm_job()):
+        return
+    say(f"Asking SLURM to requeue job {job}.")
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True, timeout=_SCONTROL_SECONDS)
+    except (OSError, subprocess.SubprocessError) as error:
+        say(f"Job {job} was not requeued ({error}). The run is saved: submit the same script again.")
+
+
+def _slurm_job() -> str | None:
+    # One task of an array has the array's own number, which would name them all.
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID", ""), os.environ.get("SLURM_ARRAY_TASK_ID", "")
+    if array.isdecimal() and task.isdecimal():
+        return f"{array}_{task}"
+    return job if (job := os.environ.get("SLURM_JOB_ID", "")).isdecimal() else None

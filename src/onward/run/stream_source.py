@@ -18,6 +18,10 @@ from onward.run.batch_sources import BatchSource, Slicing, Steps, Upcoming
 
 
 class StreamSource(BatchSource):
+    """Reads batches from an iterable data set."""
+
+    cursor: Cursor
+
     def __init__(
         self,
         stream: Any,

@@ -4,7 +4,6 @@ import functools
 import inspect
 import sys
 import sysconfig
-import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -14,11 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from onward.checkpoint.codec.attributes import is_clock_reading, summary
 from onward.checkpoint.codec.objects import generator_state
-from onward.checkpoint.codec.values import Encoder
-from onward.checkpoint.manifest import state_digest
-from onward.checkpoint.tensor_files import describe
-from onward.errors import OnwardError
 
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -27,25 +23,12 @@ _LIBRARIES = (
 )
 _MAX_DEPTH = 3
 _MAX_ITEMS = 10_000
-_CLOCKS = {clock: clock() for clock in (time.time, time.monotonic, time.perf_counter)}
 
 
 class Variable(NamedTuple):
     kind: str  # "generator", "stateful" or "value"
     type: str
     summary: str
-
-
-def summary(value: Any) -> str | None:
-    """Equal for equal values: a small one as it is, any other as a digest. None if it cannot be told."""
-    if type(value) in (bool, int, float, type(None)):
-        return repr(value)
-    encoder = Encoder("")
-    try:
-        state = encoder.encode(value)
-    except OnwardError:
-        return None
-    return "#" + state_digest(state, {name: describe(tensor) for name, tensor in encoder.tensors.items()})
 
 
 def users_variables(tracked: Collection[Any], also: Iterable[Any]) -> dict[str, Variable]:
@@ -77,7 +60,7 @@ def _on_the_stack() -> Iterator[tuple[str, Any]]:
 
 def _described(value: Any) -> Variable | None:
     kind, state = "value", value
-    if inspect.ismodule(value) or inspect.isclass(value) or _is_clock_reading(value):
+    if inspect.ismodule(value) or inspect.isclass(value) or is_clock_reading(value):
         return None
     if generator := generator_state(value):
         kind, state = "generator", generator.get()
@@ -111,7 +94,3 @@ def _is_users(value: Any) -> bool:
 def _is_users_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
     return not file.startswith(_LIBRARIES) if file else name not in sys.builtin_module_names
-
-
-def _is_clock_reading(value: Any) -> bool:
-    return type(value) is float and any(first - 60 <= value <= clock() for clock, first in _CLOCKS.items())

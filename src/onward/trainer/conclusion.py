@@ -12,7 +12,7 @@ from onward.checkpoint.reading import Checkpoint
 from onward.checkpoint.tracked import restore_part
 from onward.errors import DamageError, RunFailure
 from onward.metrics.progress import format_values, say
-from onward.run.run import Run
+from onward.run.run import TaskRun
 from onward.trainer.blocks import restore_forwards
 from onward.trainer.callbacks.averaging import apply_stored_average
 from onward.trainer.config.settings import Settings
@@ -30,7 +30,7 @@ class Result:
     """Those weights' scores by split: "valid" and "test"."""
 
 
-def conclude(run: Run, parts: TrainState, settings: Settings, best: Mapping[str, Any] | None) -> Result:
+def conclude(run: TaskRun, parts: TrainState, settings: Settings, best: Mapping[str, Any] | None) -> Result:
     scores, chosen = ({"valid": best["scores"]}, best["step"]) if best else ({}, run.step)
     if checkpoint := whole_best(run, best):
         stored = checkpoint.manifest.objects["model"].tensors
@@ -43,7 +43,7 @@ def conclude(run: Run, parts: TrainState, settings: Settings, best: Mapping[str,
     elif parts.average:
         parts.average.put_in_place()
     if "test" in parts.data:
-        test = Evaluation(run._boundary.group, parts.objective, parts.data["test"], settings)
+        test = Evaluation(run.context.group, parts.objective, parts.data["test"], settings)
         scores["test"] = test.scores()
         run.log("test", checkpoint=chosen, **scores["test"])
     say(f"{run.dir}: finished at step {run.step}.")
@@ -53,13 +53,13 @@ def conclude(run: Run, parts: TrainState, settings: Settings, best: Mapping[str,
     return Result(parts.model.eval(), run.step, scores)
 
 
-def whole_best(run: Run, best: Mapping[str, Any] | None) -> Checkpoint | None:
+def whole_best(run: TaskRun, best: Mapping[str, Any] | None) -> Checkpoint | None:
     """None where the model already holds the weights to go on with."""
     if not best or best["step"] == run.step:
         return None
     try:
-        checkpoint = Checkpoint(run._boundary.folder, best["step"])
-        run._boundary.group.on_rank_zero("the best checkpoint", checkpoint.verify)
+        checkpoint = Checkpoint(run.context.folder, best["step"])
+        run.context.group.on_rank_zero("the best checkpoint", checkpoint.verify)
     except (DamageError, OSError) as error:
         raise RunFailure(
             f"{run.dir} has finished, but its best checkpoint (step {best['step']}) is damaged.\n"

@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 
 from onward.errors import OnwardError
 from onward.metrics.progress import printable, say
+from onward.run.callback import Callback
 from onward.trainer.vocabulary import Vocabulary
 
 
@@ -99,6 +100,10 @@ class Task(ABC):
 
         A warm start refuses to fill them from a source whose ids stand for something else.
         """
+        return ()
+
+    def callbacks(self) -> Sequence[Callback]:
+        """Callbacks to run along with training. Called at each start, after `model`."""
         return ()
 
     def initialize(self, model: Any, batch: Any) -> None:  # noqa: B027

@@ -35,8 +35,13 @@ from onward.trainer.phases import Freezer, Phases
 from onward.trainer.task import Task, exported_files, refuse_data_faults
 from onward.trainer.warm_start.loading import WarmStart, warm_start
 
+TOKENS = "tokens"
+"""The key in `run.state` of how many have been trained on."""
+
 
 class TrainState:
+    """Holds what a task trains: its data, its model, the optimizers and the weight average."""
+
     def __init__(self, group: Group, train_config: TrainConfig) -> None:
         self._group = group
         self._train_config = train_config
@@ -81,9 +86,7 @@ class TrainState:
         self.optimizer_groups = optimizer_groups_of(model, settings)
         self.plan_schedules(self.last_step(Position()))  # already here, to refuse a mistake
         if self.start:
-            self.start.give_state(
-                model, [optimizer_group.optimizer for optimizer_group in self.optimizer_groups]
-            )
+            self.start.give_state(model, [each.optimizer for each in self.optimizer_groups])
         self.average = MovingAverage(model, settings.ema, self.freezer.ever_trained) if settings.ema else None
 
     def _last_step(self, position: Position) -> int | None:
@@ -92,8 +95,8 @@ class TrainState:
         return self.plan.last_step(position, settings.epochs, settings.steps) if self.plan else settings.steps
 
     def plan_schedules(self, total: int | None) -> None:
-        for optimizer_group in self.optimizer_groups:
-            optimizer_group.plan(total or 0, self._measure)
+        for each in self.optimizer_groups:
+            each.plan(total or 0, self._measure)
 
     def first_position(self) -> Position:
         step = self.start.step if self.start else 0

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection
+from collections import Counter
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,23 +13,32 @@ from onward.distributed.launch import join
 from onward.distributed.slices import Step
 from onward.errors import OnwardError
 from onward.intervals import Moments
-from onward.metrics.progress import Progress, mute, say
+from onward.metrics.progress import mute, say
 from onward.metrics.window import Latest
+from onward.run.callback import Callback, LoopCallback
 from onward.run.importing import require_no_import_under_way
-from onward.run.run import Run
+from onward.run.run import TaskRun
 from onward.run.seeding import RunSeed
-from onward.run.spec import TrainerLink
+from onward.run.spec import TaskSpec
 from onward.script_seeds import ScriptSeed, note_generators, script_seed
-from onward.trainer.callbacks.sampling import Sampling
-from onward.trainer.callbacks.timing import Timing
-from onward.trainer.callbacks.validation import Validation
+from onward.trainer.callbacks.averaging import AveragingCallback
+from onward.trainer.callbacks.best import BestTracker
+from onward.trainer.callbacks.changes import ChangesCallback
+from onward.trainer.callbacks.reporting import FilesCallback, ProgressCallback, TimingCallback
+from onward.trainer.callbacks.sampling import SamplingCallback
+from onward.trainer.callbacks.validation import (
+    EarlyStoppingCallback,
+    MilestoneCallback,
+    ValidationCallback,
+    needs_train_loss,
+)
 from onward.trainer.conclusion import Result, conclude, whole_best
 from onward.trainer.config.train_config import TrainConfig, config_from_name, config_from_task
 from onward.trainer.config.trees import nested
 from onward.trainer.memory import keeping_freed_memory
 from onward.trainer.optim.update import Update
-from onward.trainer.task import Task, say_what_was_read
-from onward.trainer.train_state import TrainState, newest_manifest
+from onward.trainer.task import Task
+from onward.trainer.train_state import TOKENS, TrainState, newest_manifest
 from onward.trainer.unused import require_effect_in_training
 from onward.trainer.warm_start.carrying import Carried
 
@@ -49,7 +58,9 @@ def train(what: Task | str | os.PathLike[str], /, *, accept_changes: bool = Fals
         seed = RunSeed.choose(asked, script, stored)
         if seed.value != train_config.settings.seed:
             train_config = _train_config(what, settings | {"seed": seed.value})
-        return Trainer(train_config, script).train(accept_changes, began)
+        trainer = Trainer(train_config, script)
+        group.on_rank_zero("the settings", trainer.require_effect)
+        return trainer.train(accept_changes, began)
     finally:
         seed.leave_to_script() if seed.origin else note_generators()
 
@@ -61,200 +72,123 @@ def _train_config(what: Task | str | os.PathLike[str], settings: dict[str, Any])
 
 
 class Trainer:
+    """Trains a task. The loop only computes steps, and all else is in `callbacks`."""
+
     def __init__(self, train_config: TrainConfig, script: ScriptSeed | None = None) -> None:
         train_config.require_secrets()
         self._script = script or ScriptSeed(train_config.settings.seed)
-        self.train_config = train_config
-        self.settings = settings = train_config.settings
+        self._train_config = train_config
+        self._settings = settings = train_config.settings
         group = join()
         mute(not group.is_rank_zero)
         self.parts = parts = TrainState(group, train_config)
-        self.model, self.collate = parts.model, parts.phases.around(parts.objective.collate)
-        self.validation = Validation(group, parts, settings)
-        group.on_rank_zero("the settings", self._require_effect)
-        self.sampling = Sampling(parts, settings)
-        self.update = Update(
-            group, parts.objective, parts.optimizer_groups, settings, self.validation.needs_train_loss
-        )
-        self._carried = Carried(parts, settings, self.update.scaler)
-        milestones = settings.checkpoint.milestones
-        self._milestones = (
-            Moments.of(None, milestones) if isinstance(milestones, list) else Moments.of(milestones)
-        )
-        self._files: dict[str, bytes] | None = parts.files() if group.is_rank_zero else {}
+        self.collate = parts.phases.around(parts.objective.collate)
+        self._best_tracker = best_tracker = BestTracker(settings)
+        needs_loss = needs_train_loss(parts, best_tracker)
+        self._update = update = Update(group, parts.objective, parts.optimizer_groups, settings, needs_loss)
+        timing = TimingCallback()
+        self._validation = ValidationCallback(group, parts, settings, best_tracker, update, timing)
+        sampling = SamplingCallback(parts, settings, timing)
+        self._carried = Carried(parts, settings, update.scaler)
+        patience, milestones = settings.eval.patience, settings.checkpoint.milestones
+        kept_at = Moments.of(None, milestones) if isinstance(milestones, list) else Moments.of(milestones)
+        in_order = [
+            update,
+            AveragingCallback(parts.average, lambda: update.outcome.has_moved) if parts.average else None,
+            ProgressCallback(),
+            ChangesCallback(parts),
+            self._validation,
+            None if patience is None else EarlyStoppingCallback(best_tracker, patience),
+            sampling if sampling.is_wanted else None,
+            MilestoneCallback(kept_at) if milestones else None,
+            timing,
+            FilesCallback(parts, group.is_rank_zero),
+        ]
+        self.callbacks: list[LoopCallback] = list(filter(None, in_order))
+
+    def require_effect(self) -> None:
+        require_effect_in_training(self._train_config, self.parts, self._validation.is_wanted)
 
     def train(self, accept_changes: bool, began: float) -> Result:
-        settings, parts = self.settings, self.parts
-        with self._open_run(accept_changes, began) as self.run:
-            run, total = self.run, self._take_up()
-            self._timing = Timing(self._seen())
-            memory = keeping_freed_memory() if parts.objective.device.type == "cpu" else nullcontext()
-            try:
-                with Progress(run.step, total) as self._progress, memory:
-                    for step in run.steps(
-                        parts.training_data,
-                        settings.batch_size,
-                        max_tokens=settings.max_tokens,
-                        lengths=parts.lengths,
-                        epoch_size=settings.epoch_size,
-                        slices=settings.slices,
-                        epochs=settings.epochs,
-                        steps=settings.steps,
-                        collate=self.collate,
-                        workers=settings.workers,
-                    ):
-                        self._learn(step)
-            finally:
-                parts.phases.leave()
-            return conclude(run, parts, settings, self.validation.best_tracker.best(run.state))
+        settings, parts = self._settings, self.parts
+        with self._open_run(accept_changes, began) as run:
+            self._take_up(run)
+            with keeping_freed_memory() if parts.objective.device.type == "cpu" else nullcontext():
+                for step in run.steps(
+                    parts.training_data,
+                    settings.batch_size,
+                    max_tokens=settings.max_tokens,
+                    lengths=parts.lengths,
+                    epoch_size=settings.epoch_size,
+                    slices=settings.slices,
+                    epochs=settings.epochs,
+                    steps=settings.steps,
+                    collate=self.collate,
+                    workers=settings.workers,
+                ):
+                    self._train_step(run, step)
+            return conclude(run, parts, settings, self._best_tracker.best(run.state))
 
-    def _require_effect(self) -> None:
-        require_effect_in_training(self.train_config, self.parts, self.validation.is_wanted)
-
-    def _learn(self, step: Step) -> None:
-        run, parts = self.run, self.parts
+    def _train_step(self, run: TaskRun, step: Step) -> None:
+        parts, state, at = self.parts, run.state, run.context.state.position
         phase = parts.phases.enter()
-        lr, top_level_lr = parts.phases.all[phase].lr, self.settings.optimizer.lr
-        rates = {
-            optimizer_group: optimizer_group.rate(run._boundary.position, run.state, lr, top_level_lr)
-            for optimizer_group in parts.optimizer_groups
-        }
-        outcome = self.update.apply(run, step, rates)
-        if outcome.has_moved and parts.average:
-            parts.average.update()
-        if outcome.has_moved and self.validation.needs_train_loss:
-            self.validation.note_loss(run, outcome.loss)
-        tokens = (
-            outcome.counted if parts.lengths is None else sum(int(parts.lengths[i]) for i in outcome.examples)
+        peak, top_level = parts.phases.all[phase].lr, self._settings.optimizer.lr
+        lrs = {group: group.lr(at, state, peak, top_level) for group in parts.optimizer_groups}
+        self._update.apply(run, step, lrs)
+
+        examples, counted, *_ = self._update.outcome
+        if tokens := counted if parts.lengths is None else sum(int(parts.lengths[i]) for i in examples):
+            state[TOKENS] = state.get(TOKENS, 0) + tokens
+        row: dict[str, Any] = {group.column("lr"): lr for group, lr in lrs.items()}
+        row |= {"epoch": at.epoch} | ({"phase": phase + 1} if self._settings.phases else {})
+        row |= {"examples": at.examples + len(examples)} | (
+            {TOKENS: state[TOKENS]} if TOKENS in state else {}
         )
-        if tokens:
-            run.state["tokens"] = run.state.get("tokens", 0) + tokens
-        row: dict[str, Any] = {optimizer_group.column("lr"): rate for optimizer_group, rate in rates.items()}
-        row |= {"epoch": run.epoch, **({"phase": phase + 1} if self.settings.phases else {})}
-        run.log("train", **{name: Latest(v) for name, v in (row | self._seen(len(outcome.examples))).items()})
+        run.log("train", **{name: Latest(value) for name, value in row.items()})
 
-    def _between_steps(self, is_last: bool) -> None:
-        run, boundary, parts = self.run, self.run._boundary, self.parts
-        now = run.step, run.epoch, run.batch_index
-        # Left alone, now() would be the last step's, or this one's if the run has just resumed.
-        seeds.set_now(seeds.Moment(run.step, run.epoch))
-        parts.phases.leave()
-        if run._log_every.is_due(*now):
-            self.update.require_finite_so_far()
-        if self._files is not None:  # the first boundary of this start
-            say_what_was_read(self.train_config.task)
-            self._apply_changes(boundary.resume.changes)
-        else:
-            self._progress.show(run.step, boundary.logbook.latest.get("train", {}))
-        parts.freezer.apply(parts.phases.number())
-
-        if self.validation.is_due(run, is_last):
-            self.update.require_finite_so_far()
-            with self._timing.of("validating"):
-                self.validation.perform(run, boundary.should_stop)
-        if not is_last and self.validation.best_tracker.is_out_of_patience(run.state):
-            say(f"Stopping early: {self.settings.eval.patience} validations brought no better checkpoint.")
-            run.finish()
-        elif self.sampling.is_due(run, is_last) and not boundary.is_stopping:
-            with self._timing.of("sampling"):
-                self.sampling.perform(run)
-        if self._milestones.include(*now) and (run.step or not self._milestones.every):
-            run.keep(f"milestone-{run.step}")
-        if self._files is not None:
-            boundary.journal.write_files(self._files)
-            self._files = None
-            if parts.is_new and not parts.start:  # only now, so that a refusal is the only message
-                say(f"{run.dir}: a new run, from the task's own first weights.")
-
-    def _apply_changes(self, changed: Collection[str]) -> None:
-        """What a restore has brought back may not suit the settings that are now accepted."""
-        parts, sections = self.parts, {key.partition(".")[0] for key in changed}
-        self.validation.forget_outdated(self.run, changed)
-        if (manifest := self.run._boundary.resume.manifest) and manifest.fork:  # whose source cleared some
-            self.validation.best_tracker.forget_all_but(self.run.state, {*manifest.kept.values()})
-        for optimizer_group in parts.optimizer_groups if sections & {"optimizer", "models"} else ():
-            if optimizer_group.drop_state_that_lacks_something():
-                say(f"`{optimizer_group.tracked_as}` starts afresh: its new settings need other state.")
-        if parts.average:
-            parts.average.catch_up()
-        if manifest and manifest.format == 1 and parts.objective.spares_recurrent_layers:
-            self.run._boundary.journal.note_inexact(
-                self.run.step, "its recurrent layers now compute in float32"
-            )
-        if not parts.is_new:
-            parts.freezer.resume(parts.phases.number(), bool(sections & {"freeze", "phases", "task"}))
-
-    def _before_save(self) -> None:
-        self.update.require_finite_so_far()
-        boundary = self.run._boundary
-        report = self._timing.report(self._seen(), boundary.saver.stalled_seconds)
-        boundary.journal.event("timing", self.run.step, **report)
-
-    def _seen(self, under_way: int = 0) -> dict[str, int]:
-        tokens = {"tokens": self.run.state["tokens"]} if "tokens" in self.run.state else {}
-        return {"examples": self.run._boundary.position.examples + under_way, **tokens}
-
-    def _take_up(self) -> int | None:
-        """Fit the run to what it has restored, or to how it starts. Returns its last step."""
-        run, boundary, parts, best_tracker = (
-            self.run,
-            self.run._boundary,
-            self.parts,
-            self.validation.best_tracker,
-        )
-        boundary.needs_same_processes = self.settings.parallel == "fsdp"
-        manifest, changes = boundary.resume.manifest, boundary.resume.changes
+    def _take_up(self, run: TaskRun) -> None:
+        """Fit the run to what it has restored, or to how it starts."""
+        context, state, parts, settings = run.context, run.context.state, self.parts, self._settings
+        context.checkpointer.needs_same_processes = settings.parallel == "fsdp"
+        manifest, changes = context.checkpointer.restorer.manifest, context.checkpointer.restorer.changes
         if manifest is None:
-            boundary.position = parts.first_position()
-            boundary.journal.start_at(run.step)
+            state.position = parts.first_position()
+            context.log.start_at(run.step)
             if parts.start:
                 run.state.update(self._carried.state)
                 say(parts.start.report + self._carried.report)
         elif changes:  # with more patience, a run that stopped early goes on
-            boundary.ended_for_good = False
-        total = parts.last_step(boundary.position)
-        boundary.journal.run_file.length = {
-            "steps": total,
-            "epochs": None if parts.plan else self.settings.epochs,
-        }
+            state.ended_for_good = False
+        total = parts.last_step(state.position)
+        context.log.run_file.length = {"steps": total, "epochs": None if parts.plan else settings.epochs}
         parts.plan_schedules(total)
-        if unreached := parts.phases.first_unreached(total, self.settings.epochs):
+        if unreached := parts.phases.first_unreached(total, settings.epochs):
             say(f"The run ends before phase {unreached} begins. Raise steps or epochs to reach it.")
-        is_over = boundary.ended_for_good or (total is not None and run.step >= total)
-        is_over |= self.settings.epochs is not None and run.epoch >= self.settings.epochs
+        is_over = state.ended_for_good or (total is not None and run.step >= total)
+        is_over |= settings.epochs is not None and run.epoch >= settings.epochs
         if manifest and manifest.progress.ended and is_over and not changes:
-            whole_best(
-                run, best_tracker.best(run.state)
-            )  # before the log is cut back, and loses the test scores
-        return total
+            # Check it now, before the log is cut back and loses the test scores.
+            whole_best(run, self._best_tracker.best(run.state))
 
-    def _open_run(self, accept_changes: bool, began: float) -> Run:
-        settings, parts = self.settings, self.parts
+    def _open_run(self, accept_changes: bool, began: float) -> TaskRun:
+        settings, parts, task = self._settings, self.parts, self._train_config.task
         valid = fingerprint(parts.data["valid"]) if "valid" in parts.data else None
-        link = TrainerLink(
-            identity=self.train_config.identity()
-            | {"data": fingerprint(parts.training_data), "validation data": valid},
+        data = {"data": fingerprint(parts.training_data), "validation data": valid}
+        tracked: dict[str, Any] = {group.tracked_as: group.optimizer for group in parts.optimizer_groups}
+        tracked |= {"model": parts.model, "scaler": self._update.scaler, EMA: parts.average}
+        tracked |= _callbacks_of(task, settings.seed)
+        spec = TaskSpec(
+            task=task,
+            identity=self._train_config.identity() | data,
             script_seed=self._script,
-            seconds_spent=time.monotonic() - began,
-            between_steps=self._between_steps,
-            before_save=self._before_save,
-            best=lambda: self.validation.best_tracker.kept(self.run.state),
-            task=self.train_config.task,
             is_sharded=parts.objective.is_sharded,
-            scores_at_end="test" in parts.data,
-            seeds_around_slices=True,
+            has_test_split="test" in parts.data,
+            seconds_spent=time.monotonic() - began,
             never_left_out=parts.initialized,
-            # Not the weights: a forward pass may write to them, as Embedding(max_norm=...) does.
-            changed_only_by_updates=[
-                EMA,
-                *(each.tracked_as for each in parts.optimizer_groups if each.is_built_in),
-            ],
         )
-        tracked: dict[str, Any] = {
-            optimizer_group.tracked_as: optimizer_group.optimizer
-            for optimizer_group in parts.optimizer_groups
-        }
-        return Run(
+        return TaskRun(
+            spec,
+            self.callbacks,
             settings.dir,
             seed=settings.seed,
             save_every=settings.checkpoint.every,
@@ -267,6 +201,18 @@ class Trainer:
             requeue=settings.requeue,
             deterministic=settings.deterministic,
             accept_changes=accept_changes,
-            _link=link,
-            **tracked | {"model": parts.model, "scaler": self.update.scaler, EMA: parts.average},
+            **tracked,
         )
+
+
+def _callbacks_of(task: Task, seed: int) -> dict[str, Callback]:
+    """Name the task's callbacks by their classes, so that adding one renames no other."""
+    seeds.seed_globals(seed, "callbacks")
+    callbacks, named, counts = task.callbacks(), {}, Counter[str]()
+    if not isinstance(callbacks, list | tuple) or not all(isinstance(each, Callback) for each in callbacks):
+        raise OnwardError(f"{type(task).__name__}.callbacks() must return a list of onward.Callback objects.")
+    for callback in callbacks:
+        kind = type(callback).__name__.encode("ascii", "ignore").decode()[:80]
+        counts[kind] += 1
+        named[f"callback_{kind}" + (f"_{counts[kind]}" if counts[kind] > 1 else "")] = callback
+    return named

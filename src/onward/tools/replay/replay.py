@@ -21,11 +21,12 @@ from onward.storage.folder import Folder, open_folder
 from onward.storage.scratch import make_scratch
 from onward.tools.copying import copy_checkpoint, while_kept
 from onward.tools.log_search import training_rows_around
+from onward.tools.replay.callback import ReplayCallback
 from onward.tools.replay.findings import Findings, Row
-from onward.tools.replay.retrainer import Retrainer
 from onward.trainer.config.setting_types import flattened
 from onward.trainer.config.train_config import config_from_tree, stored_config
 from onward.trainer.config.trees import merged
+from onward.trainer.trainer import Trainer
 from onward.trainer.unused import refuse_unused
 
 # None of these changes a step. With `skip`, one that is not finite is logged instead of raised.
@@ -87,8 +88,9 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
         tree = merged(merged(config_at(here, config, changes), overrides), _IN_SCRATCH)
         require_code_outside(folder, tree, overrides)  # the events may name other code than the config
         with hushed():
-            retrainer = Retrainer(config_from_tree(tree | {"dir": scratch.location}), findings, location)
-            retrainer.train_until(there, latest | undone_since(here, changes), saves=there < last)
+            trainer = Trainer(config_from_tree(tree | {"dir": scratch.location}))
+            replay = ReplayCallback(trainer, findings, location, until=there, saves=there < last)
+            replay.train(latest | undone_since(here, changes))
     if not findings.examples:
         raise OnwardError(f"{folder} has no step {step}: it ends before that, or starts after it.")
     _compare(findings, folder, scratch, checkpoint, first, holding or before, origin)

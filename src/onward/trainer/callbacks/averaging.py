@@ -1,6 +1,6 @@
 """A moving (Polyak) average of the weights, which is what gets validated, sampled and exported."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch import nn
 from onward.checkpoint.reading import Checkpoint
 from onward.checkpoint.tensor_files import read_into
 from onward.checkpoint.weights import EMA, stored_weights
+from onward.run.callback import LoopCallback
 
 
 class MovingAverage:
-    """Corrected for its start, as Adam's moments are, so the first weights have no part in it."""
+    """Averages the weights. It is corrected for its start, as Adam's moments are."""
 
     restores_in_place = True
 
@@ -66,6 +67,18 @@ class MovingAverage:
         for parameter, average in self._of.items():
             if average not in stored:
                 average.copy_(parameter.detach())
+
+
+class AveragingCallback(LoopCallback):
+    """Updates the average after each step that has moved the weights."""
+
+    def __init__(self, average: MovingAverage, has_moved: Callable[[], bool]) -> None:
+        self._average = average
+        self._has_moved = has_moved
+
+    def on_step_end(self, run: object) -> None:
+        if self._has_moved():
+            self._average.update()
 
 
 def apply_stored_average(model: nn.Module, checkpoint: Checkpoint) -> None:

@@ -22,6 +22,8 @@ def ranked_name(name: str, place: int) -> str:
 
 
 class Monitor(NamedTuple):
+    """A score, and whether its "min" or its "max" is the best."""
+
     metric: str
     mode: str
 
@@ -45,6 +47,8 @@ class Monitor(NamedTuple):
 
 
 class BestTracker:
+    """Ranks the validated steps by each monitor, and counts the validations since the last record."""
+
     def __init__(self, settings: Settings) -> None:
         best = settings.eval.best
         modes: Mapping[str, Any] = (
@@ -65,14 +69,13 @@ class BestTracker:
                 )
             self.monitors[f"{BEST}-{name}"] = self.monitor(by) if isinstance(by, str) else by
         self._top = settings.eval.top
-        self._patience = settings.eval.patience
 
     @property
     def first(self) -> Monitor:
         return self.monitors[BEST]
 
     def monitor(self, metric: str) -> Monitor:
-        return next((y for y in self.monitors.values() if y.metric == metric), None) or Monitor.of(metric)
+        return next((m for m in self.monitors.values() if m.metric == metric), None) or Monitor.of(metric)
 
     def enter(self, state: dict[Any, Any], step: int, scores: dict[str, Any]) -> list[Monitor]:
         """Those by which this is now the best. The earlier one wins a tie."""
@@ -98,8 +101,9 @@ class BestTracker:
     def best(self, state: Mapping[Any, Any]) -> dict[str, Any] | None:
         return next(iter(self._ranking(state, BEST)), None)
 
-    def is_out_of_patience(self, state: Mapping[Any, Any]) -> bool:
-        return self._patience is not None and state.get(_PATIENCE, (None, 0))[1] >= self._patience
+    def waited(self, state: Mapping[Any, Any]) -> int:
+        """Count the validations since the last record."""
+        return int(state.get(_PATIENCE, (None, 0))[1])
 
     def kept(self, state: Mapping[Any, Any]) -> dict[str, int]:
         return {
@@ -110,9 +114,9 @@ class BestTracker:
 
     def forget_outdated(self, state: dict[Any, Any], changed: Collection[str]) -> bool:
         """A score on other data is no record to beat. Returns whether the model must be scored afresh."""
-        best_tracker, wanted = state.get(_RECORDS, {}), set(map(str, self.monitors.values()))
-        for key in [key for key in best_tracker if key not in wanted or "validation data" in changed]:
-            del best_tracker[key]
+        records, wanted = state.get(_RECORDS, {}), set(map(str, self.monitors.values()))
+        for key in [key for key in records if key not in wanted or "validation data" in changed]:
+            del records[key]
         if is_outdated := not {"validation data", "eval.best", "eval.mode"}.isdisjoint(changed):
             state.pop(_PATIENCE, None)
         return is_outdated

@@ -13,7 +13,9 @@ from onward import seeds
 from onward.checkpoint.layout import SAMPLES
 from onward.errors import OnwardError
 from onward.intervals import Moments
-from onward.run.run import Run
+from onward.run.callback import LoopCallback
+from onward.run.context import RunContext
+from onward.trainer.callbacks.reporting import TimingCallback
 from onward.trainer.config.settings import Settings
 from onward.trainer.devices import autocast
 from onward.trainer.evaluation import evaluating
@@ -21,38 +23,39 @@ from onward.trainer.task import Task
 from onward.trainer.train_state import TrainState
 
 
-class Sampling:
-    """It leaves no mark in the state, so when it happens may change freely."""
+class SamplingCallback(LoopCallback):
+    """Makes samples when they are due. They leave no mark in the state, so their timing may change freely."""
 
-    def __init__(self, parts: TrainState, settings: Settings) -> None:
+    def __init__(self, parts: TrainState, settings: Settings, timing: TimingCallback) -> None:
         self._parts = parts
         self._seed = settings.seed
         self._moments = Moments.of(settings.samples.every, settings.samples.at)
+        self._timing = timing
+        can_sample = type(parts.objective.task).sample is not Task.sample
+        self.is_wanted = can_sample and bool(self._moments.every or self._moments.at)
 
-    def is_due(self, run: Run, is_last: bool) -> bool:
-        can_sample = type(self._parts.objective.task).sample is not Task.sample
-        is_wanted = bool(self._moments.every or self._moments.at)
-        return (
-            can_sample
-            and is_wanted
-            and (is_last or self._moments.include(run.step, run.epoch, run.batch_index))
-        )
+    def on_boundary(self, context: RunContext, is_last: bool) -> None:
+        at, ends_next = context.state.position, context.state.ended_for_good
+        is_due = is_last or (not ends_next and self._moments.include(at.step, at.epoch, at.batch_index))
+        if is_due and not context.stops.is_agreed:
+            with self._timing.of("sampling"):
+                self._sample(context, at.step)
 
-    def perform(self, run: Run) -> None:
-        objective, average, journal = self._parts.objective, self._parts.average, run._boundary.journal
-        if not (run._boundary.group.is_rank_zero or objective.is_sharded):
+    def _sample(self, context: RunContext, step: int) -> None:
+        objective, average = self._parts.objective, self._parts.average
+        if not (context.group.is_rank_zero or objective.is_sharded):
             return
         with average.in_place() if average else nullcontext(), evaluating(objective.model):
             seeds.seed_globals(self._seed, "sample")  # the same noise each time, so that samples compare
             with autocast(objective.device, objective.precision):
                 samples = objective.gathered(lambda: objective.task.sample(objective.model))
         for name, sample in samples.items():
-            stem = f"{SAMPLES}/{re.sub(r'[^A-Za-z0-9_.-]+', '_', name).lstrip('.')[:100]}-{run.step:08d}"
+            stem = f"{SAMPLES}/{re.sub(r'[^A-Za-z0-9_.-]+', '_', name).lstrip('.')[:100]}-{step:08d}"
             if isinstance(sample, Tensor):
-                journal.write_sample(f"{stem}.png", name, run.step, as_png(name, sample))
+                context.log.write_sample(f"{stem}.png", name, step, as_png(name, sample))
             else:
                 text = sample if isinstance(sample, str) else "\n".join(map(str, sample))
-                journal.write_sample(f"{stem}.txt", name, run.step, text)
+                context.log.write_sample(f"{stem}.txt", name, step, text)
 
 
 def as_png(name: str, images: Tensor) -> bytes:

@@ -1,7 +1,8 @@
 """When to validate, and what follows from the scores. All that must survive a kill is in `run.state`."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from onward.data.order import Order
@@ -10,11 +11,16 @@ from onward.distributed.group import Group
 from onward.errors import OnwardError
 from onward.intervals import Moments
 from onward.metrics.progress import format_values, say
+from onward.run.boundary import should_stop
+from onward.run.callback import LoopCallback
+from onward.run.context import RunContext
 from onward.run.run import Run
 from onward.trainer.callbacks.best import TRAIN_LOSS, BestTracker
+from onward.trainer.callbacks.reporting import TimingCallback
 from onward.trainer.config.settings import Settings
 from onward.trainer.evaluation import Evaluation
 from onward.trainer.optim.groups import OptimizerGroup, carried_plateaus, forget_plateau_records
+from onward.trainer.optim.update import Update
 from onward.trainer.train_state import TrainState
 
 _VALIDATED, _LOSSES = "validated", "losses_since_validation"
@@ -22,10 +28,10 @@ _SOURCE_VALIDATED = "source_validated"
 
 
 def carried_validation_state(
-    source: Mapping[Any, Any], optimizer_groups: list[OptimizerGroup], is_comparable: bool
+    source: Mapping[Any, Any], groups: list[OptimizerGroup], is_comparable: bool
 ) -> dict[Any, Any]:
     """From another run's state. Its best checkpoints stay there, so records and patience start anew."""
-    state = carried_plateaus(source, optimizer_groups)
+    state = carried_plateaus(source, groups)
     if not is_comparable:
         forget_plateau_records(state)
     elif state:
@@ -34,21 +40,41 @@ def carried_validation_state(
     return state
 
 
-class Validation:
-    def __init__(self, group: Group, parts: TrainState, settings: Settings) -> None:
+def needs_train_loss(parts: TrainState, best_tracker: BestTracker) -> bool:
+    return TRAIN_LOSS in _metrics_in_use(parts, best_tracker)
+
+
+def _metrics_in_use(parts: TrainState, best_tracker: BestTracker) -> set[str | None]:
+    watched = {group.watched_metric(best_tracker) for group in parts.optimizer_groups}
+    return (watched | {monitor.metric for monitor in best_tracker.monitors.values()}) - {None}
+
+
+class ValidationCallback(LoopCallback):
+    """Validates when that is due, ranks the checkpoints, and steps the plateau schedules."""
+
+    def __init__(
+        self,
+        ranks: Group,
+        parts: TrainState,
+        settings: Settings,
+        best_tracker: BestTracker,
+        update: Update,
+        timing: TimingCallback,
+    ) -> None:
         self._parts = parts
         self._moments = Moments.of(settings.eval.every, settings.eval.at)
-        self.best_tracker = BestTracker(settings)
-        watched = [
-            optimizer_group.watched_metric(self.best_tracker) for optimizer_group in parts.optimizer_groups
-        ]
-        metrics = [monitor.metric for monitor in self.best_tracker.monitors.values()]
-        self.needs_train_loss = TRAIN_LOSS in (*watched, *metrics)
+        self._best_tracker = best_tracker
+        self._update = update
+        self._timing = timing
+        self._needs_train_loss = needs_train_loss(parts, best_tracker)
+        has_plateaus = any(group.watches_for_plateaus for group in parts.optimizer_groups)
         self._evaluations = {}
         if "valid" in parts.data:
-            self._evaluations["valid"] = Evaluation(group, parts.objective, parts.data["valid"], settings)
-        elif (self.needs_train_loss and {*watched, *metrics} - {None, TRAIN_LOSS}) or (
-            not self.needs_train_loss and (any(watched) or settings.eval.patience)
+            self._evaluations["valid"] = Evaluation(ranks, parts.objective, parts.data["valid"], settings)
+        elif (
+            _metrics_in_use(parts, best_tracker) != {TRAIN_LOSS}
+            if self._needs_train_loss
+            else has_plateaus or settings.eval.patience
         ):
             raise OnwardError(
                 "eval.best, eval.patience or schedule.name=plateau needs a validation score, and the task "
@@ -61,56 +87,94 @@ class Validation:
                     "eval.train needs training and validation data that have lengths. Leave it out."
                 )
             chosen = Order(len(train), settings.seed, True, None).take(0, 0, min(len(train), len(valid)))
-            self._evaluations["train_part"] = Evaluation(group, parts.objective, train, settings, chosen)
-        self.is_wanted = bool(self._evaluations) or self.needs_train_loss
+            self._evaluations["train_part"] = Evaluation(ranks, parts.objective, train, settings, chosen)
+        self.is_wanted = bool(self._evaluations) or self._needs_train_loss
 
-    def note_loss(self, run: Run, loss: float) -> None:
-        total, steps = run.state.get(_LOSSES, (0.0, 0))
-        run.state[_LOSSES] = total + loss, steps + 1
+    def on_step_end(self, run: Run) -> None:
+        if self._needs_train_loss and self._update.outcome.has_moved:
+            total, steps = run.state.get(_LOSSES, (0.0, 0))
+            run.state[_LOSSES] = total + self._update.outcome.loss, steps + 1
 
-    def forget_outdated(self, run: Run, changed: Collection[str]) -> None:
-        if self.best_tracker.forget_outdated(run.state, changed):
-            run.state.pop(_VALIDATED, None)
-            forget_plateau_records(run.state)
+    def on_boundary(self, context: RunContext, is_last: bool) -> None:
+        checkpointer, state, at = context.checkpointer, context.tracked.state, context.state.position
+        if checkpointer.ranking is None:  # the first boundary of this start
+            self._forget_outdated(context)
+            checkpointer.ranking = self._best_tracker.kept(state)
+        if not self.is_wanted or (latest := state.get(_VALIDATED)) == at.step:
+            return
+        if is_last or latest is None or self._moments.include(at.step, at.epoch, at.batch_index):
+            self._update.require_finite_so_far()
+            with self._timing.of("validating"):
+                self._validate(context)
 
-    def is_due(self, run: Run, is_last: bool) -> bool:
-        is_time = is_last or self._moments.include(run.step, run.epoch, run.batch_index)
-        latest = run.state.get(_VALIDATED)
-        return self.is_wanted and latest != run.step and (is_time or latest is None)
+    def _forget_outdated(self, context: RunContext) -> None:
+        restorer, state = context.checkpointer.restorer, context.tracked.state
+        if self._best_tracker.forget_outdated(state, restorer.changes):
+            state.pop(_VALIDATED, None)
+            forget_plateau_records(state)
+        if restorer.manifest and restorer.manifest.fork:  # whose source has cleared some checkpoints
+            self._best_tracker.forget_all_but(state, {*restorer.manifest.kept.values()})
 
-    def perform(self, run: Run, should_stop: Callable[[], bool]) -> None:
+    def _validate(self, context: RunContext) -> None:
         """A validation cut short by a stop leaves no mark, so the resumed run does it first."""
+        run = context.run
         rows: dict[str, dict[str, Any]] = {"valid": {}}
         with self._parts.average.in_place() if self._parts.average else nullcontext():
             for split, evaluation in self._evaluations.items():
-                if (scores := evaluation.scores(should_stop)) is None:
+                if (scores := evaluation.scores(partial(should_stop, context))) is None:
                     return
                 rows[split] = scores
         scores = rows["valid"]
         if losses := run.state.get(_LOSSES):
             scores[TRAIN_LOSS] = losses[0] / losses[1]
-        notes = [f"{monitor} so far" for monitor in self.best_tracker.enter(run.state, run.step, scores)]
+        notes = [f"{monitor} so far" for monitor in self._best_tracker.enter(run.state, run.step, scores)]
         # One that is due only because the run ends must not steer it, in case it is made longer.
         is_scheduled = self._moments.include(run.step, run.epoch, run.batch_index)
         steers = is_scheduled or _VALIDATED not in run.state
         if steers:
-            self.best_tracker.wait(run.state, scores)
+            self._best_tracker.wait(run.state, scores)
         if _SOURCE_VALIDATED in run.state:  # a plateau that is carried on counts each validation once
             steers = run.state.pop(_SOURCE_VALIDATED) != run.step and is_scheduled
         if steers:
             run.state.pop(_LOSSES, None)
             dropping = [
-                optimizer_group
-                for optimizer_group in self._parts.optimizer_groups
-                if optimizer_group.step_plateau(run.state, scores, self.best_tracker)
+                group
+                for group in self._parts.optimizer_groups
+                if group.step_plateau(run.state, scores, self._best_tracker)
             ]
-            notes += [f"{optimizer_group.column('lr')} drops" for optimizer_group in dropping]
+            notes += [f"{group.column('lr')} drops" for group in dropping]
         run.state[_VALIDATED] = run.step
-        for name, step in self.best_tracker.kept(run.state).items():
+        context.checkpointer.ranking = self._best_tracker.kept(run.state)
+        for name, step in context.checkpointer.ranking.items():
             if step == run.step:
-                run.keep(name)
+                context.checkpointer.keep(name, may_change=False)
         for split, values in rows.items():
             run.log(split, **values)
             if values:
                 note = f"  ({', '.join(notes)})" if notes and split == "valid" else ""
                 say(f"step {run.step}  {split}  {format_values(values)}{note}")
+
+
+class EarlyStoppingCallback(LoopCallback):
+    """Ends the run when `patience` validations in a row have set no record."""
+
+    def __init__(self, best_tracker: BestTracker, patience: int) -> None:
+        self._best_tracker = best_tracker
+        self._patience = patience
+
+    def on_boundary(self, context: RunContext, is_last: bool) -> None:
+        if not is_last and self._best_tracker.waited(context.tracked.state) >= self._patience:
+            say(f"Stopping early: {self._patience} validations brought no better checkpoint.")
+            context.run.finish()
+
+
+class MilestoneCallback(LoopCallback):
+    """Keeps the checkpoints of the given steps or epochs for good."""
+
+    def __init__(self, moments: Moments) -> None:
+        self._moments = moments
+
+    def on_boundary(self, context: RunContext, is_last: bool) -> None:
+        at = context.state.position
+        if self._moments.include(at.step, at.epoch, at.batch_index) and (at.step or not self._moments.every):
+            context.checkpointer.keep(f"milestone-{at.step}", may_change=False)

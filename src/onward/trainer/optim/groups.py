@@ -17,6 +17,8 @@ _PLATEAUS = "plateaus"
 
 
 class OptimizerGroup:
+    """Holds one optimizer with its parameters, its schedule and its clipping."""
+
     def __init__(
         self, name: str, settings: Settings | ModelSettings, parameters: list[Any], named: Mapping[str, Any]
     ) -> None:
@@ -24,7 +26,7 @@ class OptimizerGroup:
         self.parameters = parameters
         self.optimizer = build_optimizer(settings.optimizer, parameters, named)
         self.is_built_in = settings.optimizer.name in BY_NAME
-        """Known to draw no random numbers, and to change its state only when it steps."""
+        """Known to draw no random numbers."""
         if settings.optimizer.options and self.is_built_in:  # to refuse a bad one now
             trial_state(self.optimizer, self.optimizer.param_groups[0], parameters[0])
         self.clip = settings.optimizer.clip
@@ -40,10 +42,10 @@ class OptimizerGroup:
     def plan(self, total: int, measure: Callable[[Stretch], Span]) -> None:
         self._schedule = Schedule(self._settings.schedule, total, measure)
 
-    def rate(
+    def lr(
         self, position: Position, state: Mapping[Any, Any], lr: float | None, top_level_lr: float
     ) -> float:
-        """`lr` is the phase's. A model with a rate of its own keeps its ratio to the top level's."""
+        """`lr` is the phase's. A model with an lr of its own keeps its ratio to the top level's."""
         own = self._settings.optimizer.lr
         peak = (
             own if lr is None else lr if own == top_level_lr or not top_level_lr else own * lr / top_level_lr
@@ -51,7 +53,7 @@ class OptimizerGroup:
         return peak * self._schedule.factor(position.step, self.drops(state), position.examples)
 
     def drops(self, state: Mapping[Any, Any]) -> int:
-        """How often a plateau has lowered the rate."""
+        """How often a plateau has lowered the lr."""
         return int(state.get(_PLATEAUS, {}).get(self.name, {}).get("drops", 0))
 
     @property
@@ -81,7 +83,7 @@ class OptimizerGroup:
     def step_plateau(
         self, state: dict[Any, Any], scores: Mapping[str, Any], best_tracker: BestTracker
     ) -> bool:
-        """Whether a validation's scores make the rate drop."""
+        """Whether a validation's scores make the lr drop."""
         if (metric := self.watched_metric(best_tracker)) is None:
             return False
         monitor, own = best_tracker.monitor(metric), state.setdefault(_PLATEAUS, {}).setdefault(self.name, {})
@@ -98,20 +100,20 @@ def forget_plateau_records(state: dict[Any, Any]) -> None:
         own.pop("best", None)
 
 
-def carried_plateaus(source: Mapping[Any, Any], optimizer_groups: list[OptimizerGroup]) -> dict[Any, Any]:
+def carried_plateaus(source: Mapping[Any, Any], groups: list[OptimizerGroup]) -> dict[Any, Any]:
     """From another run's state. A model that had no schedule of its own there followed the top level's."""
     there = source.get(_PLATEAUS, {})
     found = {
-        optimizer_group.name: dict(own)
-        for optimizer_group in optimizer_groups
-        if optimizer_group.watches_for_plateaus and (own := there.get(optimizer_group.name, there.get("")))
+        group.name: dict(own)
+        for group in groups
+        if group.watches_for_plateaus and (own := there.get(group.name, there.get("")))
     }
     return {_PLATEAUS: found} if found else {}
 
 
 def optimizer_groups_of(model: nn.Module, settings: Settings) -> list[OptimizerGroup]:
     named, parts = dict(model.named_parameters(remove_duplicate=False)), dict(model.named_children())
-    left, optimizer_groups = dict.fromkeys(model.parameters()), []
+    left, groups = dict.fromkeys(model.parameters()), []
     for name, own in settings.models.items():
         if name not in parts:
             raise OnwardError(
@@ -120,7 +122,7 @@ def optimizer_groups_of(model: nn.Module, settings: Settings) -> list[OptimizerG
         # A weight that two models share is trained by the first.
         if not (parameters := [parameter for parameter in parts[name].parameters() if parameter in left]):
             raise OnwardError(f"models has {name}, which has no parameters of its own. Leave it out.")
-        optimizer_groups.append(OptimizerGroup(name, own, parameters, named))
+        groups.append(OptimizerGroup(name, own, parameters, named))
         for parameter in parameters:
             del left[parameter]
-    return [OptimizerGroup("", settings, list(left), named), *optimizer_groups] if left else optimizer_groups
+    return [OptimizerGroup("", settings, list(left), named), *groups] if left else groups

@@ -1,0 +1,69 @@
+"""Where a run's loop stands."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Self
+
+from onward import seeds
+from onward.checkpoint.manifest import Progress
+from onward.data.plan import Limits, Position
+
+
+class Phase(Enum):
+    """Names the stages of one start of a run, in their order."""
+
+    REPLAYING = auto()
+    """The code now running ran before the checkpoint was taken, so its effects are dropped."""
+    STARTING = auto()
+    """Before the first step."""
+    RUNNING = auto()
+    ENDED = auto()
+    STOPPED = auto()
+    """By a signal or the time limit."""
+    FAILED = auto()
+    CLOSED = auto()
+
+
+@dataclass
+class LoopState:
+    """Holds the position in the data and the phase."""
+
+    position: Position = field(default_factory=Position)
+    phase: Phase = Phase.STARTING
+    epoch_begun: bool = False
+    """The code at the top of the epoch has run, or is running."""
+    ended_for_good: bool = False
+    """By `run.finish()`."""
+    was_interrupted: bool = False
+    """An exception has left a loop, and no step or epoch has begun since."""
+
+    @classmethod
+    def resumed_from(cls, saved: Progress) -> Self:
+        limits = Limits(*saved.grouped_by) if saved.grouped_by else None
+        position = Position(saved.step, saved.epoch, saved.offset, saved.batch_index, saved.examples, limits)
+        return cls(position, Phase.REPLAYING, saved.epoch_begun, saved.ended_for_good)
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.phase is Phase.REPLAYING
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether the loop is under way, and no exception has cut a step short."""
+        return self.phase in (Phase.STARTING, Phase.RUNNING) and not self.was_interrupted
+
+    @property
+    def is_before_first_step(self) -> bool:
+        return self.phase in (Phase.REPLAYING, Phase.STARTING)
+
+    @property
+    def moment(self) -> seeds.Moment:
+        return seeds.Moment(self.position.step, self.position.epoch)
+
+    def progress(self, ended: bool) -> Progress:
+        """Describe this state for a manifest."""
+        limits = self.position.grouped_by
+        fields: dict[str, Any] = vars(self.position) | {"grouped_by": list(limits) if limits else None}
+        return Progress(
+            **fields, epoch_begun=self.epoch_begun, ended=ended, ended_for_good=self.ended_for_good
+        )
