@@ -242,7 +242,7 @@ def test_pickles_get_the_defaults_of_their_mode(protocol):
     path = write_pickles(False, protocol)
     assert defaults() == (32, 5e-5)
     with pytest.raises(OnwardError, match=r"task\.order has no effect"):
-        onward_train(Ehr(path, order="seq_num"), dir="run")
+        onward.train(Ehr(path, order="seq_num"), dir="run")
     path.write_bytes(b"\x80")
     assert defaults() == (32, 5e-5)
     path.unlink()  # as when a trained model is used
