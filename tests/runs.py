@@ -57,7 +57,7 @@ def metrics(folder, split=None):
 
 
 def to_line(row):
-    """A line for a log, in which a number that is not finite is a text, as docs/runs.md describes."""
+    """A line for a log, in which a number that is not finite is a text, as docs/storage.md describes."""
     return json.dumps(json.loads(json.dumps(row), parse_constant=str)).encode() + b"\n"
 
 

@@ -1,4 +1,4 @@
-"""Read chosen columns from a CSV, TSV, JSONL or Parquet file. The recipes' README.md has the rules."""
+"""Read chosen columns from a CSV, TSV, JSONL or Parquet file. common/README.md has the rules."""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
