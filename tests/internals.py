@@ -98,7 +98,7 @@ def pretend_syncs_are_costly(monkeypatch):
 
 
 def allow_unused_settings(monkeypatch):
-    monkeypatch.setattr("onward.trainer.trainer.Trainer.require_effect", lambda _: None)
+    monkeypatch.setattr("onward.trainer.trainer.require_effect_in_training", lambda *_: None)
 
 
 def always_strict(operators, device):

@@ -18,16 +18,16 @@ from onward.trainer.config.task_fields import settings_model
 
 ROOT = Path(__file__).resolve().parents[1]
 RECIPES = ROOT / "src/onward/recipes"
-NAMES = "Loss OnwardError Run Task generator load mix now seed train"
+NAMES = "Callback Loss OnwardError Run Task generator load mix now seed train"
 TOOLKIT = (
     "ASSETS Listed ReadFile Section Vocabulary Word evaluating is_run json_list load_weights may_store "
     "missing_extra printable read_asset say suggestion to_device"
 )
 TASK = (
-    "collate counts data data_faults defaults export initialize inputs lengths loss metrics model predict "
-    "reopen sample summary unused_fields vocabularies"
+    "callbacks collate counts data data_faults defaults export initialize inputs lengths loss metrics "
+    "model predict reopen sample summary unused_fields vocabularies"
 )
-RUN = "batch_index batches close dir epoch epochs finish keep log state step steps"
+RUN = "batch_index batches close dir epoch epochs finish keep log state step steps tracked"
 COMMANDS = "average check diff drill eval export fork init predict replay report status train"
 IDENTITY = """
     seed epochs steps epoch_size batch_size max_tokens slices threads precision
@@ -55,6 +55,7 @@ def public(thing):
 
 def test_the_public_names():
     assert (public(onward), public(onward.Task), public(onward.Run)) == (NAMES, TASK, RUN)
+    assert public(onward.Callback) == "on_close on_log on_start on_step_end"
     assert toolkit.__all__ == TOOLKIT.split()
     assert all(hasattr(toolkit, name) for name in toolkit.__all__)
     assert all(inspect.getdoc(getattr(onward, name)) for name in NAMES.split())
@@ -74,7 +75,7 @@ def test_the_settings_and_which_may_change_freely():
 
 def test_the_docs_name_each_setting_method_and_command():
     text = "".join(page.read_text() for page in [*ROOT.glob("docs/*.md"), *RECIPES.rglob("README.md")])
-    options = inspect.signature(onward.Run).parameters.keys() - {"tracked"}
+    options = inspect.signature(onward.Run).parameters.keys()
     for form, names in [
         ("`{}`", KEYS),
         ("`{}", [*TASK.split(), *RUN.split(), *options, *TOOLKIT.split()]),

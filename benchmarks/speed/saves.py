@@ -7,6 +7,7 @@ includes checksums; Onward's and torch.distributed.checkpoint's are synced to di
 unless told otherwise, so that a writer in the background has a core.
 """
 
+import json
 import logging
 import os
 import shutil
@@ -14,13 +15,15 @@ import statistics
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import lightning
 import torch
@@ -31,9 +34,6 @@ from torch import nn
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import onward
-from onward.distributed.slices import Step
-from onward.trainer.config.train_config import config_from_task
-from onward.trainer.trainer import Trainer
 
 ROUNDS = 15
 WIDTH, LAYERS = 1024, 48  # with AdamW's two moments, 605 MB
@@ -148,7 +148,13 @@ def one_round(contenders: dict[str, Save], net: Net, folder: Path, costs: Costs)
         costs[name].append((stall, stall + sum(steps) - usual * len(steps)))
 
 
+@dataclass
 class Layers(onward.Task):
+    timer: ClassVar[onward.Callback]
+
+    def callbacks(self) -> list[onward.Callback]:
+        return [self.timer]
+
     def model(self) -> nn.Module:
         return Net().layers.cpu()
 
@@ -159,28 +165,35 @@ class Layers(onward.Task):
         return model(batch).square().mean()
 
 
-class TimedTrainer(Trainer):
-    """It owns its loop, so the others take their turn inside it, some steps before each save."""
+class Timer(onward.Callback):
+    """The trainer owns its loop, so the others take their turn inside it, some steps before each save."""
 
-    def measure(self, others: Callable[[], None], costs: Costs) -> None:
-        self._others, self._costs, self._steps, self._began = others, costs, [], now()
-        self.train(False, 0)
+    def __init__(self, others: Callable[[], None], costs: Costs) -> None:
+        self._others, self._costs = others, costs
+        self._steps: list[float] = []
+        self._began, self._was_writing = now(), False
 
-    def _learn(self, step: Step) -> None:
-        is_disturbed = is_writing()
-        super()._learn(step)
-        if is_disturbed or len(self._steps) < QUIET + 1:  # as for the others: those before, and those during
+    def on_step_end(self, run: onward.Run) -> None:
+        if self._was_writing or len(self._steps) < QUIET + 1:  # as for the others: before, and during
             self._steps.append(now() - self._began)
-        saver = self.run._boundary.saver
-        if (self.run.step + 1 + QUIET) % CYCLE == 0:
-            saver.wait()
-            if self.run.step > CYCLE:
+        if (run.step + QUIET) % CYCLE == 0:
+            while is_writing():
+                time.sleep(0.01)
+            if run.step > CYCLE:
                 before, during = self._steps[:QUIET], self._steps[QUIET:]
                 lost = sum(during) - statistics.median(before) * len(during)
-                self._costs["Onward, trainer"].append((saver.stalled_seconds - self._stalled, lost))
+                events = map(json.loads, Path(run.dir, "events.jsonl").read_text().splitlines())
+                stall = [event["stall_seconds"] for event in events if event["event"] == "save"][-1]
+                self._costs["Onward, trainer"].append((stall, lost))
                 self._others()
-            self._steps, self._stalled = [], saver.stalled_seconds
-        self._began = now()
+            self._steps = []
+        self._began, self._was_writing = now(), is_writing()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
 
 
 def main(root: Path, net: Net, run: onward.Run) -> None:
@@ -207,10 +220,8 @@ def main(root: Path, net: Net, run: onward.Run) -> None:
         "batch_size": 16,
         "checkpoint": {"every": CYCLE, "keep": 1},
     }
-    trainer = TimedTrainer(
-        config_from_task(Layers(), settings | {"dir": root / "trainer", "optimizer.lr": 1e-6})
-    )
-    trainer.measure(partial(one_round, contenders, net, root / "peer", costs), costs)
+    Layers.timer = Timer(partial(one_round, contenders, net, root / "peer", costs), costs)
+    onward.train(Layers(), dir=root / "trainer", optimizer={"lr": 1e-6}, **settings)
 
     copies = [1e3 * stall for stall, _ in costs["memory copy"][1:]]
     print(f"threads: {torch.get_num_threads()}; a step: {timed(net.step)[0] * 1e3:.0f} ms; {ROUNDS} rounds")

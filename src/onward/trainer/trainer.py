@@ -4,6 +4,7 @@ import os
 import time
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from onward import seeds
@@ -58,9 +59,7 @@ def train(what: Task | str | os.PathLike[str], /, *, accept_changes: bool = Fals
         seed = RunSeed.choose(asked, script, stored)
         if seed.value != train_config.settings.seed:
             train_config = _train_config(what, settings | {"seed": seed.value})
-        trainer = Trainer(train_config, script)
-        group.on_rank_zero("the settings", trainer.require_effect)
-        return trainer.train(accept_changes, began)
+        return Trainer(train_config, script).train(accept_changes, began)
     finally:
         seed.leave_to_script() if seed.origin else note_generators()
 
@@ -74,7 +73,10 @@ def _train_config(what: Task | str | os.PathLike[str], settings: dict[str, Any])
 class Trainer:
     """Trains a task. The loop only computes steps, and all else is in `callbacks`."""
 
-    def __init__(self, train_config: TrainConfig, script: ScriptSeed | None = None) -> None:
+    def __init__(
+        self, train_config: TrainConfig, script: ScriptSeed | None = None, is_replay: bool = False
+    ) -> None:
+        """A replay has the settings of the original run, which were accepted when that ran."""
         train_config.require_secrets()
         self._script = script or ScriptSeed(train_config.settings.seed)
         self._train_config = train_config
@@ -87,7 +89,10 @@ class Trainer:
         needs_loss = needs_train_loss(parts, best_tracker)
         self._update = update = Update(group, parts.objective, parts.optimizer_groups, settings, needs_loss)
         timing = TimingCallback()
-        self._validation = ValidationCallback(group, parts, settings, best_tracker, update, timing)
+        validation = ValidationCallback(group, parts, settings, best_tracker, update, timing)
+        if not is_replay:
+            check = partial(require_effect_in_training, train_config, parts, validation.is_wanted)
+            group.on_rank_zero("the settings", check)
         sampling = SamplingCallback(parts, settings, timing)
         self._carried = Carried(parts, settings, update.scaler)
         patience, milestones = settings.eval.patience, settings.checkpoint.milestones
@@ -97,7 +102,7 @@ class Trainer:
             AveragingCallback(parts.average, lambda: update.outcome.has_moved) if parts.average else None,
             ProgressCallback(),
             ChangesCallback(parts),
-            self._validation,
+            validation,
             None if patience is None else EarlyStoppingCallback(best_tracker, patience),
             sampling if sampling.is_wanted else None,
             MilestoneCallback(kept_at) if milestones else None,
@@ -105,9 +110,6 @@ class Trainer:
             FilesCallback(parts, group.is_rank_zero),
         ]
         self.callbacks: list[LoopCallback] = list(filter(None, in_order))
-
-    def require_effect(self) -> None:
-        require_effect_in_training(self._train_config, self.parts, self._validation.is_wanted)
 
     def train(self, accept_changes: bool, began: float) -> Result:
         settings, parts = self._settings, self.parts

@@ -88,7 +88,7 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
         tree = merged(merged(config_at(here, config, changes), overrides), _IN_SCRATCH)
         require_code_outside(folder, tree, overrides)  # the events may name other code than the config
         with hushed():
-            trainer = Trainer(config_from_tree(tree | {"dir": scratch.location}))
+            trainer = Trainer(config_from_tree(tree | {"dir": scratch.location}), is_replay=True)
             replay = ReplayCallback(trainer, findings, location, until=there, saves=there < last)
             replay.train(latest | undone_since(here, changes))
     if not findings.examples:
