@@ -38,6 +38,10 @@ def replay(folder, step, *arguments):
     return json.loads(cli("replay", folder, "--step", step, "--json", *arguments))
 
 
+def recipe_names():
+    return sorted(entry_points(group="onward.recipes").names)
+
+
 def recipe(name):
     """The class of a recipe's task, found by its entry point."""
     return entry_points(group="onward.recipes")[name].load()

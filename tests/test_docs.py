@@ -14,9 +14,8 @@ from pathlib import Path
 import pytest
 import typer
 
+from commands import recipe, recipe_names
 from onward.cli import app
-from onward.trainer.config.lookup import find_task
-from onward.trainer.config.recipe_index import recipe_names
 from onward.trainer.config.setting_types import flattened, keys_of
 from onward.trainer.config.settings import Settings
 from onward.trainer.config.task_fields import settings_model
@@ -85,7 +84,7 @@ def test_no_other_page_has_python():
 
 def test_each_command_that_is_shown_has_real_options_and_settings():
     known = {"task.name", *keys_of(Settings)}
-    known |= {key for name in recipe_names() for key in keys_of(settings_model(find_task(name)), "task.")}
+    known |= {key for name in recipe_names() for key in keys_of(settings_model(recipe(name)), "task.")}
     known |= {"task.width"}  # of the guide's own task
     lines = [
         line for page in PAGES for kind, block in blocks(page) if "sh" in kind for line in commands(block)

@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 import onward
+from commands import recipe, recipe_names
 from onward import toolkit
 from onward.cli import app
-from onward.trainer.config.lookup import find_task
-from onward.trainer.config.recipe_index import recipe_names
 from onward.trainer.config.setting_types import keys_of
 from onward.trainer.config.settings import OPERATIONAL, Settings
 from onward.trainer.config.task_fields import settings_model
@@ -85,13 +84,13 @@ def test_the_docs_name_each_setting_method_and_command():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", recipe_names())
-def test_the_page_of_a_recipe_has_each_of_its_settings_in_a_table(recipe):
-    lines = (RECIPES / recipe / "README.md").read_text().splitlines()
+@pytest.mark.parametrize("name", recipe_names())
+def test_the_page_of_a_recipe_has_each_of_its_settings_in_a_table(name):
+    lines = (RECIPES / name / "README.md").read_text().splitlines()
     first_cells = "".join(line.split("|")[1] for line in lines if line.startswith("|"))
 
     assert [
-        key for key in keys_of(settings_model(find_task(recipe)), "task.") if f"`{key}`" not in first_cells
+        key for key in keys_of(settings_model(recipe(name)), "task.") if f"`{key}`" not in first_cells
     ] == []
 
 

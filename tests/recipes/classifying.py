@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from onward.errors import OnwardError
+from onward import OnwardError
 
 WORDS = ["the", "film", "good", "bad", "very", "not", "is", "it", "was", "this", "a"]
 

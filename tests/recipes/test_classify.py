@@ -22,8 +22,8 @@ from safetensors.torch import load_file, save_file
 from sklearn.utils.class_weight import compute_class_weight
 from torch.nn import functional
 
-from onward.errors import OnwardError
-from onward.recipes.classify import Classify
+from commands import recipe
+from onward import OnwardError
 from onward.recipes.classify.encoder import Encoder
 from onward.recipes.classify.losses import class_weights, class_weights_on, example_losses
 from onward.recipes.classify.rows import read_rows, read_texts
@@ -32,6 +32,7 @@ from recipes.classifying import export, logits_of, refusal, reopened_model, whol
 from runs import DATA, needs_data
 from tiny_encoder import make_tiny_encoder
 
+Classify = recipe("classify")
 TEXTS = ["good", "this film was very bad", "it is not a good film", "the film"]
 SINGLE = ["joy", "anger", "anger", "calm"]
 MULTI = ["joy", "anger,joy", "anger", "anger,calm"]

@@ -5,13 +5,14 @@ import pytest
 import torch
 from torch import nn
 
+from commands import recipe
 from onward import train
-from onward.recipes.classify import Classify
 from processes import call, command, die, onward
 from recipes.classifying import logits_of, refusal, whole_batch, write_vectors
 from runs import assert_same_run, starts, tensors
 from tiny_encoder import make_tiny_encoder
 
+Classify = recipe("classify")
 TABLE = """before,text,label,mood
 it was bad,good,joy,up
 ,this film was very bad,anger,down

@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from onward.recipes.classify import Classify
+from commands import recipe
 from onward.recipes.classify import words as words_module
 from onward.recipes.classify.words import WordVectors, read_vectors, split_words
 from recipes.classifying import refusal, write_vectors
 
+Classify = recipe("classify")
 PLAIN = "the 1 2\nfilm -0.5 3e2\n"
 
 

@@ -3,9 +3,10 @@ from pathlib import Path
 import pytest
 from sklearn.datasets import load_digits
 
-from onward.errors import OnwardError
-from onward.recipes.digits import Digits
+from commands import recipe
+from onward import OnwardError
 
+Digits = recipe("digits")
 ROW = ",".join(["4"] * 64)
 
 

@@ -14,19 +14,19 @@ import transformers
 from sklearn.metrics import roc_auc_score
 
 import onward
-from commands import cli, evaluate
+from commands import cli, evaluate, recipe
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import OnwardError, seeds
-from onward.recipes.common.stored import read_facts
-from onward.recipes.ehr import Ehr
 from onward.recipes.ehr.blueprint import FIRST_CODE, MASK, PAD, UNKNOWN, Blueprint
 from onward.recipes.ehr.examples import masked
 from onward.recipes.ehr.objectives import pretraining_loss
 from onward.script_seeds import leaving_no_trace
+from onward.toolkit import read_asset
 from onward.trainer.config.train_config import config_from_command
 from processes import call, die
 from runs import assert_same_run, metrics, starts
 
+Ehr = recipe("ehr")
 TINY = {"layers": 1, "heads": 2, "width": 16, "feed_forward": 16}
 QUICK = {"batch_size": 32, "threads": 1, "optimizer": {"lr": 1e-2}}
 SHORT = ["steps=6", "batch_size=40", "eval.every=3"]
@@ -260,7 +260,7 @@ def test_a_resume_notices_another_pretrained_model(pretrained, events, change, w
     train(str(pretrained))
     if change:
         Path("other").mkdir()
-        sizes = vars(read_facts(pretrained, "ehr", Blueprint)) | change
+        sizes = json.loads(read_asset(pretrained, "ehr.json")) | change
         Path("other/ehr.json").write_text(json.dumps(sizes))
     with pytest.raises(OnwardError, match=words):
         train("other" if change else None)

@@ -13,11 +13,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from commands import recipe
 from onward import OnwardError
 from onward.recipes.common.tables import dates
-from onward.recipes.ehr import Ehr
 from onward.recipes.ehr.cohort import read_histories
 from runs import DATA, needs_data
+
+Ehr = recipe("ehr")
 
 
 def unpacked(histories):

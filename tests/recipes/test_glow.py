@@ -9,14 +9,15 @@ import pytest
 import torch
 from PIL import Image
 
+from commands import recipe
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import Run
-from onward.recipes.glow import Glow
 from onward.recipes.glow.layers import ActNorm
 from processes import call, command, onward, together
 from recipes.classifying import refusal
 from runs import DATA, manifest, metrics, needs_data, starts, tensors
 
+Glow = recipe("glow")
 TINY = {"levels": 2, "depth": 1, "width": 4, "temperatures": [0, 0.7]}
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 8, 8), dtype=np.uint8)
 PAIR = {"train": ["a.npz", "b.npy"]}

@@ -11,9 +11,9 @@ import transformers
 from sklearn.model_selection import train_test_split
 from torch.nn.functional import cross_entropy
 
+from commands import recipe
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward.data.plan import Batching, Plan, Position
-from onward.recipes.gpt import Gpt
 from onward.recipes.gpt.backbone import Backbone, Markers
 from onward.recipes.gpt.rows import read_rows, split_rows
 from onward.recipes.gpt.sequences import Example, Layout, pad_batch
@@ -23,6 +23,7 @@ from recipes.classifying import refusal
 from recipes.tiny_gpt import TABLE_SETTINGS, make_tiny_gpt, write_table
 from runs import DATA, EXAMPLES, manifest, metrics, needs_data
 
+Gpt = recipe("gpt")
 KINDS = ["gpt1", "gpt2", "llama", "cohere", "gemma2"]
 S, D, E = MARKERS = Markers(-1, -2, -3)
 

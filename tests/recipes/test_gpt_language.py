@@ -10,10 +10,11 @@ import torch
 import transformers
 import xxhash
 
+from commands import recipe
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import train
 from onward.recipes.common import cache, files
-from onward.recipes.gpt import Gpt, corpus
+from onward.recipes.gpt import corpus
 from onward.recipes.gpt.backbone import Backbone, learn_tokenizer
 from onward.recipes.gpt.language import continuation
 from onward.trainer.config.train_config import config_from_command
@@ -22,6 +23,7 @@ from recipes.classifying import refusal
 from recipes.tiny_gpt import make_tiny_gpt, write_table, write_text
 from runs import metrics
 
+Gpt = recipe("gpt")
 SIZES = {"layers": 1, "width": 16, "heads": 2, "vocabulary": 280, "context": 16}
 ARGUMENTS = ["gpt", "task.train=text.txt", "task.sample_length=20", "batch_size=8", "threads=1"]
 FROM_SCRATCH = [*ARGUMENTS, *(f"task.{key}={value}" for key, value in SIZES.items())]

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+from commands import recipe
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
-from onward.recipes.spectrogram import Spectrogram
 from processes import onward
 from recipes.classifying import refusal
 from runs import DATA, manifest, metrics, needs_data, tensors
 
+Spectrogram = recipe("spectrogram")
 SIGNAL = {"window": 1, "segment": 16, "hop": 8, "bins": 8, "trim": 1}
 MODEL = {"layers": 1, "width": 16, "heads": 2, "feed_forward": 16}
 NOISE = np.random.default_rng(0).integers(-999, 999, (3, 512)).astype(float)

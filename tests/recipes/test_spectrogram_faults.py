@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import onward
-from commands import evaluate
-from onward.recipes.spectrogram import Spectrogram
+from commands import evaluate, recipe
 from recipes.classifying import refusal
 from runs import tensors
 
+Spectrogram = recipe("spectrogram")
 SIZES = {"window": 1, "segment": 16, "hop": 8, "bins": 8, "trim": 1, "width": 8, "heads": 2, "layers": 1}
 EEG = np.random.default_rng(0).normal(0, 20, (4, 1280)).round()
 STEPS = np.arange(1280) // 128 % 2 * 5.0

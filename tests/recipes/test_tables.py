@@ -15,8 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onward.errors import OnwardError
-from onward.recipes.common.files import MAX_LINE
+from onward import OnwardError
 from onward.recipes.common.tables import columns_among, read_table
 from onward.recipes.common.tables.dates import read_dates
 from runs import DATA, needs_data
@@ -310,7 +309,7 @@ def test_a_line_past_the_limit_is_refused_before_it_is_unpacked(read):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 4 * MAX_LINE
+    assert peak < 4 * 10_000_000  # the limit on a line
 
 
 @pytest.mark.parametrize("name", ["a.csv.gz", "a.jsonl.gz", "a.parquet.gz"])

@@ -7,11 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from commands import recipe
 from onward import train
-from onward.recipes.classify import Classify
-from onward.recipes.gpt import Gpt
 from onward.recipes.gpt.language import continuation
-from onward.recipes.translate import Translate
 from onward.trainer.blocks import spare_recurrent_layers
 from recipes.classifying import refusal, whole_batch, write_vectors
 from recipes.tiny_gpt import make_tiny_gpt, write_table, write_text
@@ -19,6 +17,9 @@ from recipes.translating import WORDS, batch_of, translate, write, write_pairs
 from runs import starts
 from tiny_encoder import make_tiny_encoder
 
+Classify = recipe("classify")
+Gpt = recipe("gpt")
+Translate = recipe("translate")
 SIZES = {"layers": 1, "width": 16, "heads": 2, "vocabulary": 280, "context": 16}
 TEXTS = [f"the film was {'good' if n % 2 else 'bad'}, not {n}" for n in range(20)]
 

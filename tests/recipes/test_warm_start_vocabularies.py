@@ -8,13 +8,8 @@ import numpy as np
 import pytest
 from safetensors.torch import save_file
 
-from commands import cli
+from commands import cli, recipe
 from onward import OnwardError, train
-from onward.recipes.classify import Classify
-from onward.recipes.ehr import Ehr
-from onward.recipes.glow import Glow
-from onward.recipes.gpt import Gpt
-from onward.recipes.spectrogram import Spectrogram
 from onward.trainer.warm_start.loading import warm_start
 from onward.trainer.warm_start.settings import InitSettings
 from recipes.classifying import WORDS, write_vectors
@@ -22,6 +17,12 @@ from recipes.tiny_gpt import make_tiny_gpt
 from recipes.translating import translate, write
 from runs import starts
 from tiny_encoder import make_tiny_encoder
+
+Classify = recipe("classify")
+Ehr = recipe("ehr")
+Glow = recipe("glow")
+Gpt = recipe("gpt")
+Spectrogram = recipe("spectrogram")
 
 
 def saved(name, text):

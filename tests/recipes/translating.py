@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch
 
-from onward.recipes.translate import Translate
+from commands import recipe
 
+Translate = recipe("translate")
 WORDS = ["eins", "zwei", "drei", "vier", "f\u00fcnf", "sechs", "sieben", "acht"]
 TINY = {
     "tokens": "words",

@@ -7,7 +7,6 @@ import pytest
 import toy
 from commands import cli, status
 from onward import OnwardError
-from onward.trainer.optim.skips import Skips
 from processes import call, command, die, onward, together
 from runs import assert_same_run, checkpoint, contents, events, manifest, metrics, saved, starts, tensors
 from trainer.toy import flip_a_bit, train, trained
@@ -283,8 +282,12 @@ def test_nothing_is_overwritten_and_no_damage_is_copied(source):
     assert os.listdir() == ["run"]
 
 
-def test_the_first_newly_skipped_step():
-    assert Skips(["5-9", 2]).first_beyond(Skips([2, "4-6"])) == 7
-    assert Skips([5]).first_beyond(Skips(["1-9"])) is None
+def test_a_fork_starts_before_the_first_step_that_its_source_did_not_skip():
+    trained("run", steps=10, skip_steps=[2, "4-6"], **EVERY_STEP, **{"checkpoint.every": 1}).ok()
+
+    cli("fork", "run", "more", "skip_steps=[5-9,2]")
+    cli("fork", "run", "fewer", "skip_steps=[5]")
+
+    assert (status("more")["step"], status("fewer")["step"]) == (6, 10)
     with pytest.raises(OnwardError, match="from 1 on"):
-        Skips([0])
+        cli("fork", "run", "none", "skip_steps=[0]")

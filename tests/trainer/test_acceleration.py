@@ -10,7 +10,7 @@ from torch import nn
 
 import internals
 import onward
-from onward.trainer.devices import to_device
+from onward.toolkit import to_device
 from processes import call
 from runs import assert_same_run, manifest, metrics, saved, starts, tensors
 from trainer.toy import Toy, train, trained

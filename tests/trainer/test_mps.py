@@ -5,7 +5,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from onward.trainer.devices import choose_device, to_device
+from onward.toolkit import to_device
+from onward.trainer.devices import choose_device
 from processes import call
 from runs import metrics, tensors
 from trainer.toy import train, trained

@@ -1,12 +1,38 @@
 import math
+from dataclasses import dataclass
 
-from onward.trainer.evaluation import Scored, means
+import torch
+
+import onward
+from runs import metrics
+
+
+@dataclass
+class Counted(onward.Task):
+    """Each example is its own count of the term `a`, and no validation example counts for `b`."""
+
+    valid: tuple[int, ...]
+
+    def model(self):
+        return torch.nn.Linear(1, 1)
+
+    def data(self, split):
+        return {"train": torch.ones(2), "valid": torch.tensor(self.valid), "test": None}[split]
+
+    def counts(self, batch):
+        return {"a": int(batch.sum()), "b": 0}
+
+    def loss(self, model, batch):
+        nothing = 0 * model.weight.sum()
+        return onward.Loss({"a": nothing + 3 * batch.sum(), "b": nothing})
 
 
 def test_a_term_that_counts_nothing_has_no_mean_and_a_loss_of_only_such_terms_is_nan():
-    some = means(
-        [Scored({"a": (6.0, 2), "b": (0.0, 0)}, {}, {}), Scored({"a": (0.0, 0), "b": (0.0, 0)}, {}, {})]
-    )
+    def scores(folder, *valid):
+        onward.train(Counted(valid), dir=folder, steps=1, batch_size=1, threads=1)
+        return metrics(folder, "valid")[-1]
 
-    assert (some["loss"], some["a"]) == (3, 3) and math.isnan(some["b"])
-    assert math.isnan(means([Scored({"a": (0.0, 0)}, {}, {})])["loss"])
+    some = scores("some", 2, 0)
+
+    assert (some["loss"], some["a"]) == (3, 3) and math.isnan(float(some["b"]))
+    assert math.isnan(float(scores("none", 0)["loss"]))
