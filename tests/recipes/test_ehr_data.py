@@ -346,8 +346,9 @@ def test_the_data_tells_which_settings_are_unused():
     for task in tasks:
         task.data("train")
 
-    assert [set(task.unused_fields()) - {"compile"} for task in tasks] == [
-        set(),
-        {"long_stay"},
-        {"patient", "header", "separator", "quoted", "encoding"},
+    assert [set(task.unused_fields()) - {"compile", "label"} for task in tasks] == [
+        {"types"},
+        {"types", "long_stay"},
+        {"patient", "header", "separator", "quoted", "encoding"}
+        | {"code", "date", "discharge", "visit", "order", "date_format", "admissions"},
     ]

@@ -445,9 +445,17 @@ def test_latents_that_are_not_finite_are_refused():
 
 
 def test_settings_that_others_override_are_unused():
-    assert not glow(Path("x")).unused_fields()
-    assert set(glow(Path("x"), valid=Path("y"), action="sample").unused_fields()) == {
+    def newly_unused(train, **settings):
+        plain = glow(Path("x"), condition="class").unused_fields()
+        return glow(train, **settings).unused_fields().keys() - plain.keys()
+
+    assert newly_unused(Path("x"), condition="class", valid=Path("y"), action="sample") == {
         "valid_size",
         "input_labels",
     }
-    assert set(glow([Path("x")] * 2, mode="conditional").unused_fields()) == {"learn_top", "encoding"}
+    assert newly_unused([Path("x")] * 2, mode="conditional") == {
+        "learn_top",
+        "encoding",
+        "label_weight",
+        "input_labels",
+    }

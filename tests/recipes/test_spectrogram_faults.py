@@ -171,9 +171,9 @@ def test_inputs_reach_the_device_without_float64_and_are_placed_in_seconds():
 def test_settings_that_others_override_are_unused():
     tuning = {"mode": "finetune", "events": Path("events.csv")}
 
-    assert not spectrogram("x", **tuning).unused_fields()
-    assert set(spectrogram("x", **tuning, test=Path("y"), at_events=True).unused_fields()) == {
-        "test_size",
-        "stride",
-    }
-    assert set(spectrogram("x").unused_fields()) == {"embeddings", "header", "separator", "quoted"}
+    def unused(**settings):
+        return spectrogram("x", **settings).unused_fields().keys() - {"orders", "max_frequency"}
+
+    assert unused(**tuning) == {"mask_rate", "content_weight", "annotations"}
+    assert unused(**tuning, test=Path("y"), at_events=True) - unused(**tuning) == {"test_size", "stride"}
+    assert unused() == {"classes", "per_class", "embeddings", "at_events", "header", "separator", "quoted"}
