@@ -66,6 +66,7 @@ def test_it_trains_and_reports(site):
     assert run(site, "report", "runs").stdout == "Wrote report.html, on 1 run.\n"
 
 
+@pytest.mark.slow
 def test_it_tells_its_version_and_completes_words(site):
     def completions(*words):
         line = {"COMP_WORDS": " ".join(["onward", *words]), "COMP_CWORD": str(len(words))}

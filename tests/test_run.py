@@ -72,6 +72,7 @@ def short_epochs(folder, kill_at=None):
                 run.finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kill_at", [1, 2, 5])
 def test_break_ends_the_epoch_and_finish_ends_the_run_for_good(kill_at):
     short_epochs("whole")

@@ -112,6 +112,7 @@ class Remote(Toy):
         return {"request": f"GET {self.source}"}
 
 
+@pytest.mark.slow
 def test_the_trainer_stores_no_secret_and_goes_on_with_another():
     def train(secret, steps):
         task = Remote(

@@ -51,6 +51,7 @@ def test_the_members_of_an_ensemble_differ_and_come_again_after_a_kill(options):
     assert all(len(set(values)) == 3 for values in zip(*whole, strict=True))
 
 
+@pytest.mark.slow
 def test_so_do_the_runs_of_onward_train():
     class Unseeded(Toy):
         def defaults(self):

@@ -65,6 +65,7 @@ def test_each_epoch_holds_every_example_once(choice):
         assert ends == [False] * (len(ends) - 1) + [True]
 
 
+@pytest.mark.slow
 @given(choices() | choices(weighted=True))
 def test_every_batch_keeps_to_its_limits(choice):
     size, batching, _ = choice

@@ -178,6 +178,7 @@ def test_a_code_that_always_comes_with_another_is_learnt_and_so_is_the_stay(pret
     assert scores["stay_accuracy"] > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_from_a_pretrained_export_to_predictions(pretrained, events, precision, capfd):
     cli("export", pretrained, "--out", "base")

@@ -250,6 +250,7 @@ def test_bad_parquet_is_refused(read):
         read("data.parquet", parquet(text=[], label=[]))
 
 
+@pytest.mark.slow
 def test_pyarrow_is_not_imported_with_the_reader():
     check = "import sys, onward.recipes.common.tables; sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

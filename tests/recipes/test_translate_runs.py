@@ -62,6 +62,7 @@ def test_predict_keeps_the_order_and_empty_lines_and_names_a_line_that_is_too_lo
     assert Path("out.txt").read_text() == "DREI EINS ZWEI\n\nACHT\nVIER SECHS EINS\n"
 
 
+@pytest.mark.slow
 def test_the_adversary_raises_the_loss_more_than_random_swaps_and_the_drop_is_reported(copier):
     aimed, blind = (
         evaluated(copier, "task.attack=true", f"task.adversary.{setting}")

@@ -118,6 +118,7 @@ def test_a_flipped_bit_in_the_format_number_is_damage_and_no_call_to_upgrade(kil
     assert starts("run") == [0, 6]
 
 
+@pytest.mark.slow
 def test_a_log_that_was_cut_is_reported_and_training_is_unharmed(killed, capsys):
     Path("run/metrics.jsonl").write_bytes(Path("run/metrics.jsonl").read_bytes()[:70])
 
@@ -128,6 +129,7 @@ def test_a_log_that_was_cut_is_reported_and_training_is_unharmed(killed, capsys)
     assert all(json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines())
 
 
+@pytest.mark.slow
 def test_check_finds_a_flipped_bit_anywhere_in_any_checkpoint(killed):
     assert onward("check", "run").ok().out == "step 3: whole\nstep 6: whole\nstep 9: whole\n"
     chance = random.Random(0)

@@ -88,6 +88,7 @@ def test_a_new_rate_is_refused_and_once_accepted_stays_in_force(name, factor):
         train(build(schedule), 21)
 
 
+@pytest.mark.slow
 def test_an_accepted_rate_is_recorded_and_survives_a_kill_before_the_next_save():
     def start(lr, steps, **options):
         train(build(SCHEDULES["step"], lr), steps, **options)
@@ -173,6 +174,7 @@ def test_a_notebook_cell_run_again_with_the_same_objects_is_no_edit(schedule, in
     assert_same_run("run", "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["none", "step", "plateau"])
 def test_objects_that_were_refused_still_hold_the_edit(name):
     for folder in ("run", "fresh"):

@@ -69,6 +69,7 @@ def test_an_accepted_batch_size_goes_on_from_the_same_place_and_is_recorded():
     assert (change["step"], change["changes"]) == (2, {"batch_size": {"was": 4, "now": 5}})
 
 
+@pytest.mark.slow
 def test_a_moved_folder_just_works(killed):
     shutil.move("run", "elsewhere")
     toy.train("whole")
@@ -78,6 +79,7 @@ def test_a_moved_folder_just_works(killed):
     assert_same_run("elsewhere", "whole")
 
 
+@pytest.mark.slow
 def test_the_first_thread_count_is_applied_again():
     def train(steps, threads):
         torch.set_num_threads(threads)
@@ -88,6 +90,7 @@ def test_the_first_thread_count_is_applied_again():
     assert call(train, 2, 1).ok().value == [3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", ["processor", "torch"])
 def test_another_processor_or_library_is_reported_as_the_end_of_exactness(killed, monkeypatch, capsys, what):
     was = manifest("run")["environment"][what]

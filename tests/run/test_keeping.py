@@ -39,6 +39,7 @@ def validating_first(folder, kill_at=None, steps=6):
     return scored
 
 
+@pytest.mark.slow
 def test_each_name_holds_what_was_scored_also_after_a_kill_and_in_a_fork():
     scored = validating_first("whole")
     call(validating_first, "run", kill_at=3).killed()
@@ -87,6 +88,7 @@ def test_a_name_given_after_the_loop_holds_the_weights_of_then_and_outlasts_a_ne
     assert (exported("run", "1"), exported("run", "averaged")) == (last, averaged)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("callers", [(0, 1), (1,)], ids=["all call", "one calls"])
 def test_on_several_processes(callers):
     def train():

@@ -59,6 +59,7 @@ def accelerated(folder, kill_at=None, lr=0.01):
                 die()
 
 
+@pytest.mark.slow
 def test_what_accelerate_has_prepared_resumes_exactly():
     accelerated("whole")
     call(accelerated, "run", kill_at=3).killed()

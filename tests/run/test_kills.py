@@ -122,6 +122,7 @@ def test_a_kill_at_every_single_step_changes_nothing(slices):
     assert_same_run("killed", "whole")
 
 
+@pytest.mark.slow
 def test_two_kills_with_no_save_between_change_nothing(slices):
     for _ in range(2):
         call(train, "killed", ("step", 11), slices=slices).killed()
@@ -151,6 +152,7 @@ def test_each_epoch_of_a_killed_run_sees_every_example_once():
     assert len(set(epochs)) == 4
 
 
+@pytest.mark.slow
 def test_another_seed_gives_another_run():
     for seed in (0, 2**32):  # the same seed to torch's own generator
         call(train, str(seed), seed=seed).ok()
@@ -160,6 +162,7 @@ def test_another_seed_gives_another_run():
     assert metrics("0", "seen") != metrics(str(2**32), "seen")
 
 
+@pytest.mark.slow
 def test_a_finished_run_does_nothing_more(slices):
     before = saved("whole"), manifest("whole"), metrics("whole")
     call(train, "whole", ("step", 28), slices=slices).ok()

@@ -45,6 +45,7 @@ LOADING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loading", LOADING.values(), ids=LOADING)
 def test_it_resumes_exactly_from_the_last_epochs_end(loading):
     call(train, "whole", loading).ok()
@@ -102,6 +103,7 @@ def test_optimizer_steps_before_onwards_own_batches_are_not_the_runs():
     assert [row["step"] for row in metrics("run")] == [0, 1, 2, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_one_generator_may_serve_loaders_that_are_built_in_the_loop_in_several_runs():
     def orders(root, kill_at=None, number=1):
         onward.seed(0)

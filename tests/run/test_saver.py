@@ -132,6 +132,7 @@ def test_retention_spares_named_checkpoints_until_the_name_moves():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kill_at", [None, 11])
 def test_poisoned_weights_displace_no_good_checkpoint(kill_at):
     def poison(run, objects):
@@ -163,6 +164,7 @@ def fine_tune(folder, kill_at=None, backbone_seed=0):
                 die()
 
 
+@pytest.mark.slow
 def test_a_frozen_backbone_is_left_out_until_it_has_been_trained():
     fine_tune("whole")
     for kill_at in (3, 9):
@@ -184,6 +186,7 @@ def test_a_backbone_that_was_left_out_must_be_built_the_same():
     assert contents("run/checkpoints") == before
 
 
+@pytest.mark.slow
 def test_damage_is_passed_over_although_only_an_older_checkpoint_leaves_the_backbone_out():
     fine_tune("whole")
     call(fine_tune, "run", 7).killed()

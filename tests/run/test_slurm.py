@@ -114,6 +114,7 @@ def test_other_stops_save_and_do_not_requeue(signals, requeue):
     assert calls() == []
 
 
+@pytest.mark.slow
 def test_a_start_that_took_no_step_does_not_requeue():
     for _ in range(2):
         assert together(2, train, time_limit="1s").statuses == [128 + signal.SIGALRM] * 2
@@ -182,6 +183,7 @@ def test_outside_a_job_nothing_is_requeued(monkeypatch):
     assert calls() == []
 
 
+@pytest.mark.slow
 def test_the_trainer_requeues_by_its_setting():
     def warned():
         log = onward.Run.log

@@ -59,6 +59,7 @@ def test_a_second_sigterm_still_saves():
     assert (stopped.status, saved("run")[-1]) == (128 + signal.SIGTERM, 7)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once_even_during_a_save():
     def train():
         def stall(run, objects):

@@ -15,12 +15,14 @@ def a(alone):
     train(Toy(), dir="a", steps=8)
 
 
+@pytest.mark.slow
 def test_equal_runs_exit_0_however_they_were_saved():
     train(Toy(), dir="b", steps=8, checkpoint={"every": 1})
 
     assert "The runs are the same at step 8" in cli("diff", "a", "b")
 
 
+@pytest.mark.slow
 def test_the_setting_the_first_line_and_the_tensors_are_named():
     train(Toy(), dir="b", steps=8, optimizer={"lr": 0.01})
     outcome = onward("diff", "a", "b")

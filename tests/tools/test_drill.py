@@ -94,6 +94,7 @@ def test_a_config_is_drilled_without_touching_its_run():
     assert contents("mine") == before
 
 
+@pytest.mark.slow
 def test_an_untracked_scheduler_is_named():
     said = diagnosis({"scheduler=scheduler, ": ""})
 
@@ -118,6 +119,7 @@ def test_an_untracked_counter_is_named(scratch):
     assert str(next(scratch.glob("onward-drill-*"))) in outcome.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "row"),
     [
@@ -129,6 +131,7 @@ def test_a_difference_outside_the_state_is_found(line, row):
     assert re.search(row, diagnosis({"run.log(loss=loss)": line}))
 
 
+@pytest.mark.slow
 def test_an_unseeded_generator_is_told_from_untracked_state():
     said = diagnosis({"default_rng(0)": "default_rng()", ", rng=rng": ""})
 

@@ -13,6 +13,7 @@ from tools.using import Timed, assert_same_weights, train_words
 from trainer.toy import Toy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"slices": 3}, {"ema": 0.9, "precision": "bf16", "freeze": "0"}])
 def test_the_scores_are_the_logged_ones_to_the_last_bit(settings):
     train(Timed(peak=7), dir="run", steps=14, eval={"every": 1}, **settings)
@@ -36,6 +37,7 @@ def test_a_checkpoint_is_scored_with_the_settings_of_its_own_time():
     assert evaluate("run") == next(row for row in metrics("run", "valid") if row["step"] == 7)
 
 
+@pytest.mark.slow
 def test_json_is_alone_and_the_same_on_two_processes_and_data_may_move():
     train_words("run")
     Path("words.txt").rename("moved.txt")

@@ -23,6 +23,7 @@ def source(tmp_path_factory):
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 def test_an_unchanged_fork_becomes_its_source_again(source):
     # The best checkpoint is older than the fork, and is needed at the end.
     assert (
@@ -227,6 +228,7 @@ def test_a_checkpoint_that_a_live_run_clears_meanwhile_is_chosen_again(source):
     cli("check", "new")
 
 
+@pytest.mark.slow
 def test_a_loop_of_ones_own_forks_too():
     call(toy.train, "run").ok()
 

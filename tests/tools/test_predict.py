@@ -41,6 +41,7 @@ def test_each_format_keeps_the_order_and_every_bit_of_the_numbers(run):
     assert [json.loads(row["embedding"]) for row in rows_of("a.csv")] == [row["embedding"] for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streams", ["false", "true"])
 def test_the_bytes_are_the_same_on_any_number_of_processes(run, streams):
     cli("predict", "run", "new.txt", "--out", "one.csv", f"task.streams={streams}")

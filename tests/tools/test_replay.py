@@ -52,6 +52,7 @@ def test_a_step_comes_out_as_it_was_logged(runs, step, start):
     assert os.listdir() == []
 
 
+@pytest.mark.slow
 def test_losses_and_gradients_are_those_worked_out_by_hand():
     onward("train", f"{LINE}:Line", "dir=run", "checkpoint.every=1", "checkpoint.keep=9").ok()
     weights = load_file(checkpoint("run", 2) / "model.safetensors")
@@ -72,6 +73,7 @@ def test_losses_and_gradients_are_those_worked_out_by_hand():
     assert found["gradient_norms"] == pytest.approx(by_hand, 1e-4)
 
 
+@pytest.mark.slow
 def test_the_text_points_to_the_step_of_a_spike_and_keeps_the_data_harmless():
     onward("train", f"{LINE}:Line", "dir=run", "task.wrong=1000").ok()
 
@@ -132,6 +134,7 @@ def test_a_replay_neither_goes_back_past_new_data_nor_takes_it_for_the_old():
     assert replayed("run", 2, "task.editions={train: 0, valid: 1}")["confirmed"]
 
 
+@pytest.mark.slow
 def test_weights_that_a_forward_pass_writes_to_come_out_the_same():
     onward("train", f"{LINE}:Shrinking", "dir=run", "steps=12", "log.every=1", "checkpoint.keep=1").ok()
     for step in saved("run")[:-1]:
@@ -200,6 +203,7 @@ def test_a_run_of_several_processes_replays_in_one():
     assert replayed("run", 6)["confirmed"]
 
 
+@pytest.mark.slow
 def test_a_loss_that_comes_out_otherwise_is_not_confirmed(runs):
     shutil.copytree(runs / "run", "run")
     rows = metrics("run")

@@ -43,6 +43,7 @@ def test_json_is_all_that_is_printed_and_nothing_is_written(runs):
     assert contents(runs) == before
 
 
+@pytest.mark.slow
 def test_the_text_names_the_best_checkpoint(runs):
     assert "checkpoints   14 (best), 24, 27, 28\n" in cli("status", runs / "done")
 
@@ -96,6 +97,7 @@ def test_each_checkpoint_comes_with_its_own_scores(runs):
     assert re.search(r"\n  28 valid +loss [0-9.]+  closeness -14\n", cli("status", runs / "done"))
 
 
+@pytest.mark.slow
 def test_a_steps_rows_are_found_without_reading_the_log():
     class Counted(io.BytesIO):
         lines = 0
@@ -227,6 +229,7 @@ def test_a_length_in_epochs_gives_the_last_step(runs):
     assert status("run")["last_step"] == 35
 
 
+@pytest.mark.slow
 def test_a_resume_notes_how_far_the_killed_start_had_got(runs):
     trained("run", kill_at=("step", 9), log={"every": 1}).killed()
     trained("run", log={"every": 1}).ok()

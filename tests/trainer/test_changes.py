@@ -22,6 +22,7 @@ def weight(name, step=None):
     return tensors("run", step)["model", name]["data"]
 
 
+@pytest.mark.slow
 def test_an_average_that_is_turned_on_starts_from_the_trained_weights():
     before = train(steps=14).scores
 
@@ -29,6 +30,7 @@ def test_an_average_that_is_turned_on_starts_from_the_trained_weights():
     assert onward.load("run")[3].weight.detach().numpy().tobytes() == weight("3.weight", 14)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("later", [{}, {"ema": 0.9, "freeze": "0"}], ids=str)
 def test_the_best_is_tested_with_the_average_that_it_was_validated_with(later):
     before = train(steps=21, ema=0.9).scores
@@ -36,6 +38,7 @@ def test_the_best_is_tested_with_the_average_that_it_was_validated_with(later):
     assert change(steps=28, **later).scores == before
 
 
+@pytest.mark.slow
 def test_a_best_that_left_out_what_was_trained_later_can_be_gone_back_to():
     phases = [{"epochs": 3, "freeze": "0"}, {"epochs": 1}]
 
@@ -52,6 +55,7 @@ def test_groups_of_the_same_sizes_take_their_new_members():
     assert weight("1.weight", 7) != weight("1.weight")
 
 
+@pytest.mark.slow
 def test_what_the_task_no_longer_freezes_is_trained():
     train(task=Toy(frozen=True), steps=7)
     frozen = weight("0.weight")
@@ -60,6 +64,7 @@ def test_what_the_task_no_longer_freezes_is_trained():
     assert weight("0.weight") != frozen
 
 
+@pytest.mark.slow
 def test_a_run_made_longer_has_the_plateaus_and_the_patience_of_one_that_was_not():
     settings = {"task": Toy(peak=7), "schedule": {"name": "plateau", "patience": 1}, "eval": {"patience": 4}}
     train(steps=10, **settings)
@@ -68,6 +73,7 @@ def test_a_run_made_longer_has_the_plateaus_and_the_patience_of_one_that_was_not
     assert tensors("run") == tensors("whole")
 
 
+@pytest.mark.slow
 def test_a_schedule_in_epochs_outlasts_a_new_batch_size():
     settings = {
         "schedule": {"name": "step", "every": "1epoch", "factor": 0.5, "warmup": 0},
@@ -79,6 +85,7 @@ def test_a_schedule_in_epochs_outlasts_a_new_batch_size():
     assert [row["lr"] for row in metrics("run", "train")] == [0.02, 0.01, 0.005, 0.0025]
 
 
+@pytest.mark.slow
 def test_a_plateau_forgets_the_record_of_another_score():
     plateau = {"name": "plateau", "patience": 0}
     train(task=Toy(peak=100), steps=7, schedule=plateau | {"metric": "loss"})
@@ -107,6 +114,7 @@ def test_an_optimizer_whose_new_setting_needs_other_state_starts_afresh(capsys):
     assert "starts afresh" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_phase_can_be_added_through_the_run_folder(capsys):
     onward.train("digits", dir="run", threads=1, phases=[{"steps": 1}, {"steps": 1}])
 

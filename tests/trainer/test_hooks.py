@@ -23,6 +23,7 @@ class Artist(Toy):
         }
 
 
+@pytest.mark.slow
 def test_samples_go_to_files_and_tensorboard_once_and_change_nothing():
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 

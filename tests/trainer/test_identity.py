@@ -120,6 +120,7 @@ def test_an_accepted_rate_stays_in_force_and_is_recorded(run):
         onward.train(Toy(), dir=run)
 
 
+@pytest.mark.slow
 def test_a_new_batch_size_goes_on_from_the_same_place_in_the_data():
     settings = {"log": {"every": 1}, "epochs": 2}
     onward.train(Toy(), dir="undisturbed", **settings)
@@ -131,6 +132,7 @@ def test_a_new_batch_size_goes_on_from_the_same_place_in_the_data():
     assert result.step == 9 + math.ceil((SIZES["train"] - 2 * 8) / 5) == metrics("run", "valid")[-1]["step"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("editions", "settings", "best"),
     [({"valid": 1}, {}, 9), ({}, {"eval": {"mode": "min"}}, 14), ({"valid": None}, {}, 14)],

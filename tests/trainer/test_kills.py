@@ -146,6 +146,7 @@ def test_the_digits_command_survives_a_kill():
     assert_same_run("killed", "undisturbed")
 
 
+@pytest.mark.slow
 def test_another_seed_gives_another_run(whole):
     trained("other", seed=1).ok()
 
@@ -153,6 +154,7 @@ def test_another_seed_gives_another_run(whole):
     assert metrics("other", "train")[0]["ids"] != metrics(whole, "train")[0]["ids"]
 
 
+@pytest.mark.slow
 def test_a_finished_run_stays_as_it_is(whole):
     first = trained("again").ok().value
     second = trained("again", kill_at=("step", LAST)).ok().value

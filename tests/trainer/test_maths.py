@@ -136,6 +136,7 @@ def test_training_and_scoring_equal_a_plain_loop(kind, slices):
     assert_row(test, {"checkpoint": best, **reference(task, history[best], SPLITS["test"][:])})
 
 
+@pytest.mark.slow
 def test_the_test_split_is_scored_with_the_best_weights():
     longer = onward.train(Toy(peak=7), dir="longer", epochs=3, checkpoint={"keep": 1})
     ended_there = onward.train(Toy(peak=7), dir="ended there", epochs=1)

@@ -1,5 +1,6 @@
 """What a CPU can show of Apple's GPUs, which have no float64 and which torch's foreach helpers refuse."""
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,6 +22,7 @@ class WithoutFloat64(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 def test_the_trainer_needs_neither_foreach_nor_float64():
     def restricted(folder, **settings):
         torch.utils._foreach_utils._device_has_foreach_support = lambda _: False

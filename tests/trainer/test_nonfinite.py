@@ -30,6 +30,7 @@ both = pytest.mark.parametrize("where", ["loss", "gradient"])
 EACH_STEP = {"checkpoint": {"every": 1, "keep": 10}, "log": {"every": 1}, "epochs": 1}
 
 
+@pytest.mark.slow
 @both
 def test_the_run_stops_and_names_the_step_and_its_examples(where):
     onward.train(Toy(), dir="healthy", **EACH_STEP)

@@ -139,6 +139,7 @@ def on_two(folder, **settings):
     return together(2, lambda: train(folder, **settings)["step"]).ok()
 
 
+@pytest.mark.slow
 def test_two_processes_start_as_one_does(pretrained):
     settings = {"steps": 14, "slices": 2, "init": {"from": pretrained, "state": True}}
     trained("a", **settings).ok()
