@@ -25,7 +25,7 @@ def glow(sides=2):
 
 
 def spectrogram():
-    for number, samples in enumerate(np.random.default_rng(0).normal(size=(4, 400))):
+    for number, samples in enumerate(np.random.default_rng(0).normal(size=(8, 400))):
         Path(f"eeg/{number % 2}").mkdir(parents=True, exist_ok=True)
         np.save(f"eeg/{number % 2}/{number}.npy", samples)
     sizes = {"layers": 1, "width": 8, "heads": 2, "feed_forward": 8}
