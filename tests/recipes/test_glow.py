@@ -9,14 +9,15 @@ import pytest
 import torch
 from PIL import Image
 
+from commands import recipe
 from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
 from onward import Run
-from onward.recipes.glow import Glow
 from onward.recipes.glow.layers import ActNorm
 from processes import call, command, onward, together
 from recipes.classifying import refusal
 from runs import DATA, manifest, metrics, needs_data, starts, tensors
 
+Glow = recipe("glow")
 TINY = {"levels": 2, "depth": 1, "width": 4, "temperatures": [0, 0.7]}
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 8, 8), dtype=np.uint8)
 PAIR = {"train": ["a.npz", "b.npy"]}
@@ -444,9 +445,17 @@ def test_latents_that_are_not_finite_are_refused():
 
 
 def test_settings_that_others_override_are_unused():
-    assert not glow(Path("x")).unused_fields()
-    assert set(glow(Path("x"), valid=Path("y"), action="sample").unused_fields()) == {
+    def newly_unused(train, **settings):
+        plain = glow(Path("x"), condition="class").unused_fields()
+        return glow(train, **settings).unused_fields().keys() - plain.keys()
+
+    assert newly_unused(Path("x"), condition="class", valid=Path("y"), action="sample") == {
         "valid_size",
         "input_labels",
     }
-    assert set(glow([Path("x")] * 2, mode="conditional").unused_fields()) == {"learn_top", "encoding"}
+    assert newly_unused([Path("x")] * 2, mode="conditional") == {
+        "learn_top",
+        "encoding",
+        "label_weight",
+        "input_labels",
+    }

@@ -15,8 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onward.errors import OnwardError
-from onward.recipes.common.files import MAX_LINE
+from onward import OnwardError
 from onward.recipes.common.tables import columns_among, read_table
 from onward.recipes.common.tables.dates import read_dates
 from runs import DATA, needs_data
@@ -251,6 +250,7 @@ def test_bad_parquet_is_refused(read):
         read("data.parquet", parquet(text=[], label=[]))
 
 
+@pytest.mark.slow
 def test_pyarrow_is_not_imported_with_the_reader():
     check = "import sys, onward.recipes.common.tables; sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
@@ -310,7 +310,7 @@ def test_a_line_past_the_limit_is_refused_before_it_is_unpacked(read):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 4 * MAX_LINE
+    assert peak < 4 * 10_000_000  # the limit on a line
 
 
 @pytest.mark.parametrize("name", ["a.csv.gz", "a.jsonl.gz", "a.parquet.gz"])

@@ -7,7 +7,6 @@ import pytest
 import toy
 from commands import cli, status
 from onward import OnwardError
-from onward.trainer.optim.skips import Skips
 from processes import call, command, die, onward, together
 from runs import assert_same_run, checkpoint, contents, events, manifest, metrics, saved, starts, tensors
 from trainer.toy import flip_a_bit, train, trained
@@ -24,6 +23,7 @@ def source(tmp_path_factory):
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 def test_an_unchanged_fork_becomes_its_source_again(source):
     # The best checkpoint is older than the fork, and is needed at the end.
     assert (
@@ -228,6 +228,7 @@ def test_a_checkpoint_that_a_live_run_clears_meanwhile_is_chosen_again(source):
     cli("check", "new")
 
 
+@pytest.mark.slow
 def test_a_loop_of_ones_own_forks_too():
     call(toy.train, "run").ok()
 
@@ -283,8 +284,12 @@ def test_nothing_is_overwritten_and_no_damage_is_copied(source):
     assert os.listdir() == ["run"]
 
 
-def test_the_first_newly_skipped_step():
-    assert Skips(["5-9", 2]).first_beyond(Skips([2, "4-6"])) == 7
-    assert Skips([5]).first_beyond(Skips(["1-9"])) is None
+def test_a_fork_starts_before_the_first_step_that_its_source_did_not_skip():
+    trained("run", steps=10, skip_steps=[2, "4-6"], **EVERY_STEP, **{"checkpoint.every": 1}).ok()
+
+    cli("fork", "run", "more", "skip_steps=[5-9,2]")
+    cli("fork", "run", "fewer", "skip_steps=[5]")
+
+    assert (status("more")["step"], status("fewer")["step"]) == (6, 10)
     with pytest.raises(OnwardError, match="from 1 on"):
-        Skips([0])
+        cli("fork", "run", "none", "skip_steps=[0]")
