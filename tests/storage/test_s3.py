@@ -293,7 +293,7 @@ def fetched(place):
 
 @pytest.mark.slow
 def test_a_long_log_goes_up_a_few_times_at_most_and_stays_in_few_pieces(place, requests, monkeypatch):
-    monkeypatch.setattr("onward.storage.s3.logs._MERGED_AT_ONCE", 3)
+    monkeypatch.setattr("onward.storage.log_uploads._MERGED_AT_ONCE", 3)
     folder = open_folder(place)
     rows = [b"%099d\n" % number for number in range(80)]
     for row in rows:
@@ -413,7 +413,7 @@ def test_a_hostile_index_is_ignored(index):
 
 @pytest.mark.slow
 def test_a_large_file_goes_up_in_parts_with_no_second_copy(place, requests, monkeypatch):
-    monkeypatch.setattr("onward.storage.s3.bucket.PART_BYTES", 5 * MiB)
+    monkeypatch.setattr("onward.storage.s3.storage.PART_BYTES", 5 * MiB)
     data = memoryview(random.Random(0).randbytes(81 * MiB))
     folder = open_folder(place)
     tracemalloc.start()
@@ -427,7 +427,7 @@ def test_a_large_file_goes_up_in_parts_with_no_second_copy(place, requests, monk
     assert folder.read("large") == data.obj
 
     requests.clear()
-    monkeypatch.setattr("onward.storage.s3.bucket.MAX_PARTS", 2)
+    monkeypatch.setattr("onward.storage.s3.storage.MAX_PARTS", 2)
     folder.write("large", [data[: 12 * MiB + 1]])
     assert [size for method, _, size in requests if method == "upload_part"] == [6 * MiB + 1, 6 * MiB]
 
@@ -550,7 +550,7 @@ def test_the_parts_are_waited_for_while_a_live_server_joins_them(place, relay, m
         return request
 
     monkeypatch.setenv("ONWARD_S3_TIMEOUT_SECONDS", "0.2")
-    monkeypatch.setattr("onward.storage.s3.bucket.Bucket.probe", lambda _: None)
+    monkeypatch.setattr("onward.storage.s3.storage.S3Storage._probe", lambda *_: None)
     # Only the joining, and a silent server, get so little time.
     monkeypatch.setattr(
         "onward.storage.s3.connection.Connection.deadline",
@@ -633,7 +633,7 @@ def test_a_writer_that_may_not_free_versions_says_so_once_and_goes_on(versioned,
 @pytest.mark.slow
 @pytest.mark.parametrize("is_closed", [False, True], ids=["in pieces", "whole"])
 def test_status_reads_little_of_a_long_log(place, monkeypatch, is_closed):
-    from onward.storage.s3.bucket import Bucket
+    from onward.storage.s3.storage import S3Storage
 
     async def counted(*arguments):
         block = await read(*arguments)
@@ -641,15 +641,15 @@ def test_status_reads_little_of_a_long_log(place, monkeypatch, is_closed):
         return block
 
     if not is_closed:
-        monkeypatch.setattr("onward.storage.s3.folder.S3Folder.close_logs", lambda _: None)
+        monkeypatch.setattr("onward.storage.folder.Folder.close_logs", lambda _: None)
     with onward.Run(place, save_every=300, keep=2, model=nn.Linear(2, 1)) as run:
         for step in run.batches(steps=900):
             run.log(note="x" * 4000)
             if step == 99:
                 run.log("valid", loss=0.5)
                 run.keep("best")
-    read, sizes = Bucket._read, []
-    monkeypatch.setattr(Bucket, "_read", counted)
+    read, sizes = S3Storage._read, []
+    monkeypatch.setattr(S3Storage, "_read", counted)
     status = read_status(place)
 
     assert (get(f"{place}/pieces/index.json") == b"{}\n") == is_closed
@@ -671,7 +671,7 @@ def test_a_log_is_read_while_its_pieces_are_merged_away(place):
 @pytest.mark.slow
 def test_an_upload_that_the_server_stops_reading_fails_in_the_stated_time(place, relay, monkeypatch):
     monkeypatch.setenv("ONWARD_S3_TIMEOUT_SECONDS", "0.2")
-    monkeypatch.setattr("onward.storage.s3.bucket.Bucket.probe", lambda _: None)
+    monkeypatch.setattr("onward.storage.s3.storage.S3Storage._probe", lambda *_: None)
     folder = open_folder(place)
     relay.is_silent = True
     began = time.monotonic()
@@ -685,7 +685,7 @@ def test_an_upload_that_the_server_stops_reading_fails_in_the_stated_time(place,
 def test_a_server_that_falls_silent_stops_the_run_and_costs_no_checkpoint(place, relay, monkeypatch):
     def train_on():
         with onward.Run(place, save_every=1, keep=100, model=nn.Linear(2, 2)) as run:
-            run._boundary.folder._bucket._connection._seconds = 0.3  # a first request is slower than that
+            run._boundary.folder.storage._connection._seconds = 0.3  # a first request is slower than that
             for _ in run.batches(steps=10**6):
                 run.log(loss=1)
 

@@ -1,14 +1,14 @@
 """Writes a file that may not fit in memory, so that it appears whole or not at all."""
 
 import mmap
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
 from onward.errors import RunFailure
-from onward.storage.folder import PARTIAL, Folder
+from onward.storage.folder import Folder
+from onward.storage.local import atomic_write
 
 
 @contextmanager
@@ -29,24 +29,18 @@ def writing(target: str) -> Iterator[None]:
 
 
 def is_local(folder: Folder) -> bool:
-    return type(folder) is Folder
+    return folder.is_local
 
 
 @contextmanager
 def _on_disk(folder: Folder, name: str) -> Iterator[IO[bytes]]:
     path = folder.root / name
-    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     made = [parent for parent in path.parents if not parent.exists()]
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(partial, "w+b") as file:
+        with atomic_write(path, "w+b") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
     except BaseException:
         with suppress(OSError):
-            partial.unlink(missing_ok=True)
             for directory in made:
                 directory.rmdir()
         raise

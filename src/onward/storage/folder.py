@@ -1,4 +1,4 @@
-"""The few file operations that a run needs, with what survives a power cut spelt out."""
+"""A run folder on top of any storage, and the choice of a storage by the folder's address."""
 
 import errno
 import io
@@ -7,16 +7,17 @@ import re
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Protocol
 
 from onward.errors import OnwardError, missing_extra
+from onward.storage.interface import Pieces, Storage
+from onward.storage.local import PARTIAL, LocalStorage, atomic_write, sync_directory, sync_file
 from onward.storage.log_pieces import BOARD, INDEX, METRICS, PIECES, encode_index, is_log, join, read_index
-from onward.storage.pages import write_all
+from onward.storage.log_uploads import LogUploader
 from onward.storage.scratch import make_scratch
 
-Pieces = Iterable[bytes | memoryview]
-PARTIAL = ".partial"
+__all__ = ["CHECKPOINTS", "PARTIAL", "Folder", "Holder", "open_folder", "resolved"]
+
 CHECKPOINTS = "checkpoints"
 
 
@@ -31,58 +32,54 @@ class Holder(Protocol):
 
 
 class Folder:
-    """A run folder on a file system. Names are relative to it and use "/"."""
+    """Adds to a storage what a run needs: a check of the lease before each change, and logs to append to.
 
-    has_file_locks = True
-    holder: Holder | None = None
+    Names are relative to the folder and use "/". Without a `storage`, the location is a path. On a file
+    system the logs grow in place. Anywhere else they grow in a scratch directory, and go up in pieces.
+    """
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, storage: Storage | None = None) -> None:
         self.location = location
-        self.root = Path(os.path.expanduser(location)).absolute()
+        self.storage = storage = storage or LocalStorage(location)
+        self.key = storage.key
+        """Equal for two spellings of one folder."""
+        self.is_local = self.has_file_locks = isinstance(storage, LocalStorage)
+        self.root = storage.root if isinstance(storage, LocalStorage) else make_scratch(self)
+        """The folder's own directory if it is local, and otherwise the scratch directory."""
         self.local = self.root
         """Where logs are appended to."""
-        self.key = os.path.realpath(self.root)
-        """Equal for two spellings of one folder."""
+        self.holder: Holder | None = None
+        self._uploader = None if self.is_local else LogUploader(storage, self.local, self._may_write)
 
     def __str__(self) -> str:
         return self.location
 
     def where(self, name: str) -> str:
+        """Give a file's address, for a message."""
         return f"{self.location.rstrip('/')}/{name}"
 
     def names(self, directory: str = "") -> list[str]:
-        try:
-            return sorted(os.listdir(self.root / directory))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+        return sorted(self.storage.list(directory))
 
     def size(self, name: str) -> int | None:
-        """None where there is no such file."""
-        path = self.root / name
-        return path.stat().st_size if path.is_file() else None
+        """Give a file's size, or None where there is no such file."""
+        return self.storage.size(name)
 
     def is_link(self, name: str) -> bool:
-        return "://" not in self.location and (self.root / name).is_symlink()
+        return self.is_local and (self.root / name).is_symlink()
 
     def bytes_used(self) -> int:
-        total = 0
-        for directory, _, files in os.walk(self.root):
-            for file in files:
-                with suppress(OSError):  # a live run may delete it
-                    total += os.lstat(f"{directory}/{file}").st_size
-        return total
+        return sum(self.storage.walk("").values())
 
     def open(self, name: str) -> io.BufferedIOBase:
-        return open(self.root / name, "rb")
+        return self.storage.open(name)
 
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()
 
     def read_range(self, name: str, start: int, length: int) -> bytes:
-        with self.open(name) as file:
-            file.seek(start)
-            return file.read(length)
+        return self.storage.read_range(name, start, length)
 
     def read_if_there(self, name: str) -> bytes | None:
         try:
@@ -91,70 +88,67 @@ class Folder:
             return None
 
     def write(self, name: str, pieces: Pieces) -> None:
-        """Replace a file. When this returns it is on disk, and at no time is half of it visible."""
+        """Replace a file. When this returns it is stored, and at no time is half of it visible."""
         self._guard()
-        _replace(self.root / name, pieces)
+        self.storage.put(name, pieces)
 
     def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
-        """Replace a small file if it still holds `old`. Here another process may slip in between."""
-        if self.read_if_there(name) != old:
-            return False
-        try:
-            _replace(self.root / name, [new])
-        except FileNotFoundError:  # a successor has removed the partial file
-            return False
-        return True
+        """Replace a small file if it still holds `old`. That is atomic where `Storage.put_if` is."""
+        is_written = self.storage.put_if(name, new, lambda: self.read_if_there(name) == old)
+        # A retry fails its condition if the first try arrived and only its answer was lost.
+        return is_written or self.read_if_there(name) == new
 
     def remove(self, name: str) -> None:
         """Remove a file or a tree, if it is there."""
+        # Objects are listed before the lease is checked, so that no successor's file can be among them.
+        objects = [] if self.is_local else sorted(self.storage.walk(name))
         self._guard()
-        path = self.root / name
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+        for inside in objects:
+            self.storage.delete(f"{name}/{inside}")
+        self.storage.delete(name)
 
     def move(self, directory: str, to: str) -> None:
         self._guard()
-        _make_directory((self.root / to).parent)
-        os.rename(self.root / directory, self.root / to)
-        _sync_directory((self.root / directory).parent)
+        self.storage.move(directory, to, self._guard)
 
     def hold(self, holder: Holder, say: Callable[[str], None]) -> None:
-        """This process has become the folder's one writer."""
+        """Note that this process has become the folder's one writer."""
         self.holder = holder
+        self.storage.free_old_versions(say)
 
     def fetch_logs(self) -> None:
-        """Bring the logs to `local`. Here there is work only in a copy of a killed run from a bucket."""
-        if not (index := read_index(self.open)):
+        """Bring the logs to `local` as whole files. The writer also aborts uploads that a kill left open."""
+        if self._uploader is None:
+            self._join_copied_pieces()
             return
-        if self.holder is None:  # a reader changes nothing
-            self.local = make_scratch(self)
-            for log in filter(is_log, self.names()):
-                shutil.copyfile(self.root / log, self.local / log)
-        for log, pieces in index.items():
-            _replace(self.local / log, join(self.open, pieces))
-        if self.holder is not None:
-            # Emptied and not removed, so that a copy back to the bucket overwrites the index there.
-            self.write(INDEX, [encode_index({})])
-            for name in {f"{PIECES}/{name}" for name in self.names(PIECES)} - {INDEX}:
-                self.remove(name)
+        self._uploader.fetch(to_append=self.holder is not None)
+        if self.holder is not None and self.holder.holds():
+            with suppress(OSError):  # the credentials may not allow it
+                self.storage.abort_uploads(_is_large_and_own)
 
     def sync_logs(self, names: Iterable[str]) -> None:
         """Make what was appended to these logs as safe as a written file."""
-        if self.local == self.root:
+        if self._uploader:
+            self._uploader.sync(names)
+        elif self.local == self.root:
             for name in names:
-                _sync(self.root / name)
-            _sync_directory(self.root)
+                sync_file(self.root / name)
+            sync_directory(self.root)
 
     def share_events(self) -> None:
         """Let other processes see the events so far, without waiting for a checkpoint."""
+        if self._uploader:
+            self._uploader.share_events()
 
     def close_logs(self) -> None:
         """Leave each log as one whole file."""
+        if self._uploader:
+            self._uploader.close()
 
     def seize_logs(self) -> None:
         """Replace the logs with copies, so that a paused writer that has them open appends to nothing."""
+        if self._uploader:  # each writer has copies of its own, and checks the lease before it sends them
+            return
         boards = [name for file in self.names(BOARD) if is_log(name := f"{BOARD}/{file}")]
         for log in (METRICS, *boards[-1:]):
             if self.size(log) is not None:
@@ -162,27 +156,50 @@ class Folder:
                     self.write(log, file)
 
     def abandon_logs(self) -> None:
-        """The folder has another writer now, so send whatever is still logged nowhere."""
-        self.local = make_scratch(self)
+        """Keep whatever is still logged out of the folder, which has another writer now."""
+        if self._uploader is None:
+            self.local = make_scratch(self)
+
+    def _join_copied_pieces(self) -> None:
+        """Join the logs of a killed run that was copied here from an object store."""
+        if not (index := read_index(self.open)):
+            return
+        if self.holder is None:  # a reader changes nothing
+            self.local = make_scratch(self)
+            for log in filter(is_log, self.names()):
+                shutil.copyfile(self.root / log, self.local / log)
+        for log, pieces in index.items():
+            with atomic_write(self.local / log) as file:
+                file.writelines(join(self.open, pieces))
+        if self.holder is not None:
+            # Emptied and not removed, so that a copy back to the bucket overwrites the index there.
+            self.write(INDEX, [encode_index({})])
+            for name in {f"{PIECES}/{name}" for name in self.names(PIECES)} - {INDEX}:
+                self.remove(name)
 
     def _guard(self) -> None:
         if self.holder is not None:
             self.holder.guard()
 
+    def _may_write(self) -> bool:
+        return self.holder is None or self.holder.holds()
+
 
 def resolved(location: str) -> str:
-    """As it is named from any working directory."""
+    """Spell a location so that it means the same from any working directory."""
     return location.rstrip("/") if "://" in location else os.path.abspath(os.path.expanduser(location))
 
 
 def open_folder(location: str | os.PathLike[str]) -> Folder:
+    """Open the folder at a path or an address, which need not exist yet. Nothing is written."""
     location = os.fspath(location)
     if match := re.match(r"s3://?", location, re.IGNORECASE):  # pathlib drops the second slash
         try:
-            from onward.storage.s3.folder import S3Folder
+            from onward.storage.s3.storage import S3Storage
         except ImportError as error:
             raise missing_extra(location, error.name or "s3fs", "s3") from None
-        return S3Folder(f"s3://{location[match.end() :]}")
+        address = f"s3://{location[match.end() :]}"
+        return Folder(address, S3Storage(address))
     if match := re.match(r"[A-Za-z][\w+.-]*://", location):
         raise OnwardError(
             f"{location}: Onward cannot use {match[0]} addresses. Give a path, which may lie in a mounted "
@@ -199,41 +216,7 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
     return Folder(location)
 
 
-def _replace(path: Path, pieces: Pieces) -> None:
-    _make_directory(path.parent)
-    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
-    try:
-        with open(partial, "wb") as file:
-            write_all(file, pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except OSError:
-        with suppress(OSError):
-            partial.unlink()
-        raise
-    _sync_directory(path.parent)
-
-
-def _make_directory(path: Path) -> None:
-    if not path.is_dir():
-        _make_directory(path.parent)
-        path.mkdir(exist_ok=True)
-        _sync_directory(path.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _sync_directory(path: Path) -> None:
-    """A new name is on disk only once its directory is."""
-    try:
-        _sync(path)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):  # mounted buckets cannot
-            raise
+def _is_large_and_own(name: str) -> bool:
+    """Whether a run's writer may upload it in parts. Any other upload in the folder is someone else's."""
+    directory = name.partition("/")[0]
+    return is_log(name) or directory == PIECES or (directory == CHECKPOINTS and name.endswith(".safetensors"))

@@ -6,23 +6,37 @@ A restore reads tensors in the model's order, which runs forward through a few r
 
 import io
 import os
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
-
-from onward.storage.s3.bucket import Block, Bucket
+from typing import Any, NamedTuple
 
 BLOCK_BYTES = 8 * 2**20
 _AHEAD = 2
 _KEPT = 8
 
 
+class Entry(NamedTuple):
+    """An object's size, and the ETag that tells its version from others."""
+
+    size: int
+    version: str
+
+
+class Block(NamedTuple):
+    """Some bytes of an object, and the version that they are of."""
+
+    data: bytes
+    of: Entry
+
+
 class ObjectReader(io.RawIOBase):
-    def __init__(self, bucket: Bucket, name: str) -> None:
-        self._bucket = bucket
-        self._name = name
+    """Reads one version of an object in blocks, which `start_reading(start, length, version)` fetches."""
+
+    def __init__(self, start_reading: Callable[[int, int, str | None], Future[Block]]) -> None:
+        self._start_reading = start_reading
         self._position = 0
-        self._blocks: dict[int, Future[Block]] = {0: bucket.start_reading(name, 0, BLOCK_BYTES)}
-        self.entry = self._blocks[0].result().of
+        self._blocks: dict[int, Future[Block]] = {0: start_reading(0, BLOCK_BYTES, None)}
+        self._entry = self._blocks[0].result().of
 
     def readable(self) -> bool:
         return True
@@ -31,16 +45,16 @@ class ObjectReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.entry.size)[whence]
+        self._position = offset + (0, self._position, self._entry.size)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        if self._position >= self.entry.size:
+        if self._position >= self._entry.size:
             return 0
         number, start = divmod(self._position, BLOCK_BYTES)
         block = self._fetch(number)
         if number - 1 in self._blocks:
-            for ahead in range(number + 1, min(number + _AHEAD, (self.entry.size - 1) // BLOCK_BYTES) + 1):
+            for ahead in range(number + 1, min(number + _AHEAD, (self._entry.size - 1) // BLOCK_BYTES) + 1):
                 self._fetch(ahead)
         data = memoryview(block.result().data)[start : start + len(buffer)]
         buffer[: len(data)] = data
@@ -52,14 +66,11 @@ class ObjectReader(io.RawIOBase):
         super().close()
 
     def _fetch(self, number: int) -> Future[Block]:
-        """Also marks the block as the latest used."""
+        """Start to fetch a block unless it is kept, and mark it as the latest used."""
         if number in self._blocks:
             self._blocks[number] = self._blocks.pop(number)
         else:
-            start = number * BLOCK_BYTES
-            self._blocks[number] = self._bucket.start_reading(
-                self._name, start, BLOCK_BYTES, self.entry.version
-            )
+            self._blocks[number] = self._start_reading(number * BLOCK_BYTES, BLOCK_BYTES, self._entry.version)
         if len(self._blocks) > _KEPT:
             del self._blocks[next(iter(self._blocks))]
         return self._blocks[number]

@@ -1,4 +1,4 @@
-"""Keeps the logs of a scratch directory in a bucket, as the pieces that `log_pieces` describes.
+"""Keeps the logs of a scratch directory in an object store, as the pieces that `log_pieces` describes.
 
 What was appended goes up as a new piece. Sixteen pieces that have been merged equally often become one,
 three times over at most: no byte goes up more than four times, and few pieces stand at any time.
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import xxhash
 
+from onward.storage.interface import Storage
 from onward.storage.log_pieces import (
     BOARD,
     EVENTS,
@@ -19,23 +20,22 @@ from onward.storage.log_pieces import (
     PIECES,
     Index,
     LogPiece,
-    Opener,
     checksum_of,
     encode_index,
     is_log,
     join,
     read_index,
 )
-from onward.storage.s3.bucket import Bucket
 
 _MERGED_AT_ONCE = 16
 _MAX_MERGES = 3
 
 
-class BucketLogs:
-    def __init__(self, bucket: Bucket, open_file: Opener, local: Path, holds: Callable[[], bool]) -> None:
-        self._bucket = bucket
-        self._open = open_file
+class LogUploader:
+    """Fetches a folder's logs to the directory `local`, and sends what is appended there while `holds()`."""
+
+    def __init__(self, storage: Storage, local: Path, holds: Callable[[], bool]) -> None:
+        self._storage = storage
         self._local = local
         self._holds = holds
         self._turn = threading.Lock()
@@ -44,26 +44,31 @@ class BucketLogs:
         self._is_half_fetched = False
 
     def fetch(self, to_append: bool) -> None:
+        """Download the logs. For a writer, also join the TensorBoard files of earlier starts."""
         with self._turn:
             self._synced.clear()
             self._is_half_fetched = True
-            index = read_index(self._open)
+            index = read_index(self._storage.open)
             # A live run may merge pieces away while they are being fetched.
-            while not self._download(index, to_append) and (latest := read_index(self._open)) != index:
+            while (
+                not self._download(index, to_append) and (latest := read_index(self._storage.open)) != index
+            ):
                 index = latest
             self._is_half_fetched = False
             if to_append:
                 self._make_whole([log for log in self._index if log not in (METRICS, EVENTS)])
                 # A new TensorBoard file is numbered by those before it, whose contents are not needed.
                 (self._local / BOARD).mkdir(exist_ok=True)
-                for log in filter(is_log, (f"{BOARD}/{file}" for file in self._bucket.below(BOARD))):
+                for log in filter(is_log, (f"{BOARD}/{file}" for file in self._storage.list(BOARD))):
                     (self._local / log).touch()
 
     def sync(self, logs: Iterable[str]) -> None:
+        """Send what is new in these logs, and list it in the index."""
         with self._turn:
             self._sync(list(logs))
 
     def share_events(self) -> None:
+        """Send the new events, unless another upload is under way."""
         if self._turn.acquire(blocking=False):  # a long upload must not hold up the lease's renewals
             try:
                 if self._size(EVENTS) > _length(self._index.get(EVENTS, [])):
@@ -72,24 +77,24 @@ class BucketLogs:
                 self._turn.release()
 
     def close(self) -> None:
-        """Does nothing unless all has been synced: a run that leaves in haste must not wait for this."""
+        """Join each log into one file, if all is synced: a run that leaves in haste must not wait."""
         if METRICS in self._synced and self._is_current():
             with self._turn:
                 self._make_whole(list(self._index))
 
     def _download(self, index: Index, with_board: bool) -> bool:
-        """Whether every piece was there."""
+        """Download the logs, and return whether every piece was there."""
         self._index = {}
         is_complete = True
         for log in {METRICS, EVENTS, *(index if with_board else ())}:
             pieces = index.get(log)
             if pieces is None:
-                if (entry := self._bucket.entry(log)) is None:
+                if (size := self._storage.size(log)) is None:
                     continue
-                pieces = [LogPiece(log, entry.size, _MAX_MERGES, "")]
+                pieces = [LogPiece(log, size, _MAX_MERGES, "")]
             (self._local / log).parent.mkdir(exist_ok=True)
             with open(self._local / log, "w+b") as file:
-                file.writelines(join(self._open, pieces))
+                file.writelines(join(self._storage.open, pieces))
                 if file.tell() != _length(pieces):
                     is_complete = False
                 elif log not in index:
@@ -105,7 +110,7 @@ class BucketLogs:
                 self._synced.update(logs)
 
     def _upload(self, log: str) -> list[LogPiece]:
-        """Send what the bucket lacks, and return all of the log's pieces."""
+        """Send what the store lacks, and return all of the log's pieces."""
         pieces, merges = list(self._index.get(log, ())), 0
         with open(self._local / log, "rb") as file:
             if log not in self._synced:  # a resume cuts the log back, and may have gone on differently
@@ -121,11 +126,11 @@ class BucketLogs:
             file.seek(_length(pieces))
             data = file.read()
         piece = LogPiece(f"{PIECES}/{uuid.uuid4().hex}", len(data), merges, xxhash.xxh3_128_hexdigest(data))
-        self._bucket.put(piece.file, [data])
+        self._storage.put(piece.file, [data])
         return [*pieces, piece]
 
     def _make_whole(self, logs: list[str]) -> None:
-        """Safe at any point, because the new file starts with whatever the index uses of the old one."""
+        """Upload whole logs. A kill is safe: a new file starts with what the index uses of the old one."""
         for log in logs:
             if not self._replace(log, (self._local / log).read_bytes()):
                 return
@@ -140,20 +145,19 @@ class BucketLogs:
         self._index = index
         if not is_tidy:
             # Listed before the lease is checked, so that no successor's piece can be among them.
-            unused = {f"{PIECES}/{name}" for name in self._bucket.below(PIECES)} - _files(index) - {INDEX}
+            unused = {f"{PIECES}/{name}" for name in self._storage.list(PIECES)} - _files(index) - {INDEX}
             if unused and self._holds():
                 for name in unused:
-                    self._bucket.delete(name)
+                    self._storage.delete(name)
         return True
 
     def _replace(self, name: str, data: bytes) -> bool:
-        """The version is read before the lease, so no pause can make this overwrite a successor's file."""
+        """Replace a file under the lease, so that no pause can make this overwrite a successor's."""
         for _ in range(3):  # a try can fail because an earlier one arrived and its answer was lost
-            entry = self._bucket.entry(name)
+            if self._storage.put_if(name, data, self._holds):
+                return True
             if not self._holds():
                 return False
-            if self._bucket.put_over(name, [data], entry.version if entry else None):
-                return True
         raise OSError(f"Something else keeps rewriting {name}.")
 
     def _is_current(self) -> bool:

@@ -4,14 +4,16 @@ import asyncio
 import base64
 import errno
 import hashlib
+import io
 import uuid
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from onward.storage.folder import Pieces
+from onward.errors import OnwardError
+from onward.storage.interface import Pieces, Storage
 from onward.storage.s3.connection import Connection, S3Error
+from onward.storage.s3.reader import Block, Entry, ObjectReader
 from onward.storage.s3.versions import MARK, Versions, mark_of
 
 PART_BYTES = 8 * 2**20
@@ -19,67 +21,48 @@ MAX_PARTS = 10_000
 _PARTS_AT_ONCE = 4
 
 
-class Entry(NamedTuple):
-    size: int
-    version: str
+class S3Storage(Storage):
+    """Stores files as objects at s3://bucket/path. Making one checks that the bucket can be listed."""
 
-
-class Block(NamedTuple):
-    data: bytes
-    of: Entry
-
-
-class Bucket:
-    def __init__(self, name: str, prefix: str) -> None:
-        self._name = name
-        self._prefix = prefix
+    def __init__(self, address: str) -> None:
+        parts = address.removeprefix("s3://").split("/")
+        if not parts[0] or {".", ".."} & set(parts):
+            raise OnwardError(f"{address} is not of the form s3://bucket/path, with no . or .. in it.")
+        self._name, *path = filter(None, parts)
+        self._prefix = "/".join(path)
+        self.key = "/".join(["s3:/", self._name, *path])
         self._connection = Connection()
-        self.versions = Versions(self._call, self._key)
+        self._versions = Versions(self._call, self._key)
+        self._probe(address)
 
-    def probe(self) -> None:
-        """Unlike a request for one object, a listing says why it fails."""
-        self._call("list_objects_v2", "", Prefix=self._directory(""), MaxKeys=1)
-
-    def below(self, directory: str, deep: bool = False) -> list[str]:
-        """Names relative to `directory`: of its children, or of every object under it."""
+    def list(self, directory: str) -> Iterable[str]:
         # Consoles and mounts stand for a folder with an empty object whose key ends in a slash.
-        return sorted(
-            {name if deep else name.rstrip("/") for name in self.sizes_below(directory, deep)} - {""}
-        )
+        return {name.rstrip("/") for name in self._sizes(directory, Delimiter="/")} - {""}
 
-    def sizes_below(self, directory: str, deep: bool) -> dict[str, int]:
-        prefix = self._directory(directory)
-        arguments = {"Prefix": prefix} if deep else {"Prefix": prefix, "Delimiter": "/"}
-        sizes: dict[str, int] = {}
-        while True:
-            page = self._call("list_objects_v2", directory, **arguments)
-            sizes |= {entry["Key"]: entry["Size"] for entry in page.get("Contents", ())}
-            sizes |= {entry["Prefix"]: 0 for entry in page.get("CommonPrefixes", ())}
-            if not page.get("IsTruncated"):
-                return {key.removeprefix(prefix): size for key, size in sizes.items()}
-            arguments["ContinuationToken"] = page["NextContinuationToken"]
+    def walk(self, directory: str) -> dict[str, int]:
+        return {name: size for name, size in self._sizes(directory).items() if name}
 
-    def entry(self, name: str) -> Entry | None:
-        if self._key(name):
-            with suppress(FileNotFoundError):
-                head = self._call("head_object", name, Key=self._key(name))
-                if head.get("ETag") != '""':  # as SeaweedFS answers for a folder in a versioned bucket
-                    return Entry(head["ContentLength"], head.get("ETag", ""))
-        return None
+    def size(self, name: str) -> int | None:
+        entry = self._entry(name)
+        return entry.size if entry else None
 
-    def start_reading(self, name: str, start: int, length: int, version: str | None = None) -> Future[Block]:
-        """Raises FileNotFoundError, through the future, once the object is no longer at `version`."""
-        return self._connection.start(self._read(name, start, length, version))
+    def open(self, name: str) -> io.BufferedIOBase:
+        return io.BufferedReader(ObjectReader(lambda *span: self._connection.start(self._read(name, *span))))
+
+    def read_range(self, name: str, start: int, length: int) -> bytes:
+        return self._connection.start(self._read(name, start, length, None)).result().data
 
     def put(self, name: str, pieces: Pieces, **condition: str) -> None:
         views = [memoryview(piece) for piece in pieces]
         answer = self._connection.start(self._put(name, views, condition)).result()
-        self.versions.free_earlier(name, answer.get("VersionId"))
+        self._versions.free_earlier(name, answer.get("VersionId"))
 
-    def put_over(self, name: str, pieces: list[bytes], version: str | None) -> bool:
-        """Write only if the object is still at `version`, or for None, still absent."""
+    def put_if(self, name: str, data: bytes, condition: Callable[[], bool]) -> bool:
+        entry = self._entry(name)
+        if not condition():
+            return False
         try:
-            self.put(name, pieces, **({"IfNoneMatch": "*"} if version is None else {"IfMatch": version}))
+            self.put(name, [data], **({"IfMatch": entry.version} if entry else {"IfNoneMatch": "*"}))
         except FileNotFoundError:
             return False
         except S3Error as error:
@@ -87,31 +70,72 @@ class Bucket:
                 return False
             if error.status != 501:
                 raise
-            self.put(name, pieces)  # a store without conditional writes
+            self.put(name, [data])  # a store without conditional writes
         return True
 
-    def copy(self, name: str, to: str) -> None:
-        entry = self.entry(name)
-
-        async def attempt() -> None:
-            async with self._connection.deadline(entry.size if entry else 0):
-                await self._connection.fs._cp_file(self._where(name), self._where(to))
-
-        self._connection.start(self._connection.retried(self._where(name), attempt)).result()
-
     def delete(self, name: str) -> None:
-        if not self.versions.delete(name):
+        if not self._versions.delete(name):
             with suppress(FileNotFoundError):
                 self._call("delete_object", name, Key=self._key(name))
 
+    def move(self, directory: str, to: str, guard: Callable[[], None]) -> None:
+        """Copy everything before deleting anything, so that a kill leaves at worst a second copy."""
+        sizes = self.walk(directory)
+        for file, size in sizes.items():
+            if not file.endswith("/"):
+                self._connection.start(self._copy(f"{directory}/{file}", f"{to}/{file}", size)).result()
+        guard()
+        for file in sorted(sizes):
+            self.delete(f"{directory}/{file}")
+        self.delete(directory)
+
+    def free_old_versions(self, say: Callable[[str], None]) -> None:
+        self._versions.start_freeing(say)
+
     def abort_uploads(self, is_own: Callable[[str], bool]) -> None:
-        """The parts of an upload that a kill cut short are billed, though no listing shows them."""
+        """Abort open uploads, whose parts are billed although no listing of objects shows them."""
         page = self._call("list_multipart_uploads", "", Prefix=self._directory(""))
         for upload in page.get("Uploads", ()):
             if is_own(name := upload["Key"].removeprefix(self._directory(""))):
                 self._call("abort_multipart_upload", name, Key=upload["Key"], UploadId=upload["UploadId"])
 
+    def _probe(self, address: str) -> None:
+        """Ask for a listing, which says why it fails, unlike a request for one object."""
+        try:
+            self._call("list_objects_v2", "", Prefix=self._directory(""), MaxKeys=1)
+        except S3Error as error:  # this early, a refusal means that the address or the set-up is wrong
+            raise (error if error.is_transient else OnwardError(str(error))) from None
+        except FileNotFoundError:
+            raise OnwardError(f"{address}: the server does not speak S3. Check AWS_ENDPOINT_URL.") from None
+
+    def _sizes(self, directory: str, **arguments: str) -> dict[str, int]:
+        prefix = self._directory(directory)
+        sizes: dict[str, int] = {}
+        while True:
+            page = self._call("list_objects_v2", directory, Prefix=prefix, **arguments)
+            sizes |= {entry["Key"]: entry["Size"] for entry in page.get("Contents", ())}
+            sizes |= {entry["Prefix"]: 0 for entry in page.get("CommonPrefixes", ())}
+            if not page.get("IsTruncated"):
+                return {key.removeprefix(prefix): size for key, size in sizes.items()}
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _entry(self, name: str) -> Entry | None:
+        if self._key(name):
+            with suppress(FileNotFoundError):
+                head = self._call("head_object", name, Key=self._key(name))
+                if head.get("ETag") != '""':  # as SeaweedFS answers for a folder in a versioned bucket
+                    return Entry(head["ContentLength"], head.get("ETag", ""))
+        return None
+
+    async def _copy(self, name: str, to: str, size: int) -> None:
+        async def attempt() -> None:
+            async with self._connection.deadline(size):
+                await self._connection.fs._cp_file(self._where(name), self._where(to))
+
+        await self._connection.retried(self._where(name), attempt)
+
     async def _read(self, name: str, start: int, length: int, version: str | None) -> Block:
+        """Read a range. Raise FileNotFoundError if the object is no longer at `version`."""
         connection = self._connection
         arguments = {"Key": self._key(name), "Range": f"bytes={start}-{start + length - 1}"}
 
@@ -136,8 +160,8 @@ class Bucket:
             raise FileNotFoundError(errno.ENOENT, "Replaced while it was being read", self._where(name))
         return block
 
-    async def _put(self, name: str, views: list[memoryview], condition: dict[str, str]) -> Any:
-        """The server's answer."""
+    async def _put(self, name: str, views: Sequence[memoryview], condition: dict[str, str]) -> Any:
+        """Upload an object, in parts if it is large, and return the server's answer."""
         key, size = self._key(name), sum(view.nbytes for view in views)
         mark = {MARK: uuid.uuid4().hex}
         part_size = max(PART_BYTES, -(-size // MAX_PARTS))
@@ -205,8 +229,8 @@ class Bucket:
         return f"s3://{self._name}/{self._key(name)}"
 
 
-def _cut(views: list[memoryview], size: int) -> Iterator[bytes]:
-    """Parts of exactly `size` bytes but for the last, each copied only when its turn comes."""
+def _cut(views: Sequence[memoryview], size: int) -> Iterator[bytes]:
+    """Cut into parts of exactly `size` bytes but for the last, and copy each only when its turn comes."""
     gathered: list[memoryview] = []
     room = size
     for view in views:
