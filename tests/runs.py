@@ -25,7 +25,7 @@ def manifest(folder, step=None):
 
 
 def signed(fields):
-    """A manifest with a right checksum, as docs/format.md describes it."""
+    """A manifest with a right checksum, as checkpoint/FORMAT.md describes it."""
     text = (
         fields
         if isinstance(fields, str)
@@ -54,6 +54,11 @@ def tensors(folder, step=None):
 def metrics(folder, split=None):
     rows = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
     return [row for row in rows if split in (None, row["split"])]
+
+
+def to_line(row):
+    """A line for a log, in which a number that is not finite is a text, as docs/runs.md describes."""
+    return json.dumps(json.loads(json.dumps(row), parse_constant=str)).encode() + b"\n"
 
 
 def events(folder, kind=None):

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 import torch
 
+import internals
 import onward
 import toy
-from onward.tools.status import read_status
+from commands import status
 from processes import call, die
 from runs import assert_same_run, events, manifest, metrics, saved, starts
 
@@ -61,7 +62,7 @@ def short_epochs(folder, kill_at=None):
             for batch in run.batches(toy.rows(), 4):
                 toy.learn(run, objects, batch)
                 if run.step == kill_at:
-                    toy.settle(run)
+                    internals.settle(run)
                     die()
                 if run.batch_index == 1:
                     break
@@ -80,7 +81,7 @@ def test_break_ends_the_epoch_and_finish_ends_the_run_for_good(kill_at):
 
     assert [(row["step"], row["epoch"]) for row in metrics("run", "valid")] == [(2, 0), (4, 1), (6, 2)]
     assert starts("run") == [0, kill_at, 6]
-    assert read_status("run")["finished"]
+    assert status("run")["finished"]
     assert_same_run("run", "whole")
 
 
@@ -239,7 +240,7 @@ def test_the_top_of_an_epoch_comes_to_the_same_after_a_restart():
                 for batch in run.batches(toy.rows()[rng.permutation(20)[:12]], 4):
                     toy.learn(run, objects, batch * weight + rng.normal())
                     if run.step == kill_at:
-                        toy.settle(run)
+                        internals.settle(run)
                         die()
 
     call(train, "whole").ok()

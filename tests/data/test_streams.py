@@ -15,10 +15,11 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
+import internals
 import onward
 import toy
+from onward import OnwardError
 from onward.data.streams import Cursor
-from onward.errors import OnwardError, OnwardWarning
 from processes import call, die, together
 from runs import assert_same_run, events, metrics, saved, starts
 
@@ -160,7 +161,7 @@ def train(folder, make, kill_at=None, *, size=4, epochs=3, steps=None, nested=Fa
         def learn(**length):
             for ids in run.batches(stream, size, **loading, **length):
                 if run.step == kill_at:
-                    toy.settle(run)
+                    internals.settle(run)
                     die()
                 toy.learn(run, objects, ids.float().sin()[:, None].expand(-1, 3))
                 run.log("seen", ids=ids.tolist(), epoch=run.epoch)
@@ -321,7 +322,7 @@ def test_an_accepted_new_stream_is_read_from_its_start(kind):
 def test_a_stream_that_has_gained_a_state_dict_is_read_past_once():
     make = type("Plain", (ResetsAtEnd,), {})
     train("run", Plain, steps=1)
-    with pytest.warns(OnwardWarning, match="when it was saved, so 4 examples"):
+    with pytest.warns(UserWarning, match="when it was saved, so 4 examples"):
         train("run", make, steps=2)
 
     assert train("run", make, epochs=1) == 4
@@ -337,7 +338,7 @@ def test_a_stream_that_ends_a_pass_twice_is_reported():
             self.passes += 1
 
     train("run", Counting, epochs=1)
-    with pytest.warns(OnwardWarning, match="may differ from an undisturbed one"):
+    with pytest.warns(UserWarning, match="may differ from an undisturbed one"):
         train("run", Counting, epochs=2)
 
 
@@ -374,7 +375,7 @@ class Streamed(onward.Task):
 
     def loss(self, model, batch):
         if model.training and onward.now().step == self.kill_at:
-            toy.settle(self.trainer.run)
+            internals.settle(self.runs[0])
             die()
         loss = (model(batch.float().sin()[:, None]) - 1).square().sum()
         return onward.Loss({"loss": loss}, {}, {"ids": batch})
@@ -384,10 +385,7 @@ class Streamed(onward.Task):
 
 
 def train_task(folder, kill_at=None, **settings):
-    from onward.trainer.trainer import Trainer
-
-    start, Streamed.kill_at = Trainer.train, kill_at
-    Trainer.train = lambda self, *rest: setattr(Streamed, "trainer", self) or start(self, *rest)
+    Streamed.runs, Streamed.kill_at = internals.note_runs() if kill_at is not None else [], kill_at
     return onward.train(Streamed(), dir=folder, **settings).scores
 
 
@@ -429,7 +427,7 @@ def test_reading_past_is_the_same_on_another_number_of_processes():
         with onward.Run(folder, save_every=1, **objects) as run:
             for step in run.steps(Noisy(13), 6, slices=3, epochs=2):  # the last batch has one example
                 if run.step == kill_at:
-                    toy.settle(run)
+                    internals.settle(run)
                     die()
                 for ids in step:
                     objects["model"](ids.float()[:, None].expand(-1, 3)).mean().backward()
@@ -475,7 +473,7 @@ def test_a_generator_serves_for_one_epoch():
 
 def test_a_stream_that_has_become_shorter_is_refused():
     train("run", Plain, steps=2)
-    with pytest.warns(OnwardWarning), pytest.raises(OnwardError, match="ends before example 8"):
+    with pytest.warns(UserWarning), pytest.raises(OnwardError, match="ends before example 8"):
         train("run", partial(Plain, 7))
 
 
@@ -485,7 +483,7 @@ def test_workers_and_lengths_do_not_apply():
             run.batches(Plain(), max_tokens=9, epochs=1)
         with pytest.raises(OnwardError, match="workers must be a whole number"):
             run.batches(Plain(), 4, workers=-1, epochs=1)
-        with pytest.warns(OnwardWarning, match="`workers` has no effect"):
+        with pytest.warns(UserWarning, match="`workers` has no effect"):
             run.batches(Plain(), 4, workers=2, epochs=1)
 
 

@@ -1,17 +1,20 @@
 """The same bytes on any number of processes."""
 
 import copy
+import os
 
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import TensorDataset
 
+import internals
 import onward
 import toy
+from commands import status
 from onward.distributed import exchange
-from onward.distributed.pipeline import Pipeline
-from onward.tools.status import read_status
+from onward.distributed.exchange import Pipeline
 from processes import call, command, die, rank, together
 from runs import assert_same_run, events, manifest, metrics, starts, tensors
 from trainer.toy import SIZES, Toy
@@ -21,19 +24,15 @@ DIGITS = ("train", "digits", "steps=30", "slices=4", "threads=1", "eval.every=12
 
 
 def digits(folder, kill_after=None):
+    def die_when_due(*_):
+        if runs[0].step == kill_after:
+            internals.settle(runs[0])
+            if rank() == int(os.environ["WORLD_SIZE"]) - 1:
+                die()
+
+    runs = internals.note_runs()
     if kill_after:
-        from onward.trainer.optim.update import Update
-
-        apply = Update.apply
-
-        def apply_or_die(self, run, *arguments):
-            if run.step == kill_after:
-                toy.settle(run)
-                if rank() == run._boundary.group.size - 1:
-                    die()
-            return apply(self, run, *arguments)
-
-        Update.apply = apply_or_die
+        register_optimizer_step_pre_hook(die_when_due)
     command(*DIGITS, f"dir={folder}")
 
 
@@ -54,8 +53,8 @@ def test_digits_is_the_same_on_1_2_3_and_4_processes_and_across_kills():
         (24, 2),
     ]
     assert_same_run("killed", "on1")
-    assert len({read_status(run)["digest"] for run in ("on1", "on2", "on3", "on4", "killed")}) == 1
-    assert read_status("killed")["inexact"] == []
+    assert len({status(run)["digest"] for run in ("on1", "on2", "on3", "on4", "killed")}) == 1
+    assert status("killed")["inexact"] == []
 
 
 class Awkward(nn.Module):
@@ -102,7 +101,7 @@ def awkward(folder, slices, kill_at=None):
                 optimizer.zero_grad(set_to_none=run.step % 3 != 0)
                 run.log(noise=torch.rand(()))
                 if run.step == kill_at:
-                    toy.settle(run)
+                    internals.settle(run)
                     die()
             run.log("valid", epoch=epoch)
     return gradients
@@ -167,7 +166,7 @@ def gan(folder, kill_at=None):
                 run.log(artist=loss)
             paint.step()
             if run.step == kill_at:
-                toy.settle(run)
+                internals.settle(run)
                 die()
 
 

@@ -245,7 +245,7 @@ def test_an_example_is_described_by_its_real_line_its_classes_and_its_text(cells
         "vectors": write_vectors(Path("a.vec")),
     }
     reads = Mock(wraps=read_rows)
-    monkeypatch.setattr("onward.recipes.classify.task.read_rows", reads)
+    monkeypatch.setattr("onward.recipes.classify.read_rows", reads)
 
     data = Classify(**files, text=["before", "text"]).data("train")
 
@@ -351,7 +351,7 @@ def test_a_tokenizer_changed_in_place_is_not_served_old_tokens(classify, encoder
 )
 def test_a_damaged_cache_entry_is_replaced(classify, cache, tokenised, damage):
     expected = classify().data("train").fingerprint
-    (entry,) = cache.glob("*/*")
+    (entry,) = cache.glob("*/*/packed")
     entry.write_bytes(damage(entry.read_bytes()))
 
     assert [classify().data("train").fingerprint for _ in range(2)] == [expected] * 2
@@ -370,7 +370,7 @@ def test_writers_that_race_leave_one_whole_entry(cache):
     results.append(cached_arrays("race", 1, lambda: pytest.fail("the entry was lost")))
 
     assert all(np.array_equal(result["values"], values) for result in results)
-    assert len(list(cache.glob("*/*"))) == 1
+    assert sorted(path.name for path in cache.glob("*/*/*")) == ["index.json", "packed"]
 
 
 # Loss and metrics

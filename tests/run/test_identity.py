@@ -5,10 +5,10 @@ import shutil
 import pytest
 import torch
 
+import internals
 import onward
 import toy
-from onward.run import environment
-from onward.tools.status import read_status
+from commands import status
 from processes import call
 from runs import assert_same_run, contents, events, manifest, metrics, starts
 
@@ -94,14 +94,14 @@ def test_another_processor_or_library_is_reported_as_the_end_of_exactness(killed
     if what == "torch":
         monkeypatch.setattr(torch, "__version__", "other")
     else:
-        monkeypatch.setattr(environment, "_processor", lambda: "other")
+        internals.pretend_processor(monkeypatch, "other")
 
     toy.train("run")
     toy.train("run", steps=13)
 
     reason = f"{what} changed from {was} to other"
     assert capsys.readouterr().err.count(f"no longer bit-exact: {reason}") == 1
-    assert read_status("run")["inexact"] == [f"at step 6, {reason}"]
+    assert status("run")["inexact"] == [f"at step 6, {reason}"]
 
 
 def test_an_accepted_rate_reaches_a_scheduler_of_the_users_own_make():

@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import internals
 import onward
 import toy
-from onward.tools.status import read_status
+from commands import status
 from processes import call, die, together
 from runs import assert_same_run, manifest, metrics, saved, starts
 
@@ -33,7 +34,7 @@ def train(folder, loading=dict, epochs=4, at_step_8=None, wrap=False, **options)
             for batch in loader:
                 toy.learn(run, objects, batch)
                 if at_step_8 and run.step == 8:
-                    toy.settle(run)
+                    internals.settle(run)
                     at_step_8()
 
 
@@ -60,7 +61,7 @@ def test_steps_are_the_optimizers():
 
     assert [row["step"] for row in metrics("run")] == list(range(1, 13))
     assert saved("run") == [3, 6, 12]  # the first epoch's end, each end past a multiple of 5, and the last
-    assert read_status("run").items() >= {"state": "finished", "step": 12, "epoch": 4}.items()
+    assert status("run").items() >= {"state": "finished", "step": 12, "epoch": 4}.items()
 
 
 def test_a_signal_stops_it_at_the_epochs_end():
@@ -110,7 +111,7 @@ def test_one_generator_may_serve_loaders_that_are_built_in_the_loop_in_several_r
                 for epoch in run.epochs(3):
                     run.log(order=next(iter(DataLoader(range(20), 20, True, generator=generator))).tolist())
                     if (fold, epoch) == kill_at:
-                        toy.settle(run)
+                        internals.settle(run)
                         die()
         return [tuple(row["order"]) for fold in range(2) for row in metrics(f"{root}/{fold}")]
 

@@ -20,14 +20,15 @@ import torch
 from torch import nn
 
 import buckets
+import internals
 import onward
 import processes
 from buckets import Relay, at, client, download, get, hidden, listing, objects, put, refusal, upload
+from commands import cli
 from onward.metrics.jsonl import to_line
 from onward.storage.folder import open_folder
 from onward.storage.lock import Lock
 from onward.tools.log_search import last_rows, open_log
-from onward.tools.status import read_status
 from processes import call, die
 from runs import assert_same_run, contents, events, metrics, saved, starts, tensors
 
@@ -88,7 +89,7 @@ def train(folder, kill_at=None, workers=0):
         if run.step + 1 == 4:
             run.keep("best")
         if run.step + 1 == kill_at:
-            run._boundary.saver.wait()
+            internals.wait_for_save(run)
             die()
 
 
@@ -650,7 +651,7 @@ def test_status_reads_little_of_a_long_log(place, monkeypatch, is_closed):
                 run.keep("best")
     read, sizes = S3Storage._read, []
     monkeypatch.setattr(S3Storage, "_read", counted)
-    status = read_status(place)
+    status = json.loads(cli("status", place, "--json"))
 
     assert (get(f"{place}/pieces/index.json") == b"{}\n") == is_closed
     assert status["best"] == {"step": 100, "valid": {"loss": 0.5}}
@@ -685,7 +686,7 @@ def test_an_upload_that_the_server_stops_reading_fails_in_the_stated_time(place,
 def test_a_server_that_falls_silent_stops_the_run_and_costs_no_checkpoint(place, relay, monkeypatch):
     def train_on():
         with onward.Run(place, save_every=1, keep=100, model=nn.Linear(2, 2)) as run:
-            run._boundary.folder.storage._connection._seconds = 0.3  # a first request is slower than that
+            internals.set_storage_timeout(run, 0.3)  # a first request is slower than that
             for _ in run.batches(steps=10**6):
                 run.log(loss=1)
 

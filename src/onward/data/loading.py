@@ -31,7 +31,7 @@ class Request(NamedTuple):
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """As in a worker, because CPU kernels split their sums by the thread count."""
+    """Use one CPU thread, as a worker does, because CPU kernels split their sums by the thread count."""
     if (threads := torch.get_num_threads()) > 1:
         torch.set_num_threads(1)
     try:
@@ -43,6 +43,8 @@ def one_thread() -> Iterator[None]:
 
 @dataclass
 class Loader:
+    """Fetches and collates the batches of requests, in this process or in workers."""
+
     dataset: Any
     collate: Collate | None
     seed: int
@@ -55,7 +57,7 @@ class Loader:
             raise OnwardError(f"collate must be a function of a list of examples, not {self.collate!r}.")
 
     def load(self, requests: Iterable[Request]) -> Generator[dict[int, Any], None, None]:
-        """Each request's batches, by slice. Workers start at the first, and run ahead to the last."""
+        """Yield each request's batches, by slice. Workers start at the first request and run ahead."""
         if self.workers:
             with map_in_workers(self._in_worker, requests, self.workers) as loaded:
                 yield from loaded
@@ -68,7 +70,7 @@ class Loader:
             yield from map(self._on_one_thread, requests)
 
     def _in_worker(self, request: Request) -> dict[int, Any]:
-        before, batches = self.marks(), self._fulfil(request)
+        before, batches = self.marks(), self._load_seeded(request)
         if changed := [name for name, mark in self.marks().items() if mark != before[name]]:
             raise OnwardError(
                 f"{changed[0]} is drawn from in a loader worker, whose copy of it no checkpoint holds. In a "
@@ -78,9 +80,9 @@ class Loader:
 
     def _on_one_thread(self, request: Request) -> dict[int, Any]:
         with one_thread():
-            return self._fulfil(request)
+            return self._load_seeded(request)
 
-    def _fulfil(self, request: Request) -> dict[int, Any]:
+    def _load_seeded(self, request: Request) -> dict[int, Any]:
         seeds.set_now(request.moment)
         batches = {}
         for index, examples in request.slices.items():

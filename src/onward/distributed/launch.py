@@ -1,4 +1,4 @@
-"""Joins the processes that torchrun started, and sees that they end together and say why once."""
+"""Connects the processes that torchrun started, makes them end together, and shows each error once."""
 
 import atexit
 import os
@@ -12,6 +12,7 @@ import uuid
 import warnings
 from contextlib import suppress
 from datetime import timedelta
+from ipaddress import ip_address
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -23,17 +24,17 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
 from onward.distributed.group import FIRST_ERROR, Group, PeerLost
-from onward.distributed.interface import choose_interface
 from onward.errors import OnwardWarning, RunFailure, headline
 
 _POLL_SECONDS = 0.1
 _joined: tuple[Any, Group] | None = None
 _is_watching = _has_failed = False
 _LONGEST_WAIT = timedelta(hours=12)  # a death is noticed at once, and a long validation is no fault
+_INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 def join() -> Group:
-    """All processes of the job, which must all call this. It is just this one unless a launcher says so."""
+    """Connect to the other ranks, if a launcher has started any, and return the group. All must call this."""
     global _joined
     _end_with_torchrun()
     if not dist.is_initialized() and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
@@ -46,7 +47,10 @@ def join() -> Group:
 
 
 def is_first_to_tell(error: BaseException) -> bool:
-    """Whether this process should show the error. One that all meet is shown once, and its echoes never."""
+    """Tell whether this rank should show the error.
+
+    One that several ranks raise is shown once, and a `PeerLost` only if no other error was.
+    """
     global _has_failed
     _has_failed = True
     if _joined is None:
@@ -67,15 +71,18 @@ def is_under_torchrun() -> bool:
 
 
 def forgo_restarts(cause: signal.Signals) -> None:
-    """torchrun takes a stop for a failure, and would start the run again with a fresh time limit."""
+    """Keep torchrun from restarting a run that has stopped on purpose.
+
+    It takes a stop for a failure, and would start the run again with a fresh time limit.
+    """
     # If it passed the signal on, it is ending already. SIGTERM is also how it prepares a restart.
     if cause is signal.SIGTERM or cause.name in os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", ""):
         return
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and os.environ.get("LOCAL_RANK") == "0":
-        atexit.register(_dismiss_torchrun)
+        atexit.register(_terminate_torchrun)
 
 
-def _dismiss_torchrun() -> None:
+def _terminate_torchrun() -> None:
     launcher = _ancestors()[-1]
     with suppress(OSError):
         command = Path(f"/proc/{launcher}/cmdline").read_bytes()
@@ -87,7 +94,7 @@ def _connect() -> None:
     try:
         store, rank, size = next(rendezvous("env://"))
         store = PrefixStore(_fresh_prefix(store, rank, size), store)
-        choose_interface(store, rank, size)
+        _choose_interface(store, rank, size)
         # Left to choose, a CUDA build would take NCCL alone, even for a model on the CPU.
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
@@ -100,7 +107,10 @@ def _connect() -> None:
 
 
 def _fresh_prefix(store: Any, rank: int, size: int) -> str:
-    """torchrun's store outlives a restart, and still holds the addresses of the processes that died."""
+    """Agree on a new prefix for the store's keys.
+
+    torchrun's store outlives a restart, and still holds the addresses of the processes that died.
+    """
     own = uuid.uuid4().hex
     if rank:
         store.set(f"onward/hello/{rank}", own)
@@ -126,7 +136,7 @@ def _disconnect() -> None:
 def _form_group() -> Group:
     rank, size = dist.get_rank(), dist.get_world_size()
     store = dist.distributed_c10d._get_default_store()
-    choose_interface(store, rank, size)  # the user may have joined the processes, with NCCL alone
+    _choose_interface(store, rank, size)  # the user may have joined the processes, with NCCL alone
     channels = [dist.new_group(backend="gloo", timeout=_LONGEST_WAIT) for _ in range(2)]
     prefix = [f"onward/{uuid.uuid4().hex}"]
     dist.broadcast_object_list(prefix, 0, channels[0])
@@ -146,7 +156,10 @@ def _form_group() -> Group:
 
 
 def _end_with_torchrun() -> None:
-    """A SIGKILL leaves torchrun's processes running, since each has a session of its own."""
+    """Kill this process when torchrun ends.
+
+    A SIGKILL would leave its children running, since each has a session of its own.
+    """
     global _is_watching
     if is_under_torchrun() and not _is_watching:
         _is_watching = True
@@ -155,7 +168,7 @@ def _end_with_torchrun() -> None:
 
 
 def _require_torchrun() -> None:
-    """It may have died before the watch began. Its store was listening before this process started."""
+    """Fail if torchrun died before the watch began. Its store was listening before this process started."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         try:
@@ -171,9 +184,52 @@ def _watch(ancestors: tuple[int, ...]) -> None:
 
 
 def _ancestors() -> tuple[int, ...]:
-    """This process's parent, and its session leader's, which is torchrun even with a script in between."""
+    """Return the parents of this process and of its session leader.
+
+    The second is torchrun, even with a script in between.
+    """
     with suppress(OSError):
         if (leader := os.getsid(0)) != os.getpid():
             fields = Path(f"/proc/{leader}/stat").read_bytes().rpartition(b") ")[2].split()
             return os.getppid(), int(fields[1])
     return (os.getppid(),)
+
+
+def _choose_interface(store: Any, rank: int, size: int) -> None:
+    """Tell Gloo to use the network interface by which this rank reaches the store. All must call this.
+
+    Left alone, Gloo offers the other hosts the address of this host's name, which is often a loopback
+    address.
+    """
+    server = store
+    while hasattr(server, "underlying_store"):
+        server = server.underlying_store
+    if not hasattr(server, "host"):
+        return
+    own = _address_towards(server.host)
+    store.set(f"onward/address/{rank}", own)
+    if os.environ.get(_INTERFACE_VARIABLE):
+        return
+    if not own:  # the store is on this host, so only the others know the way
+        others = store.multi_get([f"onward/address/{other}" for other in range(size)])
+        own = _address_towards(other.decode()) if (other := next(filter(None, others), None)) else ""
+    if own and (name := _interface_with(own)):
+        os.environ[_INTERFACE_VARIABLE] = name
+
+
+def _address_towards(host: str) -> str:
+    """Return this host's address on the route to `host`, or "" for loopback. No packet is sent."""
+    with suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(address)
+                own: str = probe.getsockname()[0]
+                return "" if ip_address(own).is_loopback else own
+    return ""
+
+
+def _interface_with(address: str) -> str | None:
+    import psutil
+
+    owners = {each.address: name for name, addresses in psutil.net_if_addrs().items() for each in addresses}
+    return owners.get(address)

@@ -1,6 +1,7 @@
-"""File in, file out. The batches are validation's, so the bytes do not depend on the number of processes.
+"""Writes a model's predictions for a file.
 
-Processes take the batches in turn. Process 0 writes each line as soon as all before it are written.
+The batches are those of validation, so the bytes do not depend on the number of processes. The ranks take the
+batches in turn, and rank 0 writes each line as soon as all before it are written.
 """
 
 import os
@@ -15,7 +16,7 @@ from onward.data.plan import size_of
 from onward.data.streams import is_stream
 from onward.distributed.launch import join
 from onward.errors import OnwardError
-from onward.inference.opening import opened, ready_to_use
+from onward.inference.opening import objective_of, opened
 from onward.inference.outputs import OutputFile, real_location
 from onward.inference.overrides import PREDICTING
 from onward.inference.predictions import Format, format_of
@@ -24,11 +25,13 @@ from onward.metrics.progress import Progress, mute, say
 from onward.trainer.caching import storing_nothing
 from onward.trainer.config.task_fields import task_paths
 from onward.trainer.devices import autocast, to_device
-from onward.trainer.evaluation import Evaluation, evaluating
+from onward.trainer.evaluation import Evaluation
 from onward.trainer.task import Task, refuse_data_faults, say_what_was_read
 
 
 class _Predicted(NamedTuple):
+    """One batch's column names and encoded rows."""
+
     names: list[str]
     lines: dict[int, bytes]
     """By the example's place in the input."""
@@ -51,9 +54,8 @@ def predict(
         total = None if is_stream(data) else size_of(data, f"The input {source}")
         refuse_data_faults(train_config.task)
         say_what_was_read(train_config.task)
-        prediction = _Prediction(
-            group, ready_to_use(trained, train_config, group), data, train_config.settings
-        )
+        objective = objective_of(trained, train_config, group)
+        prediction = _Prediction(group, objective, data, train_config.settings)
 
         with writing(out):
             output = (
@@ -83,23 +85,24 @@ def _require_input(source: Path, out: str) -> None:
 
 
 def _require_unread(out: str, task: Task) -> None:
-    """Earlier predictions may have become a run's data."""
+    """Refuse an output that is one of the task's files: earlier predictions may have become its data."""
     for key, paths in task_paths(task).items():
         if os.path.exists(real_location(out)) and real_location(out) in map(real_location, paths):
             raise OnwardError(f"--out is {out}, the run's {key}, which would be lost. Choose another name.")
 
 
 class _Prediction(Evaluation):
+    """Runs the task's `predict` on the batches that an evaluation would score."""
+
     @property
     def batches(self) -> int | None:
         return None if self._order is None else len(self._batches)
 
     def rounds(self, form: Format) -> Generator[list[_Predicted], None, None]:
-        """Process 0 gets every process's batch, and the others nothing."""
-        turns = self._streamed() if self._order is None else self._indexed()
-        with evaluating(self._objective.model), closing(turns):
-            for turn in turns:
-                own = self._group.on_each("a prediction", partial(self._predict, form, *turn))
+        """Yield each round's predictions: those of all ranks on rank 0, and none on the others."""
+        with self._own_batches() as own_batches:
+            for own_batch in own_batches:
+                own = self._group.on_each("a prediction", partial(self._predict, form, *own_batch))
                 yield list(filter(None, self._group.collect(own)))
 
     def _predict(self, form: Format, number: int, examples: int, batch: Any) -> _Predicted | None:
@@ -131,6 +134,8 @@ def _length(column: Any) -> int | str:
 
 
 class _Output:
+    """Writes rows in the input's order, holding back those that arrive early."""
+
     def __init__(self, file: IO[bytes], form: Format, total: int | None) -> None:
         self._file = file
         self._total = total

@@ -1,24 +1,20 @@
-"""A trained model in a folder: its task, the files that the task wrote, and its weights.
-
-`from_run.py` and `from_export.py` read the two kinds of folder, and `opening.py` tells them apart.
-"""
+"""Defines a trained model in a folder, and builds it from its task. `opening.py` has the two kinds."""
 
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from onward import seeds
 from onward.errors import OnwardError
-from onward.inference.overrides import BUILDING, require_effect_in_use
+from onward.inference.overrides import BUILDING, SCORING, require_effect_in_use
 from onward.inference.trust import require_code_outside
-from onward.inference.weight_files import Weight
 from onward.metrics.progress import say
 from onward.redaction import PLACEHOLDER
 from onward.run.hub_kernels import drop_hub_kernels
@@ -29,22 +25,22 @@ from onward.trainer.config.trees import hidden_in, merged
 WEIGHTS = "model.safetensors"
 SETTINGS = "onward.yaml"
 
-# The other settings are left unread: they only concern training, and an optimizer's name is imported.
-_USED = (
-    "task",
-    "seed",
-    "batch_size",
-    "max_tokens",
-    "slices",
-    "threads",
-    "precision",
-    "deterministic",
-    "compile",
-    "workers",
-)
+
+class Weight(NamedTuple):
+    """A tensor that is read only when asked for, so that a model of any size can be exported."""
+
+    dtype: str
+    shape: list[int]
+    read: Callable[[], Tensor]
+    """May give a wider type than `dtype`, so that an average is rounded only once."""
+
+    def value(self) -> Tensor:
+        return self.read().to(dtype=getattr(torch, self.dtype))
 
 
 class Trained(ABC):
+    """A trained model in a folder: its config, the files that its task wrote, and its weights."""
+
     def __init__(self, folder: Folder, held: ExitStack, note: dict[str, Any]) -> None:
         self.folder = folder
         self.note = note
@@ -53,19 +49,19 @@ class Trained(ABC):
 
     @abstractmethod
     def config(self) -> dict[str, Any] | None:
-        """None for a loop of the user's own."""
+        """Return the stored settings, or None if a loop of the user's own trained the model."""
 
     @abstractmethod
     def assets(self) -> dict[str, str]:
-        """Where each file that `Task.export` wrote now lies, by the name it was given."""
+        """Return where each file that `Task.export` wrote now lies, by the name that it was given."""
 
     @abstractmethod
     def weight_files(self) -> dict[str, dict[str, Weight]]:
-        """The files of an export, each with its weights under the module's own keys."""
+        """Return the weight files of an export, each with its weights under the module's own keys."""
 
     @abstractmethod
     def fill(self, model: nn.Module) -> None:
-        """Give the trained weights to a model that the task has just built."""
+        """Load the trained weights into a model that the task has just built."""
 
     @property
     def moment(self) -> seeds.Moment:
@@ -74,7 +70,7 @@ class Trained(ABC):
     def train_config(
         self, overrides: Mapping[str, Any], read: Sequence[str] = BUILDING, split: str | None = None
     ) -> TrainConfig:
-        """Its task is reopened, and the thread count is the run's. `read` is what may be overridden."""
+        """Build and reopen the task, and set the run's thread count. `read` is what may be overridden."""
         if (config := self.config()) is None:
             raise OnwardError(
                 f"A loop of your own made {self.folder}, so it names no task that could build the model. "
@@ -99,13 +95,13 @@ class Trained(ABC):
 
     def _fresh_model(self, train_config: TrainConfig) -> nn.Module:
         seeds.seed_globals(train_config.settings.seed, "model")
-        drop_hub_kernels(
-            [model := train_config.task.model()]
-        )  # as in training, so that the scores are the same
+        model = train_config.task.model()
+        drop_hub_kernels([model])  # as in training, so that the scores are the same
         return model
 
     def _used_part(self, config: dict[str, Any]) -> dict[str, Any]:
-        tree = {key: config[key] for key in _USED if key in config}
+        # The other settings only concern training, and reading an optimizer's name would import it.
+        tree = {key: config[key] for key in SCORING if key in config}
         if isinstance(section := config.get("eval"), dict):
             tree["eval"] = {"batch_size": section.get("batch_size")}
         # The GPU that it trained on need not be here.
@@ -121,7 +117,7 @@ class Trained(ABC):
 
 
 def _without_hidden(tree: dict[str, Any]) -> dict[str, Any]:
-    """A secret that was not stored, and is not given again, is left to the task's default."""
+    """Drop the secrets that were not stored and are not given again, so that the task's defaults apply."""
     for key in hidden_in(tree):
         say(f"{key} held a secret, which was not stored. If it is needed here, add {key}=VALUE.")
     if isinstance(task := tree.get("task"), dict):

@@ -1,17 +1,19 @@
 """Scores a model on a whole split. Each example counts once, and the noise is the same every time.
 
-The batches are fixed by the settings. Processes take them in turn, and process 0 adds them up in order.
+The batches are fixed by the settings. The ranks take them in turn, and rank 0 adds them up in order.
 """
 
 import copy
-from collections.abc import Callable, Generator, Iterator
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from onward import seeds
 from onward.data.loading import Loader, Request, one_thread
@@ -22,12 +24,26 @@ from onward.distributed.group import Group
 from onward.errors import OnwardError
 from onward.metrics.metrics_log import loggable
 from onward.trainer.config.settings import Settings
-from onward.trainer.objective import Objective
-from onward.trainer.tally import Scored, join_outputs, means, scored
+from onward.trainer.objective import Objective, with_total
+from onward.trainer.task import Loss
+
+Sums = dict[str, tuple[float, int]]
+"""Each name's sum, and what it is a sum over."""
 
 
-class _Turn(NamedTuple):
-    """One process's batch in a round. With no examples it is a stand-in: FSDP needs all to take part."""
+class Scored(NamedTuple):
+    """One batch's losses, logged values and outputs, on the CPU."""
+
+    terms: Sums
+    logged: Sums
+    outputs: dict[str, Any]
+
+
+class _Batch(NamedTuple):
+    """One rank's batch in a round.
+
+    With no examples it is a dummy, since FSDP needs all ranks to take part.
+    """
 
     number: int
     examples: int
@@ -35,10 +51,12 @@ class _Turn(NamedTuple):
 
 
 class Evaluation:
+    """Cuts a split into fixed batches, and scores the model on them as often as it is asked."""
+
     def __init__(
         self, group: Group, objective: Objective, dataset: Any, settings: Settings, only: Any = None
     ) -> None:
-        """`only` are the numbers of some of the examples."""
+        """Plan the batches, of all examples or of those whose numbers are in `only`."""
         self._group = group
         self._objective = objective
         self._dataset = dataset
@@ -55,18 +73,17 @@ class Evaluation:
             self._batches = self._cut(self._order, None if by_length is None else np.sort(by_length))
         elif not self._batch_size:
             raise OnwardError("A stream to validate or test on needs a batch size. Set eval.batch_size.")
-        elif isinstance(dataset, StreamMixture) and dataset._size is None:
+        elif isinstance(dataset, StreamMixture) and dataset.size is None:
             raise OnwardError("A mixture of streams never ends, so it cannot be scored. Give mix() a size.")
         else:  # a stream's state may carry over from one pass to the next
             self._start = copy.deepcopy(Cursor(dataset).state())
 
     def scores(self, should_stop: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
-        """None if it was told to stop before the end."""
+        """Return the mean losses and the task's metrics, or None if it was told to stop before the end."""
         objective = self._objective
         own: dict[int, Scored] = {}
-        turns = self._streamed() if self._order is None else self._indexed()
-        with evaluating(objective.model), closing(turns):
-            for number, examples, batch in turns:
+        with self._own_batches() as own_batches:
+            for number, examples, batch in own_batches:
                 if should_stop():
                     return None
                 if examples or objective.is_sharded:
@@ -78,24 +95,31 @@ class Evaluation:
             in_order = [everyone[number] for number in sorted(everyone)]
             return self._group.on_rank_zero("the scores", lambda: self._summary(in_order))
 
+    @contextmanager
+    def _own_batches(self) -> Iterator[Iterator[_Batch]]:
+        """Load this process's batch of each round, with the model in eval mode meanwhile."""
+        batches = self._streamed() if self._order is None else self._indexed()
+        with evaluating(self._objective.model), closing(batches):
+            yield batches
+
     def _summary(self, batches: list[Scored]) -> dict[str, Any]:
         seeds.seed_globals(self._settings.seed, "metrics")
         metrics = self._objective.task.metrics(join_outputs(batches, self._order))
         return means(batches) | {name: loggable(name, value) for name, value in metrics.items()}
 
-    def _indexed(self) -> Generator[_Turn, None, None]:
+    def _indexed(self) -> Generator[_Batch, None, None]:
         last, (rank, size) = len(self._batches) - 1, (self._group.rank, self._group.size)
         numbers = [first + rank for first in range(0, last + 1, size)]
         requests = (self._request(n, self._batches[min(n, last)]) for n in numbers)
         loader = Loader(self._dataset, self._objective.collate, self._settings.seed, self._settings.workers)
         with closing(loader.load(requests)) as loaded:
             for number, slices in zip(numbers, loaded, strict=True):
-                yield _Turn(number, len(self._batches[number]) if number <= last else 0, slices[0])
+                yield _Batch(number, len(self._batches[number]) if number <= last else 0, slices[0])
 
-    def _streamed(self) -> Generator[_Turn, None, None]:
+    def _streamed(self) -> Generator[_Batch, None, None]:
         cursor, size = Cursor(self._dataset, (-1,), self._settings.seed), self._batch_size or 1
         cursor.resume(self._start)
-        for first in count(0, self._group.size):
+        for first in itertools.count(0, self._group.size):
             batches = []
             for number in range(first, first + self._group.size):
                 with one_thread():
@@ -105,7 +129,7 @@ class Evaluation:
             number, rows = first + self._group.rank, batches[self._group.rank] or batches[0]
             loader = Loader(rows, self._objective.collate, self._settings.seed, 0)
             (slices,) = loader.load([self._request(number, list(range(len(rows))))])
-            yield _Turn(number, len(batches[self._group.rank]), slices[0])
+            yield _Batch(number, len(batches[self._group.rank]), slices[0])
 
     def _request(self, number: int, examples: list[int]) -> Request:
         return Request("load to validate", number, seeds.now(), {0: examples})
@@ -123,6 +147,7 @@ class Evaluation:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode without gradients, and restore each module's mode afterwards."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -131,3 +156,61 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def scored(loss: Tensor | Loss, counts: Mapping[str, int], examples: int) -> Scored:
+    if isinstance(loss, Tensor):
+        return Scored({"loss": (loss.item() * examples, examples)}, {}, {})
+    logged = {name: loggable(name, value) for name, value in loss.log.items()}
+    return Scored(
+        {name: (term.item(), counts.get(name, examples)) for name, term in loss.terms.items()},
+        # Text and lists have no mean.
+        {
+            name: (float(v) * examples, examples)
+            for name, v in logged.items()
+            if isinstance(v, Tensor | int | float)
+        },
+        # Copies, because a view would keep its whole base alive.
+        {name: v.to("cpu", copy=True) if isinstance(v, Tensor) else v for name, v in loss.outputs.items()},
+    )
+
+
+def means(batches: list[Scored]) -> dict[str, Any]:
+    """Average the batches' losses and logged values.
+
+    A term that counts nothing has no mean, and adds nothing. If none counts, the loss is NaN and not 0.
+    """
+    terms, logged = _totals(batch.terms for batch in batches), _totals(batch.logged for batch in batches)
+    counted = [total / count for total, count in terms.values() if count]
+    loss = sum(counted[1:], counted[0]) if counted else math.nan
+    return (with_total(_means(terms)) if terms else {}) | {"loss": loss} | _means(logged)
+
+
+def join_outputs(batches: list[Scored], order: Any) -> dict[str, Any]:
+    """Concatenate the batches' outputs, back in the data's order if the batches followed `order`."""
+    by_name = defaultdict(list)
+    for batch in batches:
+        for name, output in batch.outputs.items():
+            by_name[name].append(output)
+    places = [] if order is None else np.argsort(order).tolist()
+    joined: dict[str, Any] = {}
+    for name, parts in by_name.items():
+        is_tensor = all(isinstance(p, Tensor) and p.shape[1:] == parts[0].shape[1:] for p in parts)
+        rows: Any = torch.cat(parts) if is_tensor else [row for part in parts for row in part]
+        if len(rows) == len(places):
+            rows = rows[places] if is_tensor else [rows[place] for place in places]
+        joined[name] = rows
+    return joined
+
+
+def _totals(batches: Iterable[Sums]) -> Sums:
+    totals: Sums = {}
+    for sums in batches:
+        for name, (value, count) in sums.items():
+            total, counted = totals.get(name, (0.0, 0))
+            totals[name] = total + value, counted + count
+    return totals
+
+
+def _means(totals: Sums) -> dict[str, float]:
+    return {name: total / count if count else math.nan for name, (total, count) in totals.items()}

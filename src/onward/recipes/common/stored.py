@@ -1,13 +1,14 @@
 """What a recipe keeps beside its weights, as JSON: the facts that it took from the training data."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, TypeAdapter
 
-from onward.checkpoint.layout import ASSETS
-from onward.errors import OnwardError
-from onward.storage.folder import open_folder
+from onward import OnwardError
+from onward.toolkit import read_asset
 
 Facts = TypeVar("Facts")
 
@@ -18,13 +19,26 @@ def write_facts(folder: Path, recipe: str, facts: BaseModel) -> None:
 
 def read_facts(location: Path | str, recipe: str, kind: type[Facts], role: str = "The model") -> Facts:
     """`location` is a run or an export, and `kind` a pydantic model or a dataclass."""
-    folder, name = open_folder(str(location)), f"{recipe}.json"
-    found = [each for each in (f"{ASSETS}/{name}", name) if folder.size(each) is not None]
-    if not found:
-        raise OnwardError(f"{role} has no {name}. Give a run of the {recipe} recipe, or an export of one.")
+    name = f"{recipe}.json"
     try:
-        return TypeAdapter(kind).validate_json(folder.read(found[0]))
+        if (content := read_asset(location, name)) is None:
+            raise OnwardError(
+                f"{role} has no {name}. Give a run of the {recipe} recipe, or an export of one."
+            )
+        return TypeAdapter(kind).validate_json(content)
     except (OSError, ValueError):
         raise OnwardError(
             f"{role} has a damaged {name}. Resume that run, which writes it again, and export it anew."
         ) from None
+
+
+@contextmanager
+def reading_saved(noun: str) -> Iterator[None]:
+    """Turn a failure to read the classes or words that `Task.export` wrote into a refusal."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise OnwardError(
+            f"The {noun} that were saved with the model cannot be read: {error}. "
+            "Resume the run, which writes them again, and export it anew."
+        ) from error

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onward.errors import OnwardError
-from onward.recipes.common.cache import Arrays
+from onward import OnwardError
+from onward.recipes.common.cache import NOTES, Arrays, as_lines, from_lines, mapped_arrays
 from onward.recipes.common.folders import Entry, Listing, files_of, list_files
-from onward.recipes.common.mapped import NOTES, as_lines, from_lines, mapped_arrays
 from onward.recipes.common.settings import held_out
 from onward.recipes.spectrogram.cleaning import Notes, chosen_channels, cleaned, unknown_rate
 from onward.recipes.spectrogram.formats import SUFFIXES
@@ -27,6 +26,8 @@ class Trace(NamedTuple):
 
 
 class Recordings:
+    """The cleaned channels of some recordings, mapped from the cache."""
+
     def __init__(self, entries: Sequence[Entry], rate: float, settings: SpectrogramSettings) -> None:
         def prepare() -> Iterator[Arrays]:
             for number, entry in enumerate(entries):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from onward.errors import OnwardError
+from onward import OnwardError
 from onward.recipes.spectrogram.settings import Design, Facts
 
 _LOWEST_FREQUENCY = 0.1
@@ -16,6 +16,8 @@ _QUIETEST = 1e-12
 
 
 class Transform:
+    """Turn a window's samples into its z-scored spectrogram."""
+
     def __init__(self, facts: Facts, length: int) -> None:
         """For windows of `length` samples."""
         self._design, self._length = (design := facts.design), length

@@ -6,15 +6,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from onward.errors import OnwardError
-from onward.recipes.common.checks import Checked
+from onward import OnwardError
 from onward.recipes.common.settings import FREE, Count, Finite, NotNegative, Rate, switch
-from onward.trainer.config.setting_types import Listed, Section, Word
+from onward.recipes.common.summaries import Checked
+from onward.toolkit import Listed, Section, Word
 
 Words = Annotated[list[str], Listed]
 
 
 class AdversarySettings(Section):
+    """The `task.adversary.*` settings."""
+
     name: Annotated[Literal["brute_force", "random"], Word] = "brute_force"
     criterion: Annotated[
         Literal["all_bad_words", "cross_entropy", "force_words", "force_words_hinge"], Word
@@ -40,7 +42,7 @@ class AdversarySettings(Section):
             raise ValueError("`words` and the force_words criteria go together. Set both or neither")
         return self
 
-    def _unused(self) -> dict[str, str]:
+    def unused_fields(self) -> dict[str, str]:
         """Only those that differ from their defaults."""
         unused = {"per_distance" if self.name == "random" else "temperature": f"its name is {self.name}"}
         if self.name == "random" and self.temperature is None:
@@ -71,6 +73,8 @@ class Architecture(BaseModel):
 
 @dataclass
 class TranslateSettings(Checked):
+    """The `task.*` settings of the `translate` recipe."""
+
     train: list[Path]
     valid: list[Path] | None = None
     test: list[Path] | None = None
@@ -152,7 +156,7 @@ class TranslateSettings(Checked):
         if not self.ensemble:
             unused["ensemble_weights"] = "there is no task.ensemble"
         if self.adversary:
-            unused |= {f"adversary.{name}": reason for name, reason in self.adversary._unused().items()}
+            unused |= {f"adversary.{name}": reason for name, reason in self.adversary.unused_fields().items()}
         return unused
 
     @property

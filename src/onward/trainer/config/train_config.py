@@ -1,4 +1,4 @@
-"""Defaults, then the file, then the command line: the one place where settings meet and are checked."""
+"""Merges the defaults, the file and the command line, in that order, into one checked `TrainConfig`."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -26,9 +26,9 @@ from onward.trainer.config.trees import (
     interpolated,
     merged,
     nested,
-    parse_config,
     parse_overrides,
     read_config,
+    read_stored,
     with_secrets,
 )
 from onward.trainer.phases import length_of
@@ -47,6 +47,8 @@ _OF_ANY_KIND = {
 
 @dataclass
 class TrainConfig:
+    """A task and the settings to train it with."""
+
     task: Task
     settings: Settings
 
@@ -78,7 +80,7 @@ def config_from_command(what: str, overrides: Iterable[str]) -> TrainConfig:
 
 
 def config_from_name(what: str, overrides: Mapping[str, Any], interpolate: bool = False) -> TrainConfig:
-    """`what` is a YAML file, a recipe, `file.py:Class`, `module:Class` or a run folder."""
+    """Build the config of a YAML file, a recipe, `file.py:Class`, `module:Class` or a run folder."""
     path = Path(os.path.expanduser(what))
     if what.lower().endswith((".yaml", ".yml", ".json")) or (path.is_file() and path.suffix != ".py"):
         tree = read_config(path)
@@ -102,10 +104,9 @@ def stored_config(location: str) -> dict[str, Any]:
         find_task(location)  # which asks for the class
     folder = open_folder(location)
     require_run(folder)
-    if folder.size(CONFIG) is None:
+    if (stored := read_stored(folder, CONFIG)) is None:
         raise OnwardError(f"{folder} has no {CONFIG}: a loop of your own made it. Run that script again.")
-    text = folder.read(CONFIG).decode(errors="replace")
-    return dict(with_secrets(parse_config(text, folder.where(CONFIG)))) | {"dir": location}
+    return dict(with_secrets(stored)) | {"dir": location}
 
 
 def config_from_tree(tree: dict[str, Any]) -> TrainConfig:

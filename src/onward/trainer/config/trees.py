@@ -1,4 +1,4 @@
-"""YAML files and `key=value` to one tree of values, which the settings' types then check.
+"""Parses YAML files and `key=value` into one tree of values, which the settings' types then check.
 
 YAML 1.1 would read `010` as 8, `3:50:00` as 13800, `1.10` as 1.1 and `no` as false. Here a word stays
 text unless nothing is lost by converting it, and the setting's own type decides the rest.
@@ -16,13 +16,17 @@ from omegaconf.errors import OmegaConfBaseException
 
 from onward.errors import OnwardError
 from onward.redaction import PLACEHOLDER, redacted, refilled
-from onward.trainer.config.references import require_bounded
+from onward.storage.folder import Folder
 
 MAX_BYTES = 2**18
 MAX_VALUES = 20_000
 MAX_DEPTH = 20
 _WORDS: dict[str, Any] = {"": None, "~": None, "null": None, "true": True, "false": False}
 _WORDS |= {".nan": math.nan, ".inf": math.inf, "-.inf": -math.inf}  # as `to_yaml` writes them
+MAX_REFERENCES = 1000
+
+# Not after an odd number of backslashes. A key without its `end` is a form that cannot be followed.
+_REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*(?:oc\.env\s*:|(?P<key>[^${}:\\]*)(?P<end>\})?)")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -39,6 +43,13 @@ def read_config(path: Path) -> dict[str, Any]:
         line = error.object[: error.start].count(b"\n") + 1
         raise OnwardError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
     return parse_config(text, str(path))
+
+
+def read_stored(folder: Folder, name: str) -> dict[str, Any] | None:
+    """Read the config that a run or an export stores under `name`. Return None if there is none."""
+    if folder.size(name) is None:
+        return None
+    return parse_config(folder.read(name).decode(errors="replace"), folder.where(name))
 
 
 def parse_config(text: str, source: str) -> dict[str, Any]:
@@ -77,6 +88,13 @@ def nested(tree: Mapping[str, Any]) -> dict[str, Any]:
     return opened
 
 
+def children(node: Any) -> dict[str, Any]:
+    """Return a mapping's entries, a list's items by their numbers, or nothing for any other value."""
+    if isinstance(node, list):
+        return {str(number): item for number, item in enumerate(node)}
+    return dict(node) if isinstance(node, Mapping) else {}
+
+
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     return {**base, **{key: _merged_value(key, base.get(key), value) for key, value in over.items()}}
 
@@ -91,7 +109,7 @@ def _merged_value(key: str, old: Any, new: Any) -> Any:
         old = old[0]
 
     if isinstance(old, list):
-        entries = {str(number): item for number, item in enumerate(old)}
+        entries = children(old)
         return list(merged(entries, new).values()) if new.keys() <= entries.keys() else new
     # `best` is replaced whole, since the order of its scores counts.
     return merged(old, new) if isinstance(old, Mapping) and key != "best" else new
@@ -99,7 +117,7 @@ def _merged_value(key: str, old: Any, new: Any) -> Any:
 
 def interpolated(tree: dict[str, Any]) -> dict[str, Any]:
     """Fill in `${other.key}` and `${oc.env:NAME,default}`."""
-    require_bounded(tree, MAX_VALUES, MAX_BYTES)
+    _require_bounded(tree)
     try:
         filled: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
     except RecursionError:
@@ -127,14 +145,16 @@ def with_secrets(tree: Any) -> Any:
 
 
 def hidden_in(tree: Any, key: str = "") -> list[str]:
-    """The settings that hold the placeholder of a secret."""
-    if isinstance(tree, Mapping | list):
-        items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-        return [found for name, value in items for found in hidden_in(value, f"{key}.{name}".lstrip("."))]
-    return [key] if isinstance(tree, str) and PLACEHOLDER.search(tree) else []
+    """List the settings that hold the placeholder of a secret."""
+    if isinstance(tree, str):
+        return [key] if PLACEHOLDER.search(tree) else []
+    entries = children(tree).items()
+    return [found for name, value in entries for found in hidden_in(value, f"{key}.{name}".lstrip("."))]
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML, quoting any text that `_scalar` would read back as another type."""
+
     def represent_str(self, data: str) -> yaml.ScalarNode:
         style = None if isinstance(_scalar(data), str) else "'"
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
@@ -184,3 +204,47 @@ def _scalar(text: str) -> Any:
     if re.fullmatch(r"-?(0|[1-9][0-9]*)(\.0|\.[0-9]*[1-9]|(\.[0-9]*)?[eE][-+]?[0-9]{1,2})", text):
         return float(text)
     return text
+
+
+def _require_bounded(tree: dict[str, Any]) -> None:
+    """Refuse a config that would be too large with its `${…}` filled in, without filling them in.
+
+    OmegaConf sets no limit, and thirty references that each double a text would make gigabytes.
+    """
+    values = characters = references = 0
+    pending: list[tuple[list[str], Any]] = [([], tree)]
+    while pending:
+        path, value = pending.pop()
+        text = value if isinstance(value, str) else ""
+        entries, found = children(value), list(_REFERENCE.finditer(text))
+        values += len(entries)
+        characters += len(text)
+        references += len(found)
+        if values > MAX_VALUES or characters > MAX_BYTES or references > MAX_REFERENCES:
+            raise OnwardError(
+                f"{'.'.join(path) or 'The config'}: with aliases and references filled in, the settings have "
+                f"over {MAX_VALUES} values, {MAX_BYTES >> 10} KB or {MAX_REFERENCES} references. "
+                "Shorten them, and check that no ${…} leads back to itself."
+            )
+        if any(each["key"] is not None and not each["end"] for each in found):
+            raise OnwardError(
+                f"{'.'.join(path)}: write a reference as ${{other.key}} or ${{oc.env:NAME,default}}. "
+                "For a plain ${, write \\${."
+            )
+        pending += [([*path, key], child) for key, child in entries.items()]
+        pending += [_target(tree, path, each["key"]) for each in found if each["key"]]
+
+
+def _target(tree: dict[str, Any], origin: list[str], reference: str) -> tuple[list[str], Any]:
+    """Return the path and value that a reference names, or a text on the way, which may refer further."""
+    ups = len(reference) - len(reference.lstrip("."))  # ${.a} is a sibling, ${..a} one of the parent
+    keys = [*(origin[:-ups] if ups else []), *re.findall(r"[^.\[\]\s]+", reference)]
+    value: Any = tree
+    for depth, key in enumerate(keys):
+        if isinstance(value, str):
+            return keys[:depth], value
+        try:
+            value = value[int(key) if isinstance(value, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return keys, None  # OmegaConf will say what is missing
+    return keys, value

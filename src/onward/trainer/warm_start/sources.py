@@ -8,11 +8,14 @@ from onward.checkpoint.layout import EXPORT_NOTE, is_run
 from onward.checkpoint.manifest import MANIFEST
 from onward.errors import OnwardError
 from onward.storage.folder import Folder, open_folder
-from onward.trainer.warm_start.contents import Contents, unreadable
-from onward.trainer.warm_start.run_folders import run_contents
-from onward.trainer.warm_start.safetensors_files import safetensors_weights
+from onward.trainer.warm_start.contents import (
+    Contents,
+    run_contents,
+    safetensors_weights,
+    torch_contents,
+    unreadable,
+)
 from onward.trainer.warm_start.settings import InitSettings
-from onward.trainer.warm_start.torch_files import torch_contents
 
 _SAFETENSORS, _INDEX = ".safetensors", ".index.json"
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar")
@@ -20,7 +23,7 @@ _IN_A_FOLDER = [name + end for name in ("model.safetensors", "pytorch_model.bin"
 
 
 def open_source(source: InitSettings, files: ExitStack) -> Contents:
-    """What has been opened is closed with `files`."""
+    """Open a run, an export, a folder of weights or a file. It is closed with `files`."""
     folder = open_folder(source.location)
     names = folder.names()
     if names and is_run(folder):
@@ -75,13 +78,13 @@ def _file(folder: Folder, name: str, files: ExitStack) -> Contents:
 
 
 def _shards(folder: Folder, index: str, files: ExitStack) -> Contents:
-    homes = _json(folder, index).get("weight_map")
-    if not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
+    shard_of = _json(folder, index).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
         raise unreadable(folder.where(index), "it has no weight_map")
-    shards = {home: _file(folder, home, files).weights for home in dict.fromkeys(homes.values())}
-    if lost := [key for key, home in homes.items() if key not in shards[home]]:
-        raise unreadable(folder.where(homes[lost[0]]), f"it lacks {lost[0]}, which {index} puts there")
-    return Contents(str(folder), {key: shards[home][key] for key, home in homes.items()})
+    shards = {shard: _file(folder, shard, files).weights for shard in dict.fromkeys(shard_of.values())}
+    if lost := [key for key, shard in shard_of.items() if key not in shards[shard]]:
+        raise unreadable(folder.where(shard_of[lost[0]]), f"it lacks {lost[0]}, which {index} puts there")
+    return Contents(str(folder), {key: shards[shard][key] for key, shard in shard_of.items()})
 
 
 def _json(folder: Folder, name: str) -> dict[str, Any]:
