@@ -17,7 +17,7 @@ from onward.checkpoint.tensor_files import header_for, raw_bytes
 from onward.errors import OnwardError
 from onward.inference.opening import FromRun, damage_explained, opened, read_note
 from onward.inference.outputs import checksum_of, real_location, require_apart_from_runs, stored_checksum
-from onward.inference.staging import is_local, staged, writing
+from onward.inference.staging import staged, writing
 from onward.inference.trained import SETTINGS, WEIGHTS, Trained, Weight, files_under
 from onward.metrics.history import events_of, saves_in
 from onward.storage.folder import Folder, open_folder
@@ -99,7 +99,7 @@ def _require_free(target: Folder, names: Collection[str], earlier: Collection[st
 
 
 def _is_linked(target: Folder, name: str) -> bool:
-    return is_local(target) and real_location(target.root / name) != os.path.join(target.key, name)
+    return target.is_local and real_location(target.root / name) != os.path.join(target.key, name)
 
 
 def _write_weights(file: IO[bytes], weights: Mapping[str, Weight]) -> None:

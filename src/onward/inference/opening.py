@@ -23,7 +23,6 @@ from onward.checkpoint.weights import Stored, stored_weights
 from onward.distributed.group import Group
 from onward.errors import DamageError, OnwardError, OnwardWarning
 from onward.inference.overrides import BUILDING
-from onward.inference.staging import is_local
 from onward.inference.trained import SETTINGS, WEIGHTS, Trained, Weight, files_under
 from onward.redaction import HIDDEN
 from onward.script_seeds import leaving_no_trace
@@ -268,7 +267,7 @@ class FromExport(Trained):
         )
 
     def _weights(self, name: str) -> dict[str, Weight]:
-        directory = self.folder.root if is_local(self.folder) else self._local_copy({name: name})
+        directory = self.folder.root if self.folder.is_local else self._local_copy({name: name})
         try:
             file = self._held.enter_context(safe_open(directory / name, "pt"))
             parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118

@@ -9,7 +9,7 @@ import xxhash
 
 from onward.checkpoint.layout import ASSETS, CONFIG, DAMAGED, SAMPLES, is_run
 from onward.errors import OnwardError
-from onward.inference.staging import is_local, staged, writing
+from onward.inference.staging import staged, writing
 from onward.storage.folder import CHECKPOINTS, Folder, open_folder, resolved
 from onward.storage.log_pieces import BOARD, EVENTS, METRICS, PIECES
 
@@ -62,7 +62,7 @@ class OutputFile:
     def require_replaceable(self) -> None:
         require_apart_from_runs(self._out)
         path = self.folder.root / self.name
-        if is_local(self.folder) and os.path.lexists(path) and not os.path.isfile(path):
+        if self.folder.is_local and os.path.lexists(path) and not os.path.isfile(path):
             kind = "a folder" if os.path.isdir(path) else "no ordinary file"
             raise OnwardError(f"--out is {self._out}, which is {kind}. Name a file.")
         with writing(self._out):

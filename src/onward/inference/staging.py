@@ -14,7 +14,7 @@ from onward.storage.local import atomic_write
 @contextmanager
 def staged(folder: Folder, name: str) -> Iterator[IO[bytes]]:
     """The file takes its name when the block ends. After an error, nothing is left of it."""
-    with _on_disk(folder, name) if is_local(folder) else _uploaded(folder, name) as file:
+    with _on_disk(folder, name) if folder.is_local else _uploaded(folder, name) as file:
         yield file
 
 
@@ -26,10 +26,6 @@ def writing(target: str) -> Iterator[None]:
         raise RunFailure(
             f"Could not write {target}: {error}\nMend the cause, then give the same command again."
         ) from error
-
-
-def is_local(folder: Folder) -> bool:
-    return folder.is_local
 
 
 @contextmanager

@@ -22,7 +22,7 @@ CHECKPOINTS = "checkpoints"
 
 
 class Holder(Protocol):
-    """The lock, as its folder sees it."""
+    """Tells a folder whether this process may still write to it. `Lock` is one."""
 
     def holds(self) -> bool:
         """Ask the store whether the lease is still this process's."""
@@ -200,11 +200,8 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
             raise missing_extra(location, error.name or "s3fs", "s3") from None
         address = f"s3://{location[match.end() :]}"
         return Folder(address, S3Storage(address))
-    if match := re.match(r"[A-Za-z][\w+.-]*://", location):
-        raise OnwardError(
-            f"{location}: Onward cannot use {match[0]} addresses. Give a path, which may lie in a mounted "
-            "bucket, or s3://bucket/path. AWS_ENDPOINT_URL selects any store that speaks S3."
-        )
+    if match := re.match(r"([A-Za-z][\w+.-]*)://", location):
+        return Folder(location, _installed_storage(match[1].lower(), location))
     try:
         os.stat(os.path.expanduser(location))
     except (OSError, ValueError) as error:
@@ -214,6 +211,19 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
                 f"{location[:200]} cannot be a folder ({fault}). Choose another name."
             ) from None
     return Folder(location)
+
+
+def _installed_storage(scheme: str, address: str) -> Storage:
+    """Open an address with the storage that another package has registered for its scheme."""
+    from importlib.metadata import entry_points  # slow to load, and a path needs none
+
+    if not (found := entry_points(group="onward.storages", name=scheme)):
+        raise OnwardError(
+            f"{address}: Onward cannot use {scheme}:// addresses. Give a path, which may lie in a mounted "
+            "bucket, or s3://bucket/path. AWS_ENDPOINT_URL selects any store that speaks S3."
+        )
+    storage: Storage = found[scheme].load()(address)
+    return storage
 
 
 def _is_large_and_own(name: str) -> bool:

@@ -4,7 +4,6 @@ import errno
 import io
 import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -72,20 +71,12 @@ class LocalStorage(Storage):
 
 
 @contextmanager
-def atomic_write(path: Path, mode: str = "wb", *, private: bool = False) -> Iterator[IO[bytes]]:
-    """Open a file that replaces `path`, whole and on disk, when the block ends. An error leaves no file.
-
-    A `private` file is for a cache that many hosts may write at once. Only this user can read it, and its
-    partial file is always a new one with a name of its own, so it is never written through a link.
-    """
-
-    def create_private(name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_EXCL, 0o600)
-
+def atomic_write(path: Path, mode: str = "wb") -> Iterator[IO[bytes]]:
+    """Open a file that replaces `path`, whole and on disk, when the block ends. An error leaves no file."""
     _make_directory(path.parent)
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().int if private else os.getpid()}{PARTIAL}")
+    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     try:
-        with open(partial, mode, opener=create_private if private else None) as file:
+        with open(partial, mode) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -20,8 +20,8 @@ from pathlib import Path
 from onward.errors import OnwardError, RunFailure
 from onward.storage import lease
 from onward.storage.folder import PARTIAL, Folder
+from onward.storage.interface import seconds_from
 from onward.storage.lease import LEASE, LOCK, Lease
-from onward.storage.timeouts import seconds_from
 
 _DEFAULT_LEASE_SECONDS = 30.0
 _RENEWALS_PER_LEASE = 6
@@ -29,6 +29,8 @@ _descriptors: set[int] = set()
 
 
 class Lock:
+    """Makes this process the one writer of a folder until `release`, or raises if another is."""
+
     def __init__(self, folder: Folder, say: Callable[[str], None]) -> None:
         self._folder = folder
         self._say = say
@@ -105,7 +107,7 @@ class Lock:
                     path.rmdir()
 
     def _lock_file(self) -> int | None:
-        """None where the store has no file locks."""
+        """Take the file lock and return its descriptor, or None where the store has no file locks."""
         if not self._folder.has_file_locks:
             return None
         root = self._folder.root
@@ -127,7 +129,7 @@ class Lock:
         return None
 
     def _take_lease(self) -> bool:
-        """Whether it was taken from a holder that may only be paused."""
+        """Take the lease, and return whether it was taken from a holder that may only be paused."""
         found = self._folder.read_if_there(LEASE)
         holder = self.earlier = lease.parse(found)
         may_wake = bool(holder) and not self._is_surely_dead(holder)
@@ -147,7 +149,7 @@ class Lock:
         return may_wake and found is not None
 
     def _wait_out(self, found: bytes | None, holder: Lease) -> bytes | None:
-        """The lease once it has run out, or None if its holder gives it up meanwhile."""
+        """Return the lease once it has run out, or None if its holder gives it up meanwhile."""
         seconds = holder["seconds"]
         self._say(
             f"{self._folder} was last held by {lease.describe(holder)}. Waiting up to {seconds:g} s for it."
@@ -178,7 +180,7 @@ class Lock:
                 self._folder.share_events()
 
     def _read_own(self) -> bytes | None:
-        """The stored lease, if it is this one. Once lost, it is lost for good."""
+        """Read the stored lease, if it is this one. Once lost, it is lost for good."""
         if self._lost_to is None:
             found = self._folder.read_if_there(LEASE)
             if (holder := lease.parse(found)).get("token") == self._lease["token"]:

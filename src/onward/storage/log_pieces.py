@@ -25,6 +25,8 @@ _CHUNK = 2**20
 
 
 class LogPiece(NamedTuple):
+    """Names a stretch of a log, and counts how often it has been merged."""
+
     file: str
     """Under `PIECES`, or the log's own name for the start of the whole file that an earlier run left."""
     length: int
@@ -36,7 +38,7 @@ Index = dict[str, list[LogPiece]]
 
 
 class Files(Protocol):
-    """A run folder, as its logs see it."""
+    """Reads the files of a run folder, for its logs."""
 
     def size(self, name: str) -> int | None: ...
 
@@ -78,7 +80,7 @@ def join(open_file: Opener, pieces: list[LogPiece]) -> Iterator[bytes]:
 
 
 class LogReader(io.RawIOBase):
-    """A log as a seekable file, whether in pieces or whole. Only what is asked for is fetched."""
+    """Reads a log as a seekable file, whether in pieces or whole. Only what is asked for is fetched."""
 
     def __init__(self, files: Files, log: str) -> None:
         self._files = files

@@ -23,7 +23,7 @@ from botocore import exceptions
 from s3fs import S3FileSystem
 
 from onward.errors import RunFailure
-from onward.storage.timeouts import seconds_from
+from onward.storage.interface import seconds_from
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ _GARBLED = {"BadDigest", "IncompleteBody", "MalformedXML"}
 
 
 class S3Error(RunFailure, OSError):
-    """An OSError to code that handles failed writes, and a plain message where nothing does."""
+    """Reports a failed request: an OSError to code that handles those, and otherwise a plain message."""
 
     status = 0
     """Of the HTTP answer, if there was one."""
@@ -52,13 +52,15 @@ class S3Error(RunFailure, OSError):
 
 
 class Connection:
+    """Sends requests on a thread of its own, and tries them again while their failure may pass."""
+
     def __init__(self) -> None:
         self._seconds = seconds_from("ONWARD_S3_TIMEOUT_SECONDS", _DEFAULT_SECONDS)
         self._settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
         self._is_down = False
 
     @property
-    def fs(self) -> Any:
+    def _fs(self) -> Any:
         return _file_system(os.getpid(), self._seconds, self._settings)
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -68,10 +70,17 @@ class Connection:
         """For one try that moves `size` bytes."""
         return asyncio.timeout(self._seconds * (1 + size / _BYTES_PER_TIMEOUT))
 
+    # s3fs has no other names for its coroutines, and its blocking wrappers cannot run on our event loop.
+
     async def send(self, method: str, size: int | None = 0, **arguments: Any) -> Any:
-        """Without a `size`, the deadline is the caller's to set."""
+        """Make one try of a request. Without a `size`, the deadline is the caller's to set."""
         async with nullcontext() if size is None else self.deadline(size):
-            return await self.fs._call_s3(method, **arguments)
+            return await self._fs._call_s3(method, **arguments)  # noqa: SLF001, RUF100
+
+    async def copy(self, source: str, target: str, size: int) -> None:
+        """Make one try to copy an object on the server, in parts if it is large."""
+        async with self.deadline(size):
+            await self._fs._cp_file(source, target)  # noqa: SLF001, RUF100
 
     async def retried(self, where: str, attempt: Callable[[], Awaitable[T]]) -> T:
         pauses = iter(_PAUSES)

@@ -128,11 +128,8 @@ class S3Storage(Storage):
         return None
 
     async def _copy(self, name: str, to: str, size: int) -> None:
-        async def attempt() -> None:
-            async with self._connection.deadline(size):
-                await self._connection.fs._cp_file(self._where(name), self._where(to))
-
-        await self._connection.retried(self._where(name), attempt)
+        source, target = self._where(name), self._where(to)
+        await self._connection.retried(source, lambda: self._connection.copy(source, target, size))
 
     async def _read(self, name: str, start: int, length: int, version: str | None) -> Block:
         """Read a range. Raise FileNotFoundError if the object is no longer at `version`."""

@@ -21,6 +21,8 @@ def mark_of(head: dict[str, Any]) -> str | None:
 
 
 class Versions:
+    """Deletes the old versions of the objects that this writer replaces or removes."""
+
     def __init__(self, call: Callable[..., Any], key_of: Callable[[str], str]) -> None:
         self._call = call
         self._key_of = key_of
