@@ -17,7 +17,7 @@ _DIRECT = getattr(os, "O_DIRECT", 0)
 
 
 def fault_in(address: int, size: int) -> None:
-    """For fresh memory that is about to be filled: all its pages in one call. Only advice, so it may fail."""
+    """Ask for all pages of fresh memory in one call, before it is filled. It is only advice, and may fail."""
     if sys.platform == "linux" and size >= _WORTH_A_CALL:
         skipped = -address % mmap.PAGESIZE
         span = ctypes.c_void_p(address + skipped), ctypes.c_size_t((size - skipped) & -mmap.PAGESIZE)
@@ -25,7 +25,7 @@ def fault_in(address: int, size: int) -> None:
 
 
 def write_all(file: IO[bytes], pieces: Iterable[bytes | memoryview]) -> None:
-    """Into an empty file. A large one bypasses the page cache, which keeps the training data there too."""
+    """Fill an empty file. A large one bypasses the page cache, so that it pushes no training data out."""
     if not (_DIRECT and isinstance(pieces, list) and sum(map(len, pieces)) > 4 * _BLOCK):
         file.writelines(pieces)
         return
@@ -46,7 +46,7 @@ def write_all(file: IO[bytes], pieces: Iterable[bytes | memoryview]) -> None:
 
 
 def _write_directly(descriptor: int, block: memoryview) -> int:
-    """How many bytes it took: none where the file system has no direct writes."""
+    """Write a block past the page cache, and return how many bytes went: none where that is not offered."""
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | _DIRECT)
