@@ -13,11 +13,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from commands import recipe
 from onward import OnwardError
 from onward.recipes.common.tables import dates
-from onward.recipes.ehr import Ehr
 from onward.recipes.ehr.cohort import read_histories
 from runs import DATA, needs_data
+
+Ehr = recipe("ehr")
 
 
 def unpacked(histories):
@@ -344,8 +346,9 @@ def test_the_data_tells_which_settings_are_unused():
     for task in tasks:
         task.data("train")
 
-    assert [set(task.unused_fields()) - {"compile"} for task in tasks] == [
-        set(),
-        {"long_stay"},
-        {"patient", "header", "separator", "quoted", "encoding"},
+    assert [set(task.unused_fields()) - {"compile", "label"} for task in tasks] == [
+        {"types"},
+        {"types", "long_stay"},
+        {"patient", "header", "separator", "quoted", "encoding"}
+        | {"code", "date", "discharge", "visit", "order", "date_format", "admissions"},
     ]

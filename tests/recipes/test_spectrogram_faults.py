@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import onward
-from commands import evaluate
-from onward.recipes.spectrogram import Spectrogram
+from commands import evaluate, recipe
 from recipes.classifying import refusal
 from runs import tensors
 
+Spectrogram = recipe("spectrogram")
 SIZES = {"window": 1, "segment": 16, "hop": 8, "bins": 8, "trim": 1, "width": 8, "heads": 2, "layers": 1}
 EEG = np.random.default_rng(0).normal(0, 20, (4, 1280)).round()
 STEPS = np.arange(1280) // 128 % 2 * 5.0
@@ -171,9 +171,9 @@ def test_inputs_reach_the_device_without_float64_and_are_placed_in_seconds():
 def test_settings_that_others_override_are_unused():
     tuning = {"mode": "finetune", "events": Path("events.csv")}
 
-    assert not spectrogram("x", **tuning).unused_fields()
-    assert set(spectrogram("x", **tuning, test=Path("y"), at_events=True).unused_fields()) == {
-        "test_size",
-        "stride",
-    }
-    assert set(spectrogram("x").unused_fields()) == {"embeddings", "header", "separator", "quoted"}
+    def unused(**settings):
+        return spectrogram("x", **settings).unused_fields().keys() - {"orders", "max_frequency"}
+
+    assert unused(**tuning) == {"mask_rate", "content_weight", "annotations"}
+    assert unused(**tuning, test=Path("y"), at_events=True) - unused(**tuning) == {"test_size", "stride"}
+    assert unused() == {"classes", "per_class", "embeddings", "at_events", "header", "separator", "quoted"}

@@ -1,11 +1,13 @@
 """What a CPU can show of Apple's GPUs, which have no float64 and which torch's foreach helpers refuse."""
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from onward.trainer.devices import choose_device, to_device
+from onward.toolkit import to_device
+from onward.trainer.devices import choose_device
 from processes import call
 from runs import metrics, tensors
 from trainer.toy import train, trained
@@ -20,6 +22,7 @@ class WithoutFloat64(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 def test_the_trainer_needs_neither_foreach_nor_float64():
     def restricted(folder, **settings):
         torch.utils._foreach_utils._device_has_foreach_support = lambda _: False
