@@ -69,7 +69,7 @@ def time_limit(seconds, clock, longest_save):
 
 
 def set_storage_timeout(run, seconds):
-    run._context.folder._bucket._connection._seconds = seconds
+    run._context.folder.storage._connection._seconds = seconds
 
 
 def save_even_without_news():

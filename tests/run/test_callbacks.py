@@ -151,10 +151,41 @@ def test_every_process_gets_the_reduced_rows_and_one_may_end_the_run():
     assert_same_run("one", "two")
 
 
-def test_a_task_must_return_callbacks():
+class Distance(onward.Callback):
+    def on_start(self, run):
+        self.first = run.tracked["model"][0].weight.detach().clone()
+
+    def on_step_end(self, run):
+        run.log(distance=(run.tracked["model"][0].weight - self.first).norm())
+
+
+def test_what_on_start_has_taken_from_the_weights_is_that_of_the_first_start():
+    toy.train("whole", steps=4, distance=Distance())
+    for steps in (2, 4):
+        toy.train("resumed", steps=steps, distance=Distance())
+
+    assert metrics("resumed") == metrics("whole")
+
+
+@pytest.mark.parametrize(
+    ("methods", "words"),
+    [
+        ({"on_epoch_end": print}, "on_epoch_end would never be called"),
+        ({"state_dict": dict}, "both state_dict"),
+        ({"on_step_end": lambda _, run: run.log(loss=100.0)}, "`loss`, which the step logs too"),
+    ],
+)
+def test_a_mistake_in_a_callback_is_refused(methods, words):
+    with pytest.raises(onward.OnwardError, match=words):
+        toy.train("run", mine=type("Mine", (onward.Callback,), methods)())
+
+
+def test_callbacks_are_given_one_by_one_to_a_run_and_as_a_list_by_a_task():
     class Wrong(task.Toy):
         def callbacks(self):
             return [GradientNorm]
 
     with pytest.raises(onward.OnwardError, match="must return a list of"):
         onward.train(Wrong(), dir="run")
+    with pytest.raises(onward.OnwardError, match="a keyword of its own"):
+        onward.Run("run", callbacks=[GradientNorm()])

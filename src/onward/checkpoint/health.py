@@ -31,6 +31,8 @@ Worst = Literal["nan", "inf", "-inf"]
 
 
 class Finding(NamedTuple):
+    """A value that is not finite, and where it is."""
+
     owner: str
     name: str
     worst: Worst

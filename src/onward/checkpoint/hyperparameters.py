@@ -28,6 +28,8 @@ _first_seen: weakref.WeakKeyDictionary[Optimizer, dict[str, Any]] = weakref.Weak
 
 
 class Hyperparameters:
+    """Reads the arguments of optimizers and schedulers, and puts accepted edits in force."""
+
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._objects = objects = {name: _scheduler_in(value) for name, value in objects.items()}
         self._schedulers = [value for value in objects.values() if isinstance(value, LRScheduler)]

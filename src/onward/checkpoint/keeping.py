@@ -19,11 +19,15 @@ Marks = dict[str, dict[str, str]]
 
 @dataclass(eq=False)
 class _Copy:
+    """Weights as they were at a call of `run.keep`."""
+
     snapshot: Snapshot
     marks: Marks
 
 
 class Keeper:
+    """Holds the weights of each kept name until the next save."""
+
     def __init__(self, group: Group, stager: StateStager) -> None:
         self._group = group
         self._stager = stager

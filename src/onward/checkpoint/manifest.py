@@ -49,10 +49,14 @@ _TRAILER_SIZE = len(_TRAILER % (b"0" * 32))
 
 
 class _Part(BaseModel):
+    """Is validated strictly, since it comes from a file."""
+
     model_config = ConfigDict(strict=True, defer_build=True)
 
 
 class FileEntry(_Part):
+    """Describes one safetensors file."""
+
     size: Count
     header_size: Count
     header_checksum: str
@@ -103,6 +107,8 @@ class Own(_Part):
 
 
 class ObjectEntry(_Part):
+    """Holds one tracked object's state, and says where its tensors are."""
+
     kind: str
     digest: str
     state: Any
@@ -176,6 +182,8 @@ class SeedOrigin(_Part):
 
 
 class Manifest(_Part):
+    """Describes one checkpoint."""
+
     format: int = FORMAT
     progress: Progress
     kept: dict[str, Count]

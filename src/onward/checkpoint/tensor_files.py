@@ -18,7 +18,6 @@ from onward.checkpoint.codec.values import dtype_name
 from onward.checkpoint.manifest import DTYPES, FileEntry, TensorEntry, checksum
 from onward.checkpoint.reading import Checkpoint
 from onward.errors import OnwardError
-from onward.storage.pages import fault_in
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -75,7 +74,6 @@ def read_into(checkpoint: Checkpoint, owner: str, name: str, target: Tensor) -> 
                 "from the one trained with. Build the model from the same pretrained weights as before."
             )
     elif target.is_cpu and target.is_contiguous() and not (target.is_conj() or target.is_neg()):
-        fault_in(target.data_ptr(), target.nbytes)
         checkpoint.read_into(name, entry, raw_bytes(target), start)
         torch.autograd.graph.increment_version(target)
     else:

@@ -11,6 +11,8 @@ EMA = "ema"
 
 
 class Stored(NamedTuple):
+    """Says where in a checkpoint a weight is."""
+
     owner: str
     name: str
     entry: TensorEntry

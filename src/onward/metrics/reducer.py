@@ -5,12 +5,14 @@ them as the step ends would hang whenever it ends in an exception.
 """
 
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from itertools import takewhile
 from typing import Any
 
 from onward.distributed.group import Group
+from onward.errors import OnwardError
 from onward.metrics.metrics_log import loggable
 from onward.metrics.window import Entry, Window, fetched
 
@@ -45,6 +47,14 @@ class MetricReducer:
         if self._group.is_rank_zero or place[1] >= 0:
             entries = [Entry(step, place, weight, name, loggable(name, v)) for name, v in values.items()]
             self._window(split).entries += entries
+
+    def require_new(self, step: int, place: tuple[int, int], split: str, names: Collection[str]) -> None:
+        """Refuse a name that the step has logged from another place, since the two would be averaged."""
+        for entry in takewhile(lambda entry: entry.step == step, reversed(self._window(split).entries)):
+            if entry.name in names and entry.place != place:
+                raise OnwardError(
+                    f"A callback logs `{entry.name}`, which the step logs too. Use another name."
+                )
 
     def write(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         """Log from between steps."""

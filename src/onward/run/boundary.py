@@ -20,11 +20,11 @@ from onward.run.stops import Stopped, requeue_slurm_job
 def at_start(context: RunContext) -> None:
     """Start the callbacks. On a resume, the first boundary undoes what they do to tracked state."""
     context.callbacks.call("before_loop", context)
+    for attributes in context.tracked.attributes.values():
+        attributes.note_first_values()
     if context.callbacks.runs_users_code("on_start"):
         context.seed_code("start callback")
     context.callbacks.start(context.run)
-    for attributes in context.tracked.attributes.values():
-        attributes.note_first_values()
 
 
 def sync(context: RunContext, occasion: str, has_work_ahead: bool = False) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from onward.errors import OnwardError
+
 if TYPE_CHECKING:
     from onward.distributed.slices import Sliced, Step
     from onward.metrics.trackers.sidecars import Ending
@@ -68,6 +70,8 @@ class Callbacks:
         self._of_users: set[str] = set()
         self._needs_closing = self._is_in_on_log = False
         for callback in callbacks:
+            if not isinstance(callback, LoopCallback):
+                _check(callback)
             for hook in _HOOKS if isinstance(callback, LoopCallback) else _PUBLIC_HOOKS:
                 if getattr(method := getattr(callback, hook), "__func__", None) is not getattr(
                     LoopCallback, hook
@@ -100,6 +104,17 @@ class Callbacks:
 
     def runs_users_code(self, hook: str) -> bool:
         return hook in self._of_users
+
+
+def _check(callback: Callback) -> None:
+    kind = type(callback)
+    if unknown := [name for name in dir(kind) if name.startswith("on_") and name not in _PUBLIC_HOOKS]:
+        raise OnwardError(
+            f"{kind.__name__}.{unknown[0]} would never be called. A callback's methods are "
+            f"{', '.join(_PUBLIC_HOOKS)}. Use one of those, or give it a name that does not begin with on_."
+        )
+    if hasattr(kind, "state_dict") != hasattr(kind, "load_state_dict"):
+        raise OnwardError(f"{kind.__name__} must have both state_dict() and load_state_dict(), or neither.")
 
 
 _PUBLIC_HOOKS = [name for name in vars(Callback) if not name.startswith("_")]

@@ -158,6 +158,8 @@ class Loops:
     def log(self, split: str, values: Mapping[str, Any]) -> None:
         context = self._context
         if row := self._row:
+            if row.place == _AFTER_THE_SLICES:
+                context.metrics.require_new(row.step, row.place, split, values)
             place, weight = self._step.place() if self._step else (row.place, row.weight)
             if weight:
                 context.metrics.add(row.step, place, weight, split, values)

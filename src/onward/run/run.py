@@ -76,6 +76,9 @@ class Run:
             accept_changes=accept_changes,
             task=self._task,
         )
+        for name, value in tracked.items():
+            if isinstance(value, list | tuple) and any(isinstance(each, Callback) for each in value):
+                raise OnwardError(f"`{name}` is a list of callbacks. Give each under a keyword of its own.")
         trackers, drill = checked_trackers(trackers), drill_directory()
         callbacks = [
             *([TrackerCallback(trackers)] if trackers and not drill else []),

@@ -26,6 +26,8 @@ _MAX_ITEMS = 10_000
 
 
 class Variable(NamedTuple):
+    """Describes one of the user's variables."""
+
     kind: str  # "generator", "stateful" or "value"
     type: str
     summary: str

@@ -4,6 +4,7 @@ One that has not changed since the loop began is a setting, so an edit to it tak
 """
 
 import time
+from pathlib import PurePath
 from typing import Any
 
 from torch import nn
@@ -49,7 +50,7 @@ class AttributeState:
         return {
             name: value
             for name, value in self._attributes.items()
-            if not is_clock_reading(value)
+            if not (is_clock_reading(value) or isinstance(value, str | PurePath))
             and not any(isinstance(leaf, nn.Parameter) for leaf in tree_leaves(value))
         }
 

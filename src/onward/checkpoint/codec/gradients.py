@@ -19,6 +19,8 @@ from onward.checkpoint.codec.wrapped import innermost
 
 
 class _Use(NamedTuple):
+    """Notes on a gradient that an optimizer has stepped with it."""
+
     version: int
     spent: bool
 
@@ -27,6 +29,8 @@ _USE = "_onward_use"
 
 
 class GradientState:
+    """Encodes and restores the parameters' gradients."""
+
     def __init__(self, parameters: Callable[[], dict[Tensor, str]], optimizers: Iterable[Optimizer]) -> None:
         self._parameters = parameters
         self._hooks = [innermost(each).register_step_post_hook(self._note_step) for each in optimizers]

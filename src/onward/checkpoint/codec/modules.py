@@ -15,6 +15,8 @@ _EXTRA_STATE = "_extra_state"  # how torch ends the key of what get_extra_state(
 
 
 class ModuleState:
+    """Encodes a module, and restores it in place."""
+
     def __init__(self, name: str, module: nn.Module) -> None:
         self.name = name
         self.module = module

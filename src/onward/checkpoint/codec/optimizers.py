@@ -17,6 +17,8 @@ from onward.errors import OnwardError
 
 
 class OptimizerState:
+    """Encodes an optimizer, and restores it in place."""
+
     def __init__(self, name: str, optimizer: Optimizer, owned: Callable[[], dict[Tensor, str]]) -> None:
         self.name = name
         self.optimizer = optimizer

@@ -8,6 +8,8 @@ from onward.errors import OnwardError
 
 
 class Shard(NamedTuple):
+    """Says which part of a tensor this process holds."""
+
     shape: list[int]
     """Of the whole."""
     start: int

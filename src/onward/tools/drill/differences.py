@@ -14,6 +14,8 @@ Key = tuple[str, int, int, bool]
 
 
 class Difference(NamedTuple):
+    """The first place where a series of starts differs from the undisturbed run."""
+
     run: str
     step: int
     parts: dict[str, tuple[str | None, str | None]]

@@ -50,6 +50,8 @@ def drill(command: Sequence[str], kills: int, seed: int, processes: Sequence[int
 
 
 class _Drill:
+    """Starts the command undisturbed and with kills, and compares the two."""
+
     def __init__(
         self, command: Sequence[str], processes: Sequence[int], scratch: Path, report: Report
     ) -> None:

@@ -14,6 +14,8 @@ _MARKER = "made-by-onward-drill.partial"  # such a name leaves a folder free for
 
 
 class RealFolders:
+    """Notices a command that removes its own run folder."""
+
     def __init__(self, runs: Collection[str]) -> None:
         self._local = {run for run in runs if "://" not in run}
         self._marked: list[Path] = []

@@ -29,6 +29,8 @@ _TORCHRUNS_LOG = re.compile(
 
 @dataclass
 class Start:
+    """One start of the drilled command, with what it has traced."""
+
     directory: Path
     status: int
     seconds: float

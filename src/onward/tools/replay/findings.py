@@ -11,6 +11,8 @@ _MOST_STEPS = 20
 
 @dataclass
 class Example:
+    """One example of the replayed step."""
+
     number: int
     """In the data set, from 0. In a stream, within the epoch."""
     loss: float | None
@@ -34,6 +36,8 @@ class Row:
 
 @dataclass
 class Findings:
+    """What a replay has found out about a step."""
+
     step: int
     checkpoint: int | None
     """None where the run was computed from its start."""
