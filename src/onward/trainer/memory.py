@@ -1,7 +1,7 @@
 """Lets a step reuse the memory that the last one freed.
 
 glibc hands every large block back to the system, so each step faults its activations in afresh, page by
-page. On a CPU that can be a third of the step. No value depends on it.
+page. On a CPU that is a third of a step of DistilGPT2. No value depends on it.
 """
 
 import ctypes
