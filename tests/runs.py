@@ -8,6 +8,8 @@ import xxhash
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+FOUND = "run.found"
+"""Holds what a test itself collects in the loop, so it differs between twins."""
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not in ../shared/data")
 
 
@@ -44,7 +46,7 @@ def tensors(folder, step=None):
     files = {file: dict(deserialize((directory / file).read_bytes())) for file in fields["files"]}
     found = {}
     for owner, stored in fields["objects"].items():
-        for name, entry in stored["tensors"].items():
+        for name, entry in stored["tensors"].items() if owner != FOUND else ():
             if parts := [files[part["file"]][name] for part in entry.get("pieces", [entry]) if part["file"]]:
                 data = b"".join(part["data"] for part in parts)
                 found[owner, name] = {"dtype": parts[0]["dtype"], "shape": entry["shape"], "data": data}
@@ -80,7 +82,7 @@ def assert_same_run(a, b):
     first, second = manifest(a), manifest(b)
     assert first["progress"] == second["progress"]
     assert first["kept"] == second["kept"]
-    for name in first["objects"] | second["objects"]:
+    for name in (first["objects"] | second["objects"]).keys() - {FOUND}:
         assert first["objects"][name]["digest"] == second["objects"][name]["digest"], name
         ours, theirs = (fields["objects"][name].get("own", {}) for fields in (first, second))
         assert {r: own["digest"] for r, own in ours.items()} == {

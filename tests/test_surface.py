@@ -26,7 +26,7 @@ TASK = (
     "callbacks collate counts data data_faults defaults export initialize inputs lengths loss metrics "
     "model predict reopen sample summary unused_fields vocabularies"
 )
-RUN = "batch_index batches close dir epoch epochs finish keep log state step steps tracked"
+RUN = "batch_index batches close dir epoch epochs finish ignore keep log state step steps tracked"
 COMMANDS = "average check diff drill eval export fork init predict replay report status train"
 IDENTITY = """
     seed epochs steps epoch_size batch_size max_tokens slices threads precision

@@ -44,6 +44,11 @@ class Checkpointer:
         """The trainer's "best" names with their steps. Each save replaces all such names with these."""
         self.needs_same_processes = False
         """Whether a resume is exact only on this number of processes."""
+        self.witness = restorer.manifest.witness if restorer.manifest else None
+        """The key of the newest checkpoint's witness."""
+        self.accepted_causes = set(restorer.manifest.accepted_causes if restorer.manifest else ())
+        self.is_urgent = False
+        """Makes the next boundary save."""
 
     def keep(self, name: str, may_change: bool = True) -> None:
         """Hold the next checkpoint under a name. If the weights may change before it, copy them now."""
@@ -67,7 +72,7 @@ class Checkpointer:
         is_unrecorded = is_first_boundary and (
             self.saved is None or restorer.changes or restorer.is_open_fork
         )
-        return bool(self._names or is_unrecorded)
+        return bool(self._names or is_unrecorded or self.is_urgent)
 
     def is_step_due(self, at: Position) -> bool:
         every, is_new = self._every or _USUAL_INTERVAL, self.saved is None or self.saved.step != at.step
@@ -91,6 +96,7 @@ class Checkpointer:
         given = self._given(progress.step)
         self.writer.save(lambda: describe(given), sorted(self._names), self.ranking is not None)
         self._names.clear()
+        self.is_urgent = False
         self.saved, self._saved_at, self._seconds_unsaved = progress, time.monotonic(), 0.0
 
     def kept_if_saved(self, step: int) -> dict[str, int]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onward.checkpoint.manifest import STATE, Manifest
+from onward.checkpoint.manifest import FOUND, STATE, Manifest
 from onward.checkpoint.staging import Snapshot
 from onward.checkpoint.tensor_files import raw_bytes
 from onward.checkpoint.tracked import Captured
@@ -70,6 +70,7 @@ def find_nonfinite(
         for owner, captured in snapshot.objects.items()
         if owner not in skipped
         for name, worst, is_tensor in dict.fromkeys(_nonfinite_in(captured.state, captured, ""))
+        if owner != FOUND or (owner, name) in snapshot.trained  # a loop may well keep a NaN that it has met
     ]
 
 

@@ -3,9 +3,10 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from operator import not_
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -18,6 +19,7 @@ MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_NESTING = 150
 STATE = "run.state"
+FOUND = "run.found"
 MAX_THREADS = 4096
 MAX_SLICES = 2**20
 
@@ -137,6 +139,28 @@ class KeptWeights(_Part):
     objects: dict[ObjectName, ObjectEntry]
 
 
+class _FoundPiece(_Part):
+    name: str
+    label: str
+    path: Annotated[list[str | int], Field(min_length=2)]
+    kind: Literal["slot", "contents", "epoch", "steady"]
+    first: str | None
+    bytes: Count
+
+
+class _FoundAtEpochStart(_Part):
+    pieces: list[_FoundPiece]
+    too_large: list[str]
+
+
+class _Found(_Part):
+    """The shape of the found state."""
+
+    pieces: list[_FoundPiece]
+    lost: list[Annotated[list[str | bool | None], Field(min_length=5, max_length=5)]]
+    epoch_start: _FoundAtEpochStart | None = None
+
+
 class Progress(_Part):
     """Where the loop stood."""
 
@@ -201,6 +225,8 @@ class Manifest(_Part):
     nonfinite_by_design: list[str] = []
     fork: ForkMark | None = Field(default=None, exclude_if=not_)
     seed_origin: SeedOrigin | None = None
+    witness: str | None = None  # under which witness.json has the steps that followed
+    accepted_causes: list[str] = []  # kinds of mismatch that the owner has accepted, and that will recur
     files: dict[FileName, FileEntry] = {}
     objects: dict[ObjectName, ObjectEntry] = {}
     kept_weights: list[KeptWeights] = []
@@ -215,11 +241,28 @@ class Manifest(_Part):
 
     @property
     def digest(self) -> str:
-        """One value for all tracked state."""
-        digests = {name: entry.digest for name, entry in self.objects.items()}
-        for name, entry in self.objects.items():
+        """One value for all tracked state. Found state is left out, since it may hold timings."""
+        objects = {name: entry for name, entry in self.objects.items() if name != FOUND}
+        digests = {name: entry.digest for name, entry in objects.items()}
+        for name, entry in objects.items():
             digests |= {f"{name} {rank}": own.digest for rank, own in entry.own.items()}
         return checksum(json.dumps(digests, sort_keys=True).encode())
+
+    @property
+    def found_pieces(self) -> list[dict[str, Any]]:
+        return self.objects[FOUND].state["pieces"] if FOUND in self.objects else []
+
+    @property
+    def found_sizes(self) -> dict[str, int]:
+        """The bytes of each variable, attribute, module or optimizer that was found."""
+        sizes = Counter[str]()
+        for piece in self.found_pieces:
+            sizes[piece["name"]] += piece["bytes"]
+        return dict(sizes)
+
+    @property
+    def differs_by_process(self) -> bool:
+        return any(stored.own for stored in self.objects.values())
 
     @property
     def fault(self) -> str | None:
@@ -319,7 +362,9 @@ class Manifest(_Part):
                     state_digest(*entry.with_own(own)) == own.digest for own in entry.own.values()
                 )
                 is_sound &= entry.kind != "module" or isinstance(entry.state["weights"], dict)
-            except (LookupError, TypeError):
+                for state in (entry.state, *(entry.with_own(own)[0] for own in entry.own.values())):
+                    is_sound &= name != FOUND or bool(_Found.model_validate(state))
+            except (LookupError, TypeError, ValidationError):
                 is_sound = False
             if not is_sound:
                 raise ValueError(f"the state of `{name}` is not what its digest stands for")

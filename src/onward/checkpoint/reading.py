@@ -88,11 +88,11 @@ class Checkpoint:
                 self._read(piece.file, piece.offset, whole, piece.checksum, f"the tensor {name}")
             start -= piece.size
 
-    def verify(self) -> None:
-        """Read every byte."""
+    def verify(self, only: str | None = None) -> None:
+        """Read every byte, or those of one object."""
         with self:
             self.verify_headers()
-            for stored in self.manifest.all_objects():
+            for stored in [self.manifest.objects[only]] if only else self.manifest.all_objects():
                 for name, entry in stored.all_tensors():
                     for piece in entry.stored_as:
                         what = f"the tensor {name}"

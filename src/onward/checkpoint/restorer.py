@@ -7,9 +7,9 @@ from typing import Any
 from onward.checkpoint.codec.optimizers import OptimizerState
 from onward.checkpoint.hyperparameters import Hyperparameters
 from onward.checkpoint.identity import Changes, as_stored, changes_between, refusal
-from onward.checkpoint.manifest import Manifest, checksum
+from onward.checkpoint.manifest import FOUND, Manifest, checksum
 from onward.checkpoint.reading import Checkpoint, saved_steps
-from onward.checkpoint.tracked import Tracked
+from onward.checkpoint.tracked import GRADIENTS, Tracked
 from onward.data.streams import Cursor
 from onward.distributed.group import Group
 from onward.errors import DamageError, OnwardError
@@ -35,10 +35,11 @@ class Restorer:
         self.processes = group.size
         self._folder = folder
         self._tracked = tracked
-        self._accept = accept_changes
+        self.accepts_changes = accept_changes
         self._leaves_out_frozen = leave_out_frozen
         self._checkpoint: Checkpoint | None = None
         self._restored: dict[str, str] = {}  # with the digest that each object had then
+        self._put_off: list[str] = []
         self.hyperparameters = Hyperparameters(tracked.objects)
         self.identity: dict[str, Any] = as_stored(identity) | self._groupings()
         self._awaits_stream = True
@@ -74,12 +75,36 @@ class Restorer:
         self._awaits_stream = False
         stream.current = cursor.state
 
-    def restore_again(self) -> None:
-        """Undo whatever has been done to the tracked objects since the restore."""
-        if self._checkpoint:
-            moved = [name for name, digest in self._restored.items() if self._tracked.digest(name) != digest]
-            self._tracked.restore(self._checkpoint, moved)
-            self.hyperparameters.apply_edits()
+    def check_first_values(self) -> None:
+        """Refuse a script that now starts found state with another value. Call as the loop begins."""
+        checkpoint, found = self._checkpoint, self._tracked.found
+        if checkpoint is None or FOUND not in checkpoint.manifest.objects:
+            return
+        manifest = checkpoint.manifest
+        found.take_over(
+            manifest.objects[FOUND].state, manifest.processes == self.processes, manifest.differs_by_process
+        )
+        edits = self._group.share("the restore", found.first_values.edited)
+        self._decide(checkpoint, {name: pair for each in edits for name, pair in each.items()})
+
+    def restore_again(self, is_top_of_epoch: bool = False) -> None:
+        """Put found state back, and undo what has been done to the tracked objects since their restore."""
+        checkpoint, tracked = self._checkpoint, self._tracked
+        if checkpoint is None:
+            return
+        found, stored = tracked.found, checkpoint.manifest.objects.get(FOUND)
+        if self._put_off:
+            names, self._put_off = self._put_off, []
+            tracked.restore_found(checkpoint, found.restore_models)
+            self._restore_objects(checkpoint, names)
+        if stored:
+            tracked.restore_found(checkpoint, found.restore_epoch_start if is_top_of_epoch else found.restore)
+        if stored and stored.state.get("reshapes") and is_top_of_epoch:  # when the models have another shape
+            return
+        tracked.restore(
+            checkpoint, [name for name, was in self._restored.items() if tracked.digest(name) != was]
+        )
+        self.hyperparameters.apply_edits()
 
     def _restore_newest(self) -> None:
         for step in reversed(self._group.on_rank_zero("the restore", partial(saved_steps, self._folder))):
@@ -103,8 +128,8 @@ class Restorer:
     def _restore(self, step: int) -> None:
         checkpoint = Checkpoint(self._folder, step)
         manifest = checkpoint.manifest
-        self._accept |= manifest.is_open_fork
-        if self._accept and manifest.is_poisoned():  # no change could mend it
+        self.accepts_changes |= manifest.is_open_fork
+        if self.accepts_changes and manifest.is_poisoned():  # no change could mend it
             if manifest.last_finite_step is None:
                 raise OnwardError(
                     f"{self._folder} has no healthy checkpoint to go back to: {manifest.fault}. Nothing was "
@@ -115,13 +140,8 @@ class Restorer:
             checkpoint.verify()
         if not self._group.is_rank_zero and manifest.processes == self._group.size:
             manifest.objects = {name: o.as_held_by(self._group.rank) for name, o in manifest.objects.items()}
-        was = {name: stored.kind for name, stored in manifest.objects.items()}
+        was = {name: stored.kind for name, stored in manifest.objects.items() if name != FOUND}
         now = {name: self._tracked.kind(name) for name in self._tracked.parts}
-        # A callback may be added, and one that has no state may be taken away.
-        was = {name: kind for name, kind in was.items() if name in now or manifest.objects[name].state != {}}
-        now = {
-            name: kind for name, kind in now.items() if name in was or name not in self._tracked.attributes
-        }
         swapped = {
             name: (was.get(name), now.get(name)) for name in was | now if was.get(name) != now.get(name)
         }
@@ -131,23 +151,37 @@ class Restorer:
         for name, part in self._tracked.parts.items():
             if isinstance(part, OptimizerState):
                 part.keeps_its_groups = f"{name} groups" in changes or f"{name} members" in changes
-        self._restored = {name: manifest.objects[name].digest for name in now if name not in swapped}
-        with checkpoint:
-            checkpoint.verify_headers()
-            self._tracked.restore(checkpoint, self._restored)
-        for name in self._restored:  # a process cannot work out the digest of what it holds only in part
-            if self._tracked.capture(name).shards or any(
-                t.pieces for t in manifest.objects[name].tensors.values()
-            ):
-                self._restored[name] = self._tracked.digest(name)
-        edits = self.hyperparameters.edits_since(manifest.hyperparameters)
-        # The trainer's settings share some keys with its optimizer, and are the ones to record.
-        self._decide(checkpoint, {k: v for k, v in edits.items() if not (changes and k in self.identity)})
-        self.hyperparameters.apply_edits()
+        names, found = [name for name in now if name not in swapped], manifest.objects.get(FOUND)
+        self._restored, self._put_off = {}, []
+        if found and found.state.get("reshapes"):  # a model that fits only once found state is back
+            checkpoint.verify()
+            self._put_off = [name for name in names if name in self._tracked.objects or name == GRADIENTS]
+        if found:
+            checkpoint.verify(FOUND)
+            self._tracked.found.first_values.look_before_restore(manifest.found_pieces)
+        self._restore_objects(checkpoint, [name for name in names if name not in self._put_off])
         self._checkpoint = checkpoint
 
+    def _restore_objects(self, checkpoint: Checkpoint, names: list[str]) -> None:
+        manifest, tracked = checkpoint.manifest, self._tracked
+        with checkpoint:
+            checkpoint.verify_headers()
+            tracked.restore(checkpoint, names)
+        for name in names:  # a process cannot work out the digest of what it holds only in part
+            stored = manifest.objects[name]
+            is_part = tracked.capture(name).shards or any(tensor.pieces for tensor in stored.tensors.values())
+            self._restored[name] = tracked.digest(name) if is_part else stored.digest
+        if not self._put_off:
+            edits = self.hyperparameters.edits_since(manifest.hyperparameters)
+            # The trainer's settings share some keys with its optimizer, and are the ones to record.
+            is_changed = bool(changes_between(manifest.identity, self.identity))
+            self._decide(
+                checkpoint, {k: v for k, v in edits.items() if not (is_changed and k in self.identity)}
+            )
+            self.hyperparameters.apply_edits()
+
     def _decide(self, checkpoint: Checkpoint, changes: Changes) -> None:
-        if changes and not self._accept:
+        if changes and not self.accepts_changes:
             origin = checkpoint.manifest.seed_origin
             is_unseeded = origin is not None and origin.given is None and "task" not in self.identity
             raise refusal(self._folder, checkpoint.step, changes, _UNSEEDED * is_unseeded)

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from onward.checkpoint.codec.shards import address, is_sharded
 from onward.checkpoint.codec.values import memory_key
 from onward.checkpoint.division import Key
-from onward.checkpoint.manifest import TensorEntry
+from onward.checkpoint.manifest import FOUND, TensorEntry
 from onward.checkpoint.tensor_files import describe
 from onward.checkpoint.tracked import Captured, Tracked
 
@@ -52,7 +52,7 @@ class StateStager:
 
     def look(self) -> Snapshot:
         """All that there is to write. Its tensors are still the live ones."""
-        return self._look_at(self.tracked.parts)
+        return self._look_at([*self.tracked.parts, FOUND])
 
     def look_at_weights(self) -> Snapshot:
         return self._look_at(self.tracked.holders_of_weights())
@@ -85,7 +85,7 @@ class StateStager:
         self._buffers = {key: b for key, b in self._buffers.items() if key in live and _fits(b, live[key])}
         from_gpu = []
         for (owner, name), tensor in live.items():
-            if owner not in self.tracked.parts:  # kept weights are a copy already
+            if owner not in self.tracked.parts and owner != FOUND:  # kept weights are a copy already
                 snapshot.objects[owner].tensors[name] = tensor
                 continue
             if (owner, name) not in self._buffers:

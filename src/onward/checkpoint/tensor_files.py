@@ -83,7 +83,10 @@ def read_into(checkpoint: Checkpoint, owner: str, name: str, target: Tensor) -> 
 
 
 def read_tensor(checkpoint: Checkpoint, owner: str, name: str) -> Tensor:
-    entry = checkpoint.manifest.objects[owner].tensors[name]
-    tensor = torch.empty(entry.shape, dtype=getattr(torch, entry.dtype), device="cpu")
+    tensor = new_tensor(checkpoint.manifest.objects[owner].tensors[name])
     read_into(checkpoint, owner, name, tensor)
     return tensor
+
+
+def new_tensor(entry: TensorEntry) -> Tensor:
+    return torch.empty(entry.shape, dtype=getattr(torch, entry.dtype), device="cpu")

@@ -10,19 +10,23 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
-from onward.checkpoint.codec.attributes import AttributeState
 from onward.checkpoint.codec.gradients import GradientState
+from onward.checkpoint.codec.instances import Classes, InstanceDecoder, InstanceEncoder
 from onward.checkpoint.codec.modules import ModuleState, PlainNames
 from onward.checkpoint.codec.objects import HeldState, ValueState, generator_state, object_state
 from onward.checkpoint.codec.optimizers import OptimizerState
 from onward.checkpoint.codec.shards import Shard, address
 from onward.checkpoint.codec.values import Decoder, Encoder
 from onward.checkpoint.codec.wrapped import with_wrappers_opened
-from onward.checkpoint.manifest import STATE, checksum, state_digest
+from onward.checkpoint.discovery.found import FoundState
+from onward.checkpoint.manifest import FOUND, STATE, checksum, state_digest
 from onward.checkpoint.reading import Checkpoint
 from onward.checkpoint.tensor_files import describe, read_into
+from onward.checkpoint.witness import sampled_digest
 from onward.errors import OnwardError
 
 GRADIENTS = "run.gradients"
@@ -50,8 +54,8 @@ class Captured(NamedTuple):
 class Tracked:
     """Holds the tracked objects, each with the codec of its state."""
 
-    def __init__(self, objects: Mapping[str, Any], by_attributes: Collection[str] = ()) -> None:
-        """The state of the objects named in `by_attributes` is those of their attributes that change."""
+    def __init__(self, objects: Mapping[str, Any], stateless: Collection[str], is_own_loop: bool) -> None:
+        """The objects named in `stateless` have no `state_dict`, so all their state is found."""
         self.objects = with_wrappers_opened(objects)
         if bad := [name for name in self.objects if not re.fullmatch(r"\w{1,100}", name, re.ASCII)]:
             raise OnwardError(f"{bad[0]!r} will name a file, so use only letters, digits and underscores.")
@@ -61,18 +65,17 @@ class Tracked:
             name: value for name, value in self.objects.items() if isinstance(value, Optimizer)
         }
         self._generators = {name: s for name, value in self.objects.items() if (s := generator_state(value))}
-        self.attributes = {name: AttributeState(self.objects[name]) for name in by_attributes}
-        self.related: list[Any] = []
-        """Objects of the user's that the stack may not show: the task, the data set."""
+        members = [*self.objects.values(), *(sub for each in self.modules.values() for sub in each.modules())]
+        self._classes = Classes(members)
+        self.found = FoundState(self.objects, self._classes, sees_stack=is_own_loop)
+        self._found_optimizers: dict[str, Optimizer] = {}
 
         # In the order of restoring. Optimizers follow schedulers, since loading one may set the rate.
         self.parts: dict[str, Part] = {name: ModuleState(name, m) for name, m in self.modules.items()}
         for name, value in sorted(self.objects.items(), key=lambda item: item[0] in self.optimizers):
             if name in self.optimizers and _has_plain_state(value):
                 self.parts[name] = OptimizerState(name, value, self._owned_parameters)
-            elif name in self.attributes:
-                self.parts[name] = self.attributes[name]
-            elif name not in self.modules:
+            elif name not in self.modules and name not in stateless:
                 self.parts[name] = self._generators.get(name) or object_state(name, value)
         self._gradients = GradientState(self.named_parameters, self.optimizers.values())
         self.stream = HeldState()
@@ -87,8 +90,50 @@ class Tracked:
         return "module" if name in self.modules else "value" if value is None else type(value).__name__
 
     def capture(self, name: str) -> Captured:
-        encoder = Encoder(name)
-        return Captured(self.kind(name), self.parts[name].encode(encoder), encoder.tensors, encoder.shards)
+        encoder = (
+            InstanceEncoder(name, self._classes, self.objects) if name in self.objects else Encoder(name)
+        )
+        state = (self.found if name == FOUND else self.parts[name]).encode(encoder)
+        return Captured(self.kind(name), state, encoder.tensors, encoder.shards)
+
+    def sampled_digests(self) -> dict[str, str]:
+        """Give a cheap digest of each thing that a step moves, by the name that a message gives it."""
+        owned, optimizers = self._owned_parameters(), self.optimizers | self._found_optimizers
+        groups: dict[str, list[Any]] = {
+            f"`{name}`": list(module.state_dict().values()) for name, module in self.modules.items()
+        }
+        groups["the other weights"] = [each for each in self.named_parameters() if each not in owned]
+        for name, optimizer in optimizers.items():
+            members = (each for group in optimizer.param_groups for each in group["params"])
+            groups[f"`{name}`"] = [
+                value for each in members for value in tree_leaves(optimizer.state.get(each))
+            ]
+        groups["the gradients"] = self._gradients.waiting()
+        tensors = {
+            name: [t for t in group if isinstance(t, Tensor) and not is_lazy(t)]
+            for name, group in groups.items()
+        }
+        return {name: sampled_digest(group) for name, group in tensors.items() if group}
+
+    def begin_loop(self, data: Mapping[str, Any]) -> None:
+        """Start looking for state. The gradients of an optimizer that is found count like the others."""
+        whole = (
+            value
+            for name, value in self.objects.items()
+            if name in self._generators or isinstance(value, Tensor)
+        )
+        groups = (each.param_groups for each in self.optimizers.values())
+        self.found.begin(data, [self.state, *whole, *(item for each in groups for item in (each, *each))])
+        self._found_optimizers = self.found.optimizers()
+        self._gradients.watch(self._found_optimizers.values())
+
+    @property
+    def has_optimizers(self) -> bool:
+        return bool(self.optimizers or self._found_optimizers)
+
+    def restore_found(self, checkpoint: Checkpoint, restore: Callable[[Any, Decoder], None]) -> None:
+        with checkpoint:
+            restore_part(checkpoint, FOUND, restore, device=self._device(checkpoint))
 
     def digest(self, name: str) -> str:
         captured = self.capture(name)
@@ -97,9 +142,8 @@ class Tracked:
     def restore(self, checkpoint: Checkpoint, names: Collection[str]) -> None:
         device = self._device(checkpoint)
         with checkpoint:
-            for name, part in self.parts.items():
-                if name in names:
-                    restore_part(checkpoint, name, part.restore, self._off_limits(name), device)
+            for name in filter(names.__contains__, self.parts):
+                restore_part(checkpoint, name, partial(self._restore, name), device=device)
 
     def adopt(self, name: str, other: Captured) -> None:
         """Take a state that another process has sent, or that was copied earlier."""
@@ -108,14 +152,18 @@ class Tracked:
             target.copy_(other.tensors[key])
 
         entries = {key: describe(tensor) for key, tensor in other.tensors.items()}
+        self._restore(name, other.state, Decoder(entries, fill, device=self._device(None)))
+
+    def _restore(self, name: str, stored: Any, source: Decoder) -> None:
         self.parts[name].restore(
-            other.state, Decoder(entries, fill, self._off_limits(name), self._device(None))
+            stored, InstanceDecoder(source, self._off_limits(name), self._classes, self.objects)
         )
 
     def begin_epoch(self, is_replayed: bool) -> None:
         """The code at the top of an epoch runs again after a restart. To draw the same subset or halve the
         same weight, it gets the generators and `run.state` as they were the first time."""
         if not is_replayed:
+            self.found.begin_epoch()
             captured = {name: self.capture(name) for name in (*self._generators, STATE)}
             self._epoch_start.value = {
                 name: [c.state, {key: tensor.clone() for key, tensor in c.tensors.items()}]
@@ -128,11 +176,12 @@ class Tracked:
 
     def end_epoch(self) -> None:
         self._epoch_start.value = None
+        self.found.end_epoch()
 
     def holders_of_weights(self) -> list[str]:
         """The user's objects that a score may depend on."""
-        others = {*self.optimizers, *self._generators, *self.attributes}
-        return [name for name in self.objects if name not in others]
+        others = {*self.optimizers, *self._generators}
+        return [name for name in self.objects if name in self.parts and name not in others]
 
     def optimizer_steps(self) -> Counter[int]:
         """How many each optimizer has taken in this start."""
@@ -174,7 +223,7 @@ class Tracked:
         if name != STATE:
             return []
         tensors = [t for module in self.modules.values() for t in (*module.parameters(), *module.buffers())]
-        return [address(t) for t in tensors if not nn.parameter.is_lazy(t) and not t.is_sparse]
+        return [address(t) for t in tensors if not is_lazy(t) and not t.is_sparse]
 
     def _owned_parameters(self) -> dict[Tensor, str]:
         names: dict[Tensor, str] = {}
@@ -189,7 +238,7 @@ class Tracked:
 
     def named_parameters(self) -> dict[Tensor, str]:
         names = self._owned_parameters()
-        for owner, optimizer in sorted(self.optimizers.items()):
+        for owner, optimizer in [*sorted(self.optimizers.items()), *self._found_optimizers.items()]:
             for number, group in enumerate(optimizer.param_groups):
                 for index, parameter in enumerate(group["params"]):
                     names.setdefault(parameter, f"{owner}.{number}.{index}")
@@ -200,11 +249,10 @@ def restore_part(
     checkpoint: Checkpoint,
     name: str,
     restore: Any,
-    off_limits: Collection[int] = (),
     device: torch.device | None = None,
 ) -> None:
     stored = checkpoint.manifest.objects[name]
-    decoder = Decoder(stored.tensors, partial(read_into, checkpoint, name), off_limits, device)
+    decoder = Decoder(stored.tensors, partial(read_into, checkpoint, name), device=device)
     try:
         restore(stored.state, decoder)
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError) as error:

@@ -15,7 +15,7 @@ from onward.checkpoint.division import Key, Written, complete, differences, outl
 from onward.checkpoint.health import Finding, find_nonfinite, judge
 from onward.checkpoint.keeping import Keeper
 from onward.checkpoint.layout import explained
-from onward.checkpoint.manifest import FORMAT, STATE, Manifest
+from onward.checkpoint.manifest import FORMAT, FOUND, STATE, Manifest, state_digest
 from onward.checkpoint.retention import carry_names, note_health, set_kept_weights_apart
 from onward.checkpoint.staging import Snapshot, StateStager
 from onward.checkpoint.tracked import EPOCH_START, GRADIENTS, STREAM
@@ -204,7 +204,13 @@ class Writer:
             say(f"Step {manifest.step} is unhealthy: {manifest.fault}.{cure}")
 
     def _note_differences(self, manifest: Manifest) -> None:
-        differing = [name for name, stored in manifest.objects.items() if stored.own]
+        differing = [name for name, stored in manifest.objects.items() if stored.own and name != FOUND]
+        if (names := _differing_found(manifest)) and not (self.last and _differing_found(self.last)):
+            say(
+                f"`{'`, `'.join(names[:5])}` differ{'s' * (len(names) == 1)} between the processes. "
+                "Each gets its own back. On another number of processes all get process 0's, which is exact "
+                "only if nothing that is learnt or logged depends on it."
+            )
         if differing and not manifest.needs_same_processes:
             manifest.needs_same_processes = True
             if not (self.last and self.last.needs_same_processes):
@@ -213,3 +219,18 @@ class Writer:
                     "its own back, so the run is exact only on this number of them. After the slices, use "
                     "no value from inside one."
                 )
+
+
+def _differing_found(manifest: Manifest) -> list[str]:
+    """Name the found state that is not the same in all processes."""
+    if (stored := manifest.objects.get(FOUND)) is None or not stored.own:
+        return []
+    views = [(stored.state, stored.tensors), *map(stored.with_own, stored.own.values())]
+    digests = [
+        {
+            (piece["name"], piece["label"], state_digest(piece.get("value"), tensors))
+            for piece in state["pieces"]
+        }
+        for state, tensors in views
+    ]
+    return sorted({name for name, *_ in set.union(*digests) - set.intersection(*digests)})

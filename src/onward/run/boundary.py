@@ -4,7 +4,9 @@ This is the only place where a run saves or stops, and so the only one where a r
 """
 
 import signal
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any, NoReturn
 
 from onward import seeds
 from onward.checkpoint.manifest import Manifest
@@ -13,18 +15,21 @@ from onward.errors import RunFailure
 from onward.metrics.progress import say
 from onward.run import ranks
 from onward.run.context import RunContext
-from onward.run.state import Phase
+from onward.run.state import LoopState, Phase
 from onward.run.stops import Stopped, requeue_slurm_job
 
 
-def at_start(context: RunContext) -> None:
-    """Start the callbacks. On a resume, the first boundary undoes what they do to tracked state."""
+def at_start(context: RunContext, data: Mapping[str, Any]) -> None:
+    """Start the callbacks and the search for state. A resume undoes what `on_start` does to state."""
     context.callbacks.call("before_loop", context)
-    for attributes in context.tracked.attributes.values():
-        attributes.note_first_values()
-    if context.callbacks.runs_users_code("on_start"):
+    task = {"task": context.spec.task.task} if context.spec.task else {}
+    context.tracked.begin_loop({**task, **data})
+    context.checkpointer.restorer.check_first_values()
+    if has_starts := context.callbacks.runs_users_code("on_start"):
         context.seed_code("start callback")
     context.callbacks.start(context.run)
+    if has_starts:
+        context.tracked.found.changes.take_new_settings()
 
 
 def sync(context: RunContext, occasion: str, has_work_ahead: bool = False) -> None:
@@ -44,6 +49,7 @@ def sync(context: RunContext, occasion: str, has_work_ahead: bool = False) -> No
 def should_stop(context: RunContext) -> bool:
     """Ask during long work between steps. All processes must ask together."""
     sync(context, "a validation", has_work_ahead=True)
+    context.stops.forgo_witness()
     return context.stops.is_agreed
 
 
@@ -70,7 +76,11 @@ def before_step(context: RunContext, is_epoch: bool = False) -> None:
     if is_due(state.position) or context.stops.is_agreed or checkpointer.has_news(state.is_before_first_step):
         save(context)
     if context.stops.is_agreed:
-        _stop(context)
+        checkpointer.writer.wait()
+        if is_epoch or state.is_before_first_step:
+            stop(context)
+        state.phase = Phase.WITNESSING
+        return
     state.phase = Phase.RUNNING
     context.callbacks.call("after_boundary", context)
 
@@ -81,16 +91,17 @@ def at_end(context: RunContext) -> None:
     sync(context, "the end")
     write_rows(context, ends_window=True)
     sync(context, "the end")
+    context.tracked.found.is_at_the_end = True
     _arrive(context, is_last=True)
     if context.stops.is_agreed:
         save(context)
-        _stop(context)
+        stop(context)
     if checkpointer.saved != state.progress(ended=True) or checkpointer.has_news(state.is_before_first_step):
         save(context, ended=True)
     checkpointer.writer.wait()
     sync(context, "the end")
     if context.stops.is_agreed:  # by a signal during that save, and whatever follows the loop must not begin
-        _stop(context)
+        stop(context)
     state.phase = Phase.FAILED if state.phase is Phase.FAILED else Phase.ENDED
     _report_end(context, context.group.share("the end", checkpointer.writer.fault)[0])
 
@@ -112,9 +123,12 @@ def save(context: RunContext, ended: bool = False) -> None:
             is_scored_at_end=bool(context.spec.task and context.spec.task.has_test_split),
             needs_same_processes=checkpointer.needs_same_processes,
             seed_origin=context.seed.origin,
+            witness=checkpointer.witness,
+            accepted_causes=sorted(checkpointer.accepted_causes),
         )
 
     checkpointer.save(progress, describe)
+    context.callbacks.call("after_save", context)
 
 
 def _arrive(context: RunContext, is_last: bool) -> None:
@@ -133,10 +147,15 @@ def _arrive(context: RunContext, is_last: bool) -> None:
         sync(context, "the callbacks")
 
 
-def _stop(context: RunContext) -> None:
+def stop(context: RunContext) -> NoReturn:
     """Leave the process once the save is durable."""
-    state, stops, step = context.state, context.stops, context.state.position.step
+    state, stops, saved = context.state, context.stops, context.checkpointer.saved
     context.checkpointer.writer.wait()
+    assert saved is not None
+    if not state.was_interrupted:
+        with suppress(PeerLost):
+            context.callbacks.call("before_stop", context)
+    state.position, step = LoopState.resumed_from(saved).position, saved.step
     assert stops.signal is not None
     # SIGTERM may be scancel's, and a job that has not got anywhere would be requeued for ever.
     is_out_of_time = stops.signal in (signal.SIGALRM, signal.SIGUSR1) and not state.is_before_first_step

@@ -49,6 +49,9 @@ class LoopCallback(Callback):
     def on_save(self, context: RunContext) -> None:
         """Act just before the state is copied."""
 
+    def after_save(self, context: RunContext) -> None:
+        """Act once the state has been copied."""
+
     def after_boundary(self, context: RunContext) -> None:
         """Act once any save has begun, and a step is about to."""
 
@@ -57,6 +60,18 @@ class LoopCallback(Callback):
 
     def on_gradients(self, context: RunContext, step: Step) -> None:
         """See the trainer's gradients, when they are summed and not yet clipped."""
+
+    def on_values(self, split: str, place: tuple[int, int], values: Mapping[str, Any]) -> None:
+        """See what is logged inside a step, by pass and slice."""
+
+    def after_step(self, context: RunContext) -> None:
+        """See the state once `on_step_end` has run. Not every process may get here, so do not sync."""
+
+    def before_stop(self, context: RunContext) -> None:
+        """Act once the run has saved for a stop, and is about to leave."""
+
+    def after_loop(self, context: RunContext) -> None:
+        """Act when the outermost loop is over, however it has ended."""
 
     def after_close(self, ending: Ending | None) -> None:
         """Act once the logs are complete. `ending` is None where the user wants to leave at once."""

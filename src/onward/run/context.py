@@ -64,7 +64,9 @@ class RunContext:
             earlier.close()
 
         with ExitStack() as held, explained(folder, "open"):
-            self.tracked = tracked = held.enter_context(closing(Tracked(objects, _without_state(objects))))
+            self.tracked = tracked = held.enter_context(
+                closing(Tracked(objects, _without_state(objects), not spec.task))
+            )
             stager = StateStager(
                 tracked, spec.saving.leave_out_frozen, spec.task.never_left_out if spec.task else ()
             )
@@ -145,6 +147,8 @@ class RunContext:
             if self.stops.is_urgent:
                 return
             self.held.callback(self.log.close)
+            if phase is Phase.RUNNING and not self.state.was_interrupted:
+                self.log.release()
             with suppress(*[PeerLost] * (phase is Phase.FAILED)):
                 self.checkpointer.writer.wait()
             if phase is not Phase.FAILED:

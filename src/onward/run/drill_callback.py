@@ -7,24 +7,26 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch.utils._pytree import tree_leaves
-
-from onward.checkpoint.codec.attributes import summary
+from onward.checkpoint.codec.values import Encoder
+from onward.checkpoint.discovery.found import digest_of
 from onward.checkpoint.hyperparameters import Hyperparameters
 from onward.checkpoint.manifest import STATE
+from onward.checkpoint.tensor_files import describe
 from onward.checkpoint.tracked import Tracked
+from onward.checkpoint.witness import describe_batch
 from onward.distributed.slices import Sliced
+from onward.errors import OnwardError
 from onward.metrics.jsonl import to_line
 from onward.run.boundary import save
 from onward.run.callback import LoopCallback
 from onward.run.context import RunContext
 from onward.run.kill_plan import ORDER, TRACE, KillPlan
 from onward.run.state import Phase
-from onward.run.variables import users_variables
 
 BATCH = "the batch"
 
@@ -37,7 +39,6 @@ class DrillCallback(LoopCallback):
         self._run = run
         order = KillPlan.read(directory)
         self._order = order if order.run == run else KillPlan()
-        self._boundaries = 0
         self._batch: dict[str, str | None] = {}
         self._killer: threading.Timer | None = None
         self._left_at = time.monotonic()
@@ -47,9 +48,7 @@ class DrillCallback(LoopCallback):
         self._context = context
 
     def on_batch(self, context: RunContext, data: Sliced) -> None:
-        batch = data.batches.get(0)
-        leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-        self._batch = {BATCH: summary([summary(leaf) for leaf in leaves])}
+        self._batch = {BATCH: f"#{describe_batch(data.batches.get(0)).digest}"}
 
     def on_boundary(self, context: RunContext, is_last: bool) -> None:
         if is_last or not context.state.ended_for_good:
@@ -70,10 +69,8 @@ class DrillCallback(LoopCallback):
         kept = context.checkpointer.kept_if_saved(step)
         parts |= {f"kept as {name}": f"step {at}" for name, at in kept.items()}
         row = {"run": self._run, "step": step, "epoch": position.epoch, "ended": ended, "parts": parts}
-        look_at = self._order.look_at
-        if self._boundaries < 2 or ended or (look_at is not None and look_at <= step <= look_at + 1):
-            row["variables"] = users_variables([*tracked.objects.values(), tracked.state], tracked.related)
-        self._boundaries += 1
+        row["found"] = tracked.found.digests(is_light=False)
+        row["lost"] = [f"{lost}. {lost.cure}".strip() for lost in tracked.found.lost.values()]
         self._batch = {}
         self._write(row)
 
@@ -107,7 +104,10 @@ def _parts(tracked: Tracked) -> Iterator[tuple[str, str | None]]:
     for key, value in Hyperparameters(tracked.optimizers).built.items():
         yield key, repr(value)
     for key, value in tracked.state.items():
-        yield f"{STATE}[{key!r}]", summary(value)
+        encoder = Encoder(STATE)
+        with suppress(OnwardError):  # which the next save reports
+            state = encoder.encode(value)
+            yield f"{STATE}[{key!r}]", digest_of(state, {n: describe(t) for n, t in encoder.tensors.items()})
     for name in tracked.parts:
         if name != STATE:
             yield name, f"#{tracked.digest(name)}"

@@ -28,8 +28,6 @@ class KillPlan:
     during_save: bool = False
     fraction: float = 0.0
     """How far into the step, or the save."""
-    look_at: int | None = None
-    """The first of two boundaries at which to note the user's variables, besides the start's first two."""
 
     def write(self, directory: Path) -> None:
         (directory / ORDER).write_text(json.dumps(asdict(self)))

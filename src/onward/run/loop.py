@@ -4,12 +4,13 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from onward import seeds
 from onward.checkpoint.checkpointer import checked_name
+from onward.checkpoint.discovery.counters import catch_up
 from onward.data.plan import Planned, at_least
 from onward.distributed.group import PeerLost
 from onward.distributed.slices import Sliced, Step
@@ -45,6 +46,7 @@ class LoopSpec:
     """Describes one call of `batches` or `steps`."""
 
     dataset: Any
+    collate: Any
     source: BatchSource
     slices: int
     hand_out: Callable[[Sliced], Any]
@@ -87,7 +89,6 @@ class Loops:
     def start(self, spec: LoopSpec, epochs: int | None, steps: int | None) -> Iterator[Any]:
         epochs, steps = at_least(0, "epochs", epochs), at_least(0, "steps", steps)
         context, identity = self._context, {"slices": spec.slices, **spec.source.identity}
-        context.tracked.related = [spec.dataset, context.spec.task and context.spec.task.task]
         if spec.dataset is None and (steps is None or epochs is not None or self._epoch_awaits_batches):
             raise OnwardError("A loop with no data set has no epochs. Use `run.batches(steps=N)` on its own.")
         self._note_length(spec, self._until_epoch or epochs, steps)
@@ -113,8 +114,7 @@ class Loops:
 
     def _each_step(self, spec: LoopSpec, until_epoch: int | None, until_step: int | None) -> Loop:
         context, state = self._context, self._state
-        if spec.source.cursor:
-            context.checkpointer.restorer.follow(spec.source.cursor)
+        self._before_batches(spec)
         with closing(spec.source.steps(state.position, until_epoch, until_step)) as upcoming:
             for position, load in upcoming:
                 self.require_open()
@@ -122,14 +122,13 @@ class Loops:
                 if state.ended_for_good:
                     return
                 state.position = position
-                boundary.before_step(context)  # callbacks, a save if one is due, a stop if one is asked for
+                boundary.before_step(context)  # the callbacks, and a save if one is due or a stop asked for
                 if state.ended_for_good:
                     return
-                if (loaded := load()) is None:  # a stream's epoch has ended
+                if (loaded := self._load(load)) is None:  # a stream's epoch has ended
                     self._count(Planned(position, [], ends_epoch=True), is_step=False)
                     continue
                 planned, data = loaded
-                context.callbacks.call("on_batch", context, data)
                 handed_out = spec.hand_out(data)
                 state.was_interrupted, self._handled_before = False, sys.exception()
                 try:
@@ -139,6 +138,39 @@ class Loops:
                     self._count(planned)
                 if step:
                     step.require_whole_passes()
+
+    def _before_batches(self, spec: LoopSpec) -> None:
+        context, state, changes = self._context, self._state, self._context.tracked.found.changes
+        changes.data, changes.is_stream = spec.dataset, spec.source.cursor is not None
+        if spec.source.cursor:
+            context.checkpointer.restorer.follow(spec.source.cursor)
+        if state.epoch_begun:
+            changes.note_first_batch()
+        if state.is_before_first_step:
+            self._catch_up(self._loops[-1], state.position.batch_index if state.epoch_begun else self.step)
+
+    def _catch_up(self, loop: weakref.ref[LoopIterator], done: int) -> None:
+        found, at = self._context.tracked.found, self._state.position
+        if (iterator := loop()) and not self._context.spec.task:
+            progress = {"step": at.step, "epoch": at.epoch, "batch_index": at.batch_index}
+            found.lost |= {
+                lost.name: lost for lost in catch_up(iterator, done, progress, found.changes.source)
+            }
+
+    def _load(self, load: Callable[[], tuple[Planned, Sliced] | None]) -> tuple[Planned, Sliced] | None:
+        """Load the next batch. In a run that has saved for a stop, it or its step is the witness."""
+        context = self._context
+        is_stopping, loaded = self._state.phase is Phase.WITNESSING, None
+        with suppress(*[Exception] * is_stopping):  # the signal may have reached the loader's workers too
+            if loaded := load():
+                context.callbacks.call("on_batch", context, loaded[1])
+        if is_stopping:
+            wishes = context.group.share("the stop", (bool(loaded), context.stops.has_time_for_a_witness))
+            has_batch, has_time = map(all, zip(*wishes, strict=True))
+            self._state.was_interrupted = not has_batch
+            if not (has_batch and has_time):
+                boundary.stop(context)
+        return loaded
 
     def hand_out_batch(self, data: Sliced) -> Any:
         rank, step = self._context.group.rank, self._state.position.step
@@ -161,9 +193,11 @@ class Loops:
             if row.place == _AFTER_THE_SLICES:
                 context.metrics.require_new(row.step, row.place, split, values)
             place, weight = self._step.place() if self._step else (row.place, row.weight)
-            if weight:
+            if weight and (place[1] >= 0 or context.group.is_rank_zero):
+                context.callbacks.call("on_values", split, place, values)
+            if weight and self._state.is_recorded:
                 context.metrics.add(row.step, place, weight, split, values)
-        elif not self._state.is_replaying:
+        elif self._state.is_recorded:
             context.metrics.write(self.step, split, values)
             if values and context.callbacks.runs_users_code("on_log"):
                 plain = {name: fetched(loggable(name, value)) for name, value in values.items()}
@@ -175,11 +209,13 @@ class Loops:
             raise OnwardError(f"The trainer gives the names that begin with 'best', so {name!r} is taken.")
         if self._state.phase is Phase.ENDED:
             checkpointer.writer.amend_newest(name, self._state.ended_for_good)
-        elif not self._state.is_replaying:
+        elif self._state.is_recorded:
             checkpointer.keep(name)
 
     def finish(self) -> None:
         state, outermost = self._state, self._loops[0]() if self._loops else None
+        if state.phase is Phase.WITNESSING:
+            return
         if any((loop := reference()) and loop.is_running for reference in self._loops):  # from a callback
             state.ended_for_good |= not state.is_replaying
             return
@@ -225,9 +261,10 @@ class Loops:
 
     def _epochs(self, until_epoch: int) -> Loop:
         context, state, restorer = self._context, self._state, self._context.checkpointer.restorer
-        with self._whole_loop():
+        with self._whole_loop({}):
+            self._catch_up(self._loops[0], state.position.epoch)
             if state.is_replaying:
-                restorer.restore_again()
+                restorer.restore_again(is_top_of_epoch=state.epoch_begun)
                 state.phase = Phase.REPLAYING if state.epoch_begun else Phase.STARTING
             manifest = restorer.manifest
             had_no_batches = bool(manifest and not (manifest.progress.epoch_begun or manifest.progress.ended))
@@ -256,7 +293,7 @@ class Loops:
 
     def _end_epoch(self) -> None:
         context, state, own_steps = self._context, self._state, self._own_steps()
-        if self._epoch_awaits_batches and not (state.position.examples or context.tracked.optimizers):
+        if self._epoch_awaits_batches and not (state.position.examples or context.tracked.has_optimizers):
             own_steps = 1
         context.checkpointer.needs_same_processes |= own_steps > 0
         self._epoch_awaits_batches = False
@@ -298,7 +335,7 @@ class Loops:
             self._context.seed_code("epoch end", self._state.position.epoch)
 
     def _all_epochs(self, spec: LoopSpec, epochs: int | None, steps: int | None) -> Loop:
-        with self._whole_loop():
+        with self._whole_loop({"dataset": spec.dataset, "collate": spec.collate}):
             yield from self._each_step(spec, epochs, steps)
 
     def _count(self, planned: Planned, is_step: bool = True) -> None:
@@ -313,6 +350,8 @@ class Loops:
                 self._call_on_step_end()
             finally:
                 self._row = None
+        if state.phase is Phase.WITNESSING:
+            boundary.stop(context)
         if state.phase is not Phase.CLOSED:
             ends_window = context.spec.log_every.is_due(next_up.step, next_up.epoch, next_up.batch_index)
             boundary.write_rows(context, ends_window, state.is_healthy)
@@ -322,13 +361,14 @@ class Loops:
         if context.callbacks.runs_users_code("on_step_end"):
             context.seed_code("step callback", self._state.position.step)
         context.callbacks.call("on_step_end", context.run)
+        context.callbacks.call("after_step", context)
 
     @contextmanager
-    def _whole_loop(self) -> Iterator[None]:
+    def _whole_loop(self, data: Mapping[str, Any]) -> Iterator[None]:
         context, state = self._context, self._state
         context.stops.listen()
         try:
-            boundary.at_start(context)
+            boundary.at_start(context, data)
             yield
             self.require_open()
             state.was_interrupted = False
@@ -340,6 +380,7 @@ class Loops:
             raise
         finally:
             context.stops.stop_listening()
+            context.callbacks.call("after_loop", context)
             seeds.set_now(state.moment)
             context.seed.leave_to_script()
 

@@ -5,6 +5,7 @@ user's code before it runs, and pass a boundary before they hand out each batch.
 """
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -14,6 +15,7 @@ from typing import Any, Self
 from onward import seeds
 from onward.checkpoint.checkpointer import SavePolicy
 from onward.checkpoint.manifest import MAX_SLICES, MAX_THREADS
+from onward.checkpoint.users_code import claim
 from onward.data.loading import Collate, Loader
 from onward.data.plan import Batching, Plan, at_least
 from onward.data.streams import is_stream
@@ -25,6 +27,7 @@ from onward.metrics.trackers.sidecars import checked_trackers
 from onward.run.batch_sources import BatchSource, IndexedSource, Slicing, StepNumbers
 from onward.run.callback import Callback, Callbacks
 from onward.run.context import RunContext
+from onward.run.discovery_callback import DiscoveryCallback
 from onward.run.drill_callback import DrillCallback
 from onward.run.importing import require_no_import_under_way
 from onward.run.kernels import KernelCallback
@@ -33,6 +36,7 @@ from onward.run.loop import Loops, LoopSpec
 from onward.run.spec import RunSpec, TaskSpec
 from onward.run.stream_source import StreamSource
 from onward.run.tracker_callback import TrackerCallback
+from onward.run.verification import WitnessCallback
 
 
 class Run:
@@ -81,12 +85,17 @@ class Run:
                 raise OnwardError(f"`{name}` is a list of callbacks. Give each under a keyword of its own.")
         trackers, drill = checked_trackers(trackers), drill_directory()
         callbacks = [
+            DiscoveryCallback(),
+            WitnessCallback(refuses=not drill),
             *([TrackerCallback(trackers)] if trackers and not drill else []),
             *self._trainers_callbacks,
             *(value for value in tracked.values() if isinstance(value, Callback)),
             *([KernelCallback()] if deterministic else []),
             *([DrillCallback(drill, run_name(dir))] if drill else []),
         ]
+        claim(
+            type(self._task.task).__module__ if self._task else sys._getframe(1).f_globals.get("__name__", "")
+        )
         self._context = RunContext(self, spec, tracked, Callbacks(callbacks))
         self._loops = Loops(self._context)
         self._dir = self._context.folder.location
@@ -155,7 +164,9 @@ class Run:
         context.checkpointer.needs_same_processes = True
         batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size)
         source = self._source(dataset, batching, Slicing(group, group.size, True), collate, workers)
-        return self._loops.start(LoopSpec(dataset, source, 1, self._loops.hand_out_batch), epochs, steps)
+        return self._loops.start(
+            LoopSpec(dataset, collate, source, 1, self._loops.hand_out_batch), epochs, steps
+        )
 
     def steps(
         self,
@@ -195,7 +206,7 @@ class Run:
         batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size)
         source = self._source(dataset, batching, Slicing(group, slices, is_sharded), collate, workers)
         hand_out = partial(self._loops.hand_out_step, count)
-        return self._loops.start(LoopSpec(dataset, source, slices, hand_out), epochs, steps)
+        return self._loops.start(LoopSpec(dataset, collate, source, slices, hand_out), epochs, steps)
 
     def log(self, split: str = "train", **values: Any) -> None:
         """Add to metrics.jsonl. Training values logged inside steps are averaged over `log_every`."""
@@ -208,6 +219,14 @@ class Run:
         """Hold the weights as they are now under `name`, in the next checkpoint, until it is given again."""
         self._require_open()
         self._loops.keep(name)
+
+    def ignore(self, *names: str) -> None:
+        """Leave variables or attributes out of the found state, by the names that messages give them."""
+        if wrong := [name for name in names if not isinstance(name, str)]:
+            raise OnwardError(
+                f'run.ignore() takes names, as in run.ignore("cache"), not a {type(wrong[0]).__name__}.'
+            )
+        self._context.tracked.found.ignored += names
 
     def finish(self) -> None:
         """End the run for good. Call it once the step's work is done: a `break` may follow."""

@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import count, takewhile
 from typing import Any
 
@@ -31,25 +32,43 @@ class RunLog:
         self.run_file = RunFile(folder, is_own_loop)
         self._folder = folder
         self._restorer = restorer
-        self._mark = restorer.manifest.log if restorer.manifest else LogMark()
         self._first_step = restorer.manifest.step if restorer.manifest else 0
         self._log: MetricsLog | None = None
-        self._unlike_machines = unlike_machines
+        self._held: list[Callable[[], None]] | None = None
+        self.is_open = False
+        self.unlike_machines = unlike_machines
         self._opened_at = time.monotonic()
         self._reached = reached
         self.environment: dict[str, Any] = {}
         self.inexact = list(restorer.manifest.inexact) if restorer.manifest else []
 
     @property
-    def is_open(self) -> bool:
-        return self._log is not None
+    def is_held(self) -> bool:
+        return self._held is not None
+
+    def hold(self) -> None:
+        """Leave all but the events as the last start has left it, until `release`."""
+        self._held = []
+
+    def release(self) -> None:
+        held, self._held = self._held, None
+        if held is not None and self.is_open:
+            self._opened()
+            for write in held:
+                write()
 
     def start_at(self, step: int) -> None:
         """For a new run that takes over another's step."""
         self._first_step = step
 
     def open(self) -> None:
-        self._opened()
+        if not self.is_open:
+            with explained(self._folder, "write to"):
+                self._write_run_file()
+                self.is_open = True
+                self._report_start()
+        if not self.is_held:
+            self._opened()
 
     def begin_training(self) -> None:
         """Record the identity, which is whole and accepted only now."""
@@ -60,6 +79,8 @@ class RunLog:
 
     def write_files(self, files: Mapping[str, bytes]) -> None:
         self.open()
+        if self._held is not None:
+            return self._held.append(partial(self.write_files, files))
         with explained(self._folder, "write to"):
             for name, contents in zip(files, map(masked, files.values()), strict=True):
                 if self._folder.size(name) != len(contents) or self._folder.read(name) != contents:
@@ -67,6 +88,8 @@ class RunLog:
 
     def write_sample(self, file: str, name: str, step: int, sample: bytes | str) -> None:
         """A PNG image or a text."""
+        if self._held is not None:
+            return self._held.append(partial(self.write_sample, file, name, step, sample))
         sample = redacted(sample) if isinstance(sample, str) else sample
         self.write_files({file: sample.encode(errors="replace") if isinstance(sample, str) else sample})
         if self._log:
@@ -74,12 +97,16 @@ class RunLog:
                 self._log.board.add_sample(name, step, sample)
 
     def write_row(self, step: int, split: str, values: Mapping[str, Any]) -> None:
+        if self._held is not None:
+            return self._held.append(partial(self.write_row, step, split, values))
         log = self._opened()
         with explained(self._folder, "write the log of"):
             log.write(step, split, values)
 
     def renumber_rows(self, step: int) -> None:
         """Give `step` to the rows that have a later one, which no checkpoint covers."""
+        if self._held is not None:
+            return self._held.append(partial(self.renumber_rows, step))
         if self._log:
             with explained(self._folder, "write the log of"):
                 self._log.close()
@@ -91,15 +118,17 @@ class RunLog:
                     self._log.write(step, row.pop("split"), row)
 
     def mark(self, window: dict[str, list[Any]]) -> LogMark:
+        self.release()
         log = self._opened()
         self.flush()
         return LogMark(length=log.length, checksum=log.checksum, window=window)
 
     def sync(self) -> None:
-        self._folder.sync_logs([*self._opened().files, EVENTS])
+        self._folder.sync_logs([*(self._log.files if self._log else ()), EVENTS])
 
     def event(self, event: str, step: int, **details: Any) -> None:
-        self.open()
+        if not self.is_open:
+            self.open()
         with explained(self._folder, "write the events of"):
             write_event(self._folder.local, event, step, **details)
 
@@ -121,9 +150,10 @@ class RunLog:
                 self._log.flush()
 
     def close(self) -> None:
-        if self._log:
-            with explained(self._folder, "write the log of"):
+        with explained(self._folder, "write the log of"):
+            if self._log:
                 self._log.close()
+            if self.is_open:
                 self.sync()
 
     def _write_run_file(self) -> None:
@@ -131,17 +161,23 @@ class RunLog:
         self.run_file.write(self._restorer.identity, self.environment)
 
     def _opened(self) -> MetricsLog:
+        """Cut the log back to the checkpoint, the first time."""
+        if not self.is_open:
+            self.open()
         if self._log is None:
+            manifest = self._restorer.manifest
             with explained(self._folder, "write to"):
-                self._write_run_file()
-                logged = (row.get("step") for row in read_rows(self._folder.local / METRICS, 2**13))
-                self._reached = max([self._reached, *(step for step in logged if isinstance(step, int))])
-                self._log = MetricsLog(self._folder.local, self._first_step, self._mark.length)
-                self._report_start(self._log)
+                self._log = MetricsLog(
+                    self._folder.local, self._first_step, manifest.log.length if manifest else 0
+                )
+            if manifest and self._log.checksum != manifest.log.checksum:
+                self._go_on_inexactly(f"{METRICS} was changed or cut short (training is not affected)")
         return self._log
 
-    def _report_start(self, log: MetricsLog) -> None:
+    def _report_start(self) -> None:
         step, manifest = self._first_step, self._restorer.manifest
+        logged = (row.get("step") for row in read_rows(self._folder.local / METRICS, 2**13))
+        self._reached = max([self._reached, *(each for each in logged if isinstance(each, int))])
         lost = {"reached": self._reached} if self._reached > step else {}
         self.event("start", step, resumed=manifest is not None, processes=self._restorer.processes, **lost)
         for damaged, fault in self._restorer.damaged.items():
@@ -152,14 +188,15 @@ class RunLog:
             say(f"From step {step} on, these changes apply:\n{table(changes)}")
             self.event("change", step, **as_event(changes, manifest.identity, self._restorer.identity))
         reasons = reasons_for_inexactness(manifest.environment, self.environment) if manifest else []
-        reasons += self._unlike_machines
+        reasons += self.unlike_machines
         if manifest and manifest.needs_same_processes and manifest.processes != self._restorer.processes:
             reasons.append(f"the processes changed from {manifest.processes} to {self._restorer.processes}")
-        if manifest and log.checksum != self._mark.checksum:
-            reasons.append(f"{METRICS} was changed or cut short (training is not affected)")
         for reason in reasons:
-            say(f"{self._folder} goes on from the right state, but is no longer bit-exact: {reason}.")
-            self._record_inexact(step, reason)
+            self._go_on_inexactly(reason)
+
+    def _go_on_inexactly(self, reason: str) -> None:
+        say(f"{self._folder} goes on from the right state, but is no longer bit-exact: {reason}.")
+        self._record_inexact(self._first_step, reason)
 
     def _record_inexact(self, step: int, reason: str) -> None:
         self.event("inexact", step, reason=reason)

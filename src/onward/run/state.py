@@ -17,6 +17,8 @@ class Phase(Enum):
     STARTING = auto()
     """Before the first step."""
     RUNNING = auto()
+    WITNESSING = auto()
+    """Saved for a stop. One more step is computed as a witness, and nothing of it is logged or kept."""
     ENDED = auto()
     STOPPED = auto()
     """By a signal or the time limit."""
@@ -48,9 +50,14 @@ class LoopState:
         return self.phase is Phase.REPLAYING
 
     @property
+    def is_recorded(self) -> bool:
+        """Whether what the code now logs and keeps counts."""
+        return self.phase not in (Phase.REPLAYING, Phase.WITNESSING)
+
+    @property
     def is_healthy(self) -> bool:
         """Whether the loop is under way, and no exception has cut a step short."""
-        return self.phase in (Phase.STARTING, Phase.RUNNING) and not self.was_interrupted
+        return self.phase in (Phase.STARTING, Phase.RUNNING, Phase.WITNESSING) and not self.was_interrupted
 
     @property
     def is_before_first_step(self) -> bool:

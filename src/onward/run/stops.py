@@ -17,6 +17,7 @@ from onward.metrics.progress import say
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _SCONTROL_SECONDS = 30
+_WITNESS_SECONDS = 5.0  # SIGKILL usually follows SIGTERM after 30
 _SAVE_IS_COMING = "Saving as soon as possible, then stopping. Another Ctrl-C leaves at once, without saving."
 
 
@@ -32,7 +33,8 @@ class Stops:
         # The margin is for what is not measured: a save that has not been tried yet, and the exit.
         self._deadline = math.inf if seconds is None else clock() + seconds - min(60.0, 1 + seconds / 20)
         self._asked: float | None = None
-        self._longest_wait = 0.0
+        self._longest_wait = self._last_wait = 0.0
+        self._forgoes_witness = False
         self._interrupts = 0
         self._their_handlers: dict[signal.Signals, Any] = {}
         self.signal: Signals | None = None
@@ -50,14 +52,21 @@ class Stops:
 
     def check_the_clock(self, longest_save: float) -> None:
         """Ask for a stop if the next chance may come too late."""
-        if self.signal is None and self._deadline < math.inf:
-            now = self._clock()
-            if self._asked is not None:
-                self._longest_wait = max(self._longest_wait, now - self._asked)
-            self._asked = now
-            # Twice, since the last save may have to wait for one that is under way.
-            if now + self._longest_wait + 2 * longest_save >= self._deadline:
-                self.signal = signal.SIGALRM
+        now = self._clock()
+        self._last_wait, self._asked = 0.0 if self._asked is None else now - self._asked, now
+        self._longest_wait = max(self._longest_wait, self._last_wait)
+        # Twice, since the last save may have to wait for one that is under way.
+        if self.signal is None and now + self._longest_wait + 2 * longest_save >= self._deadline:
+            self.signal = signal.SIGALRM
+
+    def forgo_witness(self) -> None:
+        """Rule out a witness step, since a stop has cut work short that a resume would do first."""
+        self._forgoes_witness |= self.is_agreed
+
+    @property
+    def has_time_for_a_witness(self) -> bool:
+        is_patient = self.signal in (signal.SIGTERM, signal.SIGUSR1) and not self._forgoes_witness
+        return is_patient and self._last_wait < min(_WITNESS_SECONDS, (self._deadline - self._clock()) / 2)
 
     def agree(self, signals: Collection[Signals | None]) -> None:
         """Take the first signal that any process has had."""

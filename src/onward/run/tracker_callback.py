@@ -16,7 +16,7 @@ class TrackerCallback(LoopCallback):
         self._sidecars: Sidecars | None = None
 
     def on_boundary(self, context: RunContext, is_last: bool) -> None:
-        if self._sidecars or not context.group.is_rank_zero:
+        if self._sidecars or context.log.is_held or not context.group.is_rank_zero:
             return
         context.log.open()
         restorer, folder = context.checkpointer.restorer, context.folder

@@ -1,5 +1,6 @@
 """Compares two runs: their settings, their logs, and the state in their newest checkpoints."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from io import BytesIO
@@ -8,7 +9,7 @@ from typing import Any
 
 from onward.checkpoint.identity import table
 from onward.checkpoint.layout import require_run
-from onward.checkpoint.manifest import Manifest, ObjectEntry
+from onward.checkpoint.manifest import FOUND, Manifest, ObjectEntry, state_digest
 from onward.checkpoint.reading import pick
 from onward.metrics.jsonl import METRICS
 from onward.storage.folder import Folder, open_folder
@@ -81,10 +82,25 @@ def _state(a: Manifest, b: Manifest) -> Iterator[str]:
     if a.kept != b.kept:
         yield f"The kept checkpoints differ: {a.kept} and {b.kept}."
     for name in a.objects | b.objects:
-        if parts := differing_parts(name, a.objects.get(name), b.objects.get(name)):
+        entries = a.objects.get(name), b.objects.get(name)
+        if parts := _differing_found(a, b) if name == FOUND else differing_parts(name, *entries):
             shown = "".join(f"\n  {part}" for part in islice(parts, _SHOWN))
             more = f"\n  and {len(parts) - _SHOWN} more" if len(parts) > _SHOWN else ""
             yield f"`{name}` differs at step {a.step}:{shown}{more}"
+
+
+def _differing_found(a: Manifest, b: Manifest) -> list[str]:
+    """Compare the found state that holds tensors. Plain numbers and arrays are often timings."""
+    first, second = (
+        {
+            piece["label"]: state_digest(piece["value"], each.objects[FOUND].tensors)
+            for piece in each.found_pieces
+            if '"$tensor"' in (text := json.dumps(piece.get("value"))) and '"$array"' not in text
+            if piece["kind"] in ("slot", "contents")
+        }
+        for each in (a, b)
+    )
+    return [label for label, digest in first.items() if second.get(label, digest) != digest]
 
 
 def _leaves(node: Any, stored: ObjectEntry, path: str) -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import IO, Any
 
 from onward.checkpoint.layout import CONFIG, FORKING, read_run_file, runs_in
-from onward.checkpoint.manifest import Manifest
+from onward.checkpoint.manifest import FOUND, Manifest
 from onward.checkpoint.reading import readable, saved_steps
 from onward.metrics.history import Event, last_turn, sound_events
 from onward.metrics.jsonl import EVENTS, METRICS
@@ -60,7 +60,7 @@ def status_of(folder: Folder) -> Status:
         reached = max(reached, holder["step"], *(row["step"] for row in rows[-1:]))
     last_step = reached if state == "finished" else last_step_of(facts.get("length"), newest)
     pace = seconds_a_step(events, holder if is_live else None)
-    kept = newest.kept if newest else {}
+    kept, found = newest.kept if newest else {}, newest and newest.objects.get(FOUND)
     return {
         "dir": str(folder),
         "state": state,
@@ -79,11 +79,20 @@ def status_of(folder: Folder) -> Status:
         "last_healthy": newest and newest.last_finite_step,
         "digest": newest and newest.digest,
         "inexact": newest.inexact if newest else [],
+        "verified": _verified(events),
+        "found": newest.found_sizes if newest else {},
+        "not_saved": [str(lost[0]) for lost in found.state["lost"] if lost[4]] if found else [],
         "metrics": redacted({str(row.pop("split", "")): row for row in rows}),
         "checkpoint_metrics": scores,
         "bytes": folder.bytes_used(),
         "resume": _resume_command(folder, facts, newest),
     }
+
+
+def _verified(events: list[Event]) -> bool | None:
+    """Tell how the latest resume compared with its witness. None if it had none, or there was no resume."""
+    verdicts = [event.get("verified") for event in events if event["event"] == "verify"]
+    return verdicts[-1] if verdicts and isinstance(verdicts[-1], bool) else None
 
 
 def _is_finished(newest: Manifest | None, rows: list[dict[str, Any]]) -> bool:
@@ -156,6 +165,9 @@ def format_status(status: Status | list[Status]) -> str:
         "unhealthy": status["unhealthy"] if status["unhealthy"] != status["reason"] else None,
         "last healthy": status["last_healthy"],
         "not exact": "; ".join(status["inexact"]) or None,
+        "last resume": {True: "verified", False: "came out otherwise", None: None}[status["verified"]],
+        "found state": _found(status),
+        "not saved": ", ".join(status["not_saved"]) or None,
         "digest": status["digest"],
         "disk": _size(status),
     }
@@ -208,6 +220,14 @@ def _size(status: Status) -> str:
     from rich.filesize import decimal
 
     return decimal(status["bytes"])
+
+
+def _found(status: Status) -> str | None:
+    from rich.filesize import decimal
+
+    largest = sorted(status["found"].items(), key=lambda item: -item[1])
+    more = [f"and {len(largest) - _MOST_LISTED} more"] * (len(largest) > _MOST_LISTED)
+    return ", ".join([*(f"{name} ({decimal(size)})" for name, size in largest[:_MOST_LISTED]), *more]) or None
 
 
 def _checkpoints(status: Status) -> dict[str, str]:

@@ -33,11 +33,22 @@ class GradientState:
 
     def __init__(self, parameters: Callable[[], dict[Tensor, str]], optimizers: Iterable[Optimizer]) -> None:
         self._parameters = parameters
-        self._hooks = [innermost(each).register_step_post_hook(self._note_step) for each in optimizers]
+        self._hooks: list[Any] = []
         self.optimizer_steps = 0
         self.steps_by_optimizer = Counter[int]()
-        self._first_steps = len(self._hooks)  # that are still to come
+        self._first_steps = 0  # that are still to come
         self._reuses = False
+        self.watch(optimizers)
+
+    def watch(self, optimizers: Iterable[Optimizer]) -> None:
+        for optimizer in optimizers:
+            self._hooks.append(innermost(optimizer).register_step_post_hook(self._note_step))
+            self._first_steps += 1
+
+    def waiting(self) -> list[Tensor]:
+        """List the gradients that no optimizer has used yet."""
+        gradients = (parameter.grad for parameter in self._parameters() if parameter.grad is not None)
+        return [each for each in gradients if getattr(each, _USE, _Use(-1, False)).version != each._version]
 
     def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
         self.optimizer_steps += 1

@@ -1,6 +1,8 @@
 """The state of everything that is neither a module nor an optimizer."""
 
+import json
 import random
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +28,7 @@ class ObjectState:
     def restore(self, stored: Any, decoder: Decoder) -> None:
         # Only the live tensors can tell which rows of a sharded one are this process's.
         is_in_place = self.restores_in_place or any(entry.pieces for entry in decoder.entries.values())
-        self.set(decoder.decode(stored, self.get() if is_in_place else None))
+        self.set(decoder.decode(stored, self.get() if is_in_place else _objects_in(self.get, stored)))
 
 
 class HeldState:
@@ -85,3 +87,16 @@ def object_state(name: str, tracked: Any) -> ObjectState | ValueState:
         f"`{name}` is not an argument of Run, and its {type(tracked).__name__} cannot be tracked: that takes "
         "state_dict() and load_state_dict(), a tensor or a seeded generator. Keep plain values in run.state."
     )
+
+
+def _objects_in(get: Callable[[], Any], stored: Any) -> Any:
+    """Give only the objects in the live state, such as a scheduler's scheduler, to be filled in place."""
+
+    def only_objects(value: Any) -> Any:
+        if type(value) in (dict, OrderedDict):
+            return {key: only_objects(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return list(map(only_objects, value))
+        return value if hasattr(value, "__dict__") and not isinstance(value, torch.Tensor) else None
+
+    return only_objects(get()) if '"$object"' in json.dumps(stored) else None

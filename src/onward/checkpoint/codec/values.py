@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from onward.checkpoint.codec.shards import Shard, address, is_sharded, local_part, shard_of
-from onward.checkpoint.manifest import DTYPES, STATE, TensorEntry
+from onward.checkpoint.manifest import DTYPES, FOUND, STATE, TensorEntry
 from onward.errors import OnwardError
 from onward.redaction import PLACEHOLDER, refilled, secrets_by_source, with_sources, without_own_secrets
 
@@ -46,6 +46,8 @@ class Encoder:
         """For each of `tensors` that is only this process's part."""
         self._names: dict[tuple[Any, ...], str] = {}
         self._secrets: dict[str, str] | None = None
+        self.prefix = ""
+        """Of the tensors' names."""
 
     def encode(self, value: Any, path: tuple[Any, ...] = ()) -> Any:
         kind = type(value)
@@ -85,14 +87,17 @@ class Encoder:
             return {"$path": str(value)}
         if kind in (torch.dtype, torch.device):
             return {f"${kind.__name__}": str(value).removeprefix("torch.")}
-        raise self._refusal(path, f"is of type {kind.__qualname__}")
+        return self.encode_other(value, path)
+
+    def encode_other(self, value: Any, path: tuple[Any, ...]) -> Any:
+        raise self._refusal(path, f"is of type {type(value).__qualname__}")
 
     def _text(self, text: str, path: tuple[Any, ...]) -> Any:
         """A secret is stored as where it came from, so that a restart gets the one that it was given."""
         if self._secrets is None:
             self._secrets = secrets_by_source()
         stored = with_sources(text, self._secrets)
-        if self.owner == STATE:  # not in other objects, whose texts may be training data
+        if self.owner in (STATE, FOUND):  # not in other objects, whose texts may be training data
             stored = without_own_secrets(stored, str(path[-1]) if path else "")
             return {"$secret": stored} if "<hidden" in stored else text
         return text if stored == text else {"$secret": stored}
@@ -134,7 +139,7 @@ class Encoder:
             raise self._refusal(path, f"is a {type(tensor).__name__} of {tensor.dtype}")
         key = memory_key(tensor)
         if key not in self._names:
-            name = ".".join(map(str, path)).encode(errors="replace").decode() or "value"
+            name = self.prefix + (".".join(map(str, path)).encode(errors="replace").decode() or "value")
             while name in self.tensors or name == "__metadata__":  # which safetensors reserves
                 name += "'"
             self._names[key] = name
@@ -171,9 +176,9 @@ class Decoder:
         device: torch.device | None = None,
     ) -> None:
         """`device` takes the new tensors that were not on the CPU. By default it is the current one."""
-        self._device = device
+        self.device = device
         self.entries = entries
-        self._read_into = read_into
+        self.read_into = read_into
         self._loaded: dict[str, Tensor] = {}
         self._model: Tensor | None = None
         self._filled = set(off_limits)  # addresses of what must not be filled (again)
@@ -181,11 +186,11 @@ class Decoder:
     def decode_for(self, parameter: Tensor, node: Any, live: Any = None) -> Any:
         """New tensors of the parameter's shape are sharded and placed as it is: its moments, its gradient."""
         self._model = parameter if is_sharded(parameter) else None
-        usual, self._device = self._device, parameter.device
+        usual, self.device = self.device, parameter.device
         try:
             return self.decode(node, live)
         finally:
-            self._model, self._device = None, usual
+            self._model, self.device = None, usual
 
     def decode(self, node: Any, live: Any = None) -> Any:
         if isinstance(node, list):
@@ -235,6 +240,9 @@ class Decoder:
                 return np.dtype(body[0]).type(self.decode(body[1]))
             case "$dtype":
                 return {str(d): d for d in vars(torch).values() if type(d) is torch.dtype}[f"torch.{body}"]
+        return self.decode_other(tag, body, live)
+
+    def decode_other(self, tag: str, body: Any, live: Any) -> Any:
         return _PARSERS[tag](body)
 
     def _items(self, nodes: list[Any], live: Any) -> list[Any]:
@@ -247,7 +255,7 @@ class Decoder:
         return {key: self.decode(node, counterparts.get(key)) for key, node in keyed}
 
     def _refill(self, live: Any, value: Any) -> Any:
-        if type(live) is not type(value) or not self._claim(id(live)):
+        if type(live) is not type(value) or not self.claim(id(live)):
             return value
         if isinstance(live, dict | set):
             live.clear()
@@ -268,7 +276,7 @@ class Decoder:
             dtype = getattr(torch, entry.dtype)
             if not self._may_fill(live, dtype, entry.shape):
                 live = self._new_tensor(node, dtype, entry.shape, live)
-            self._read_into(name, live.requires_grad_(False))
+            self.read_into(name, live.requires_grad_(False))
             self._loaded[name] = live
         return self._loaded[name]
 
@@ -284,13 +292,13 @@ class Decoder:
         if isinstance(live, Tensor) and not live.is_cpu:
             return live.device
         return (
-            self._device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+            self.device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         )
 
     def _may_fill(self, live: Any, dtype: torch.dtype, shape: list[int]) -> bool:
-        return _can_hold(live, dtype, shape) and self._claim(address(live))
+        return _can_hold(live, dtype, shape) and self.claim(address(live))
 
-    def _claim(self, place: int) -> bool:
+    def claim(self, place: int) -> bool:
         """Two names for one object now may have had different values in the checkpoint."""
         is_free = place not in self._filled
         self._filled.add(place)

@@ -12,7 +12,7 @@ from onward.metrics.jsonl import METRICS
 from onward.run.kill_plan import KillPlan, stand_in
 from onward.tools.drill.diagnosis import (
     DEPENDS_ON_PROCESSES,
-    untracked_objects,
+    found_that_ends_otherwise,
     what_differs,
     why_not_deterministic,
     why_not_resumable,
@@ -101,7 +101,7 @@ class _Drill:
                 f"\nExact. After {len(starts) - 1} kill{'s' * (len(starts) != 2)}, all tracked state at each "
                 f"of the {len(steps)} steps and all {size:,} bytes of {METRICS} equal the undisturbed run's."
             )
-            for line in untracked_objects(undisturbed, starts[-1]):
+            for line in found_that_ends_otherwise(undisturbed, starts[-1]):
                 self._report(line)
         return not (difference or failed)
 
@@ -126,12 +126,12 @@ class _Drill:
         resumed_at = next(difference.start.rows_of(difference.run), {"step": 0})["step"]
         # It need not go far past the difference. The save writes its log out.
         enough = difference.step + 1
-        order = KillPlan(difference.run, save_at=enough, kill_at=enough, look_at=resumed_at)
+        order = KillPlan(difference.run, save_at=enough, kill_at=enough)
         again = self._start("undisturbed-again", 0, order)
         if unrepeatable := first_difference(undisturbed, [again], whole=False):
             cause = why_not_deterministic(unrepeatable, undisturbed, again)
             return f"{what_differs(unrepeatable, 'undisturbed again')}\n\n{cause}"
-        cause = why_not_resumable(difference, resumed_at, again, undisturbed)
+        cause = why_not_resumable(difference, resumed_at, undisturbed)
         if len(set(self._processes)) > 1:
             cause += f"\n{DEPENDS_ON_PROCESSES}"
         return f"{what_differs(difference, 'killed')}\n\n{cause}"

@@ -37,7 +37,9 @@ class SamplingCallback(LoopCallback):
     def on_boundary(self, context: RunContext, is_last: bool) -> None:
         at, ends_next = context.state.position, context.state.ended_for_good
         is_due = is_last or (not ends_next and self._moments.include(at.step, at.epoch, at.batch_index))
-        if is_due and not context.stops.is_agreed:
+        if is_due and context.stops.is_agreed:
+            context.stops.forgo_witness()
+        elif is_due:
             with self._timing.of("sampling"):
                 self._sample(context, at.step)
 

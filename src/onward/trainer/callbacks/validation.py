@@ -177,4 +177,6 @@ class MilestoneCallback(LoopCallback):
     def on_boundary(self, context: RunContext, is_last: bool) -> None:
         at = context.state.position
         if self._moments.include(at.step, at.epoch, at.batch_index) and (at.step or not self._moments.every):
-            context.checkpointer.keep(f"milestone-{at.step}", may_change=False)
+            name, manifest = f"milestone-{at.step}", context.checkpointer.restorer.manifest
+            if not (manifest and name in manifest.kept):  # as at a resume from that step
+                context.checkpointer.keep(name, may_change=False)
