@@ -6,6 +6,7 @@ Those that patch without a `monkeypatch` are for a process of the test's own.
 
 import os
 import random
+import threading
 from unittest.mock import patch
 
 import onward
@@ -22,9 +23,12 @@ def wait_for_writer(run):
 
 
 def settle(run, _objects=None):
-    """Wait for the save and write out the log, so that a test knows what a kill now leaves behind."""
+    """Wait for the save and the witness, and write out the log, so that a kill leaves a known state."""
     wait_for_save(run)
     run._context.log.flush()
+    for thread in threading.enumerate():
+        if thread.name == "onward-witness":
+            thread.join()
 
 
 def note_runs():

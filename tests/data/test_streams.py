@@ -157,6 +157,7 @@ def train(folder, make, kill_at=None, *, size=4, epochs=3, steps=None, nested=Fa
     loading = {key: options.pop(key) for key in ("drop_last", "collate") if key in options}
     stream, objects, Plain.reads = make(), toy.parts(), 0
     with onward.Run(folder, **{"save_every": 1, "threads": 1} | options, **objects) as run:
+        run.ignore("reads")
 
         def learn(**length):
             for ids in run.batches(stream, size, **loading, **length):

@@ -46,7 +46,10 @@ def test_training_goes_on_during_a_save_and_does_not_leak_into_it(monkeypatch):
     toy.train("blocking", 6, in_step=lambda *both: internals.settle(*both) or grow(*both))
     toy.train("slow", 6, in_step=hold_the_writer)
 
-    assert manifest("slow", 3) == manifest("blocking", 3)
+    slow, blocking = (
+        manifest(name, 3) | {"witness": None, "checksum": None} for name in ("slow", "blocking")
+    )
+    assert slow == blocking
     assert tensors("slow", 3) == tensors("blocking", 3)
 
 

@@ -36,10 +36,10 @@ def test_files_put_in_a_checkpoint_outlast_it_whenever_they_come():
 
     def write_ahead(run, _):
         if run.step == 7:
-            own.append(put(checkpoint("run", 9) / names[9]))
+            put(checkpoint("run", 9) / names[9])
 
     toy.train("run", 21, in_step=write_ahead)
-    own.append(put(checkpoint("run", 3) / "late.safetensors"))
+    own += [checkpoint("run", 9) / names[9], put(checkpoint("run", 3) / "late.safetensors")]
     toy.train("run", 27)
 
     assert [path.read_text() for path in own] == ["mine"] * 5

@@ -64,7 +64,8 @@ def test_a_count_sees_its_own_step_and_the_same_noise_after_a_resume():
     whole = counted("whole", 3)
 
     assert [step for step, _ in whole] == [0, 0, 1, 1, 2, 2]
-    assert counted("parts", 2) + counted("parts", 3) == whole
+    assert counted("parts", 2) == whole[:4]
+    assert counted("parts", 3) == whole
 
 
 ARRAY = np.arange(24.0).reshape(6, 2, 2)

@@ -98,16 +98,18 @@ class Tracked:
 
     def sampled_digests(self) -> dict[str, str]:
         """Give a cheap digest of each thing that a step moves, by the name that a message gives it."""
-        owned, optimizers = self._owned_parameters(), self.optimizers | self._found_optimizers
+        in_use = self._gradients.found_in_use
+        optimizers = self.optimizers | {
+            name: each for name, each in self._found_optimizers.items() if name in in_use
+        }
+        owned = self._owned_parameters()
         groups: dict[str, list[Any]] = {
             f"`{name}`": list(module.state_dict().values()) for name, module in self.modules.items()
         }
-        groups["the other weights"] = [each for each in self.named_parameters() if each not in owned]
         for name, optimizer in optimizers.items():
-            members = (each for group in optimizer.param_groups for each in group["params"])
-            groups[f"`{name}`"] = [
-                value for each in members for value in tree_leaves(optimizer.state.get(each))
-            ]
+            members = [each for group in optimizer.param_groups for each in group["params"]]
+            moments = [value for each in members for value in tree_leaves(optimizer.state.get(each))]
+            groups[f"`{name}`"] = [*(each for each in members if each not in owned), *moments]
         groups["the gradients"] = self._gradients.waiting()
         tensors = {
             name: [t for t in group if isinstance(t, Tensor) and not is_lazy(t)]
@@ -124,12 +126,12 @@ class Tracked:
         )
         groups = (each.param_groups for each in self.optimizers.values())
         self.found.begin(data, [self.state, *whole, *(item for each in groups for item in (each, *each))])
-        self._found_optimizers = self.found.optimizers()
-        self._gradients.watch(self._found_optimizers.values())
+        self._gradients.watch(found := self.found.optimizers())
+        self._found_optimizers = found
 
     @property
     def has_optimizers(self) -> bool:
-        return bool(self.optimizers or self._found_optimizers)
+        return bool(self.optimizers or self._gradients.found_in_use)
 
     def restore_found(self, checkpoint: Checkpoint, restore: Callable[[Any, Decoder], None]) -> None:
         with checkpoint:

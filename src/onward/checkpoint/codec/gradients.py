@@ -7,7 +7,8 @@ those of the first step, when nothing is known of the loop yet.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -33,21 +34,41 @@ class GradientState:
 
     def __init__(self, parameters: Callable[[], dict[Tensor, str]], optimizers: Iterable[Optimizer]) -> None:
         self._parameters = parameters
-        self._hooks: list[Any] = []
+        self._hooks = [innermost(each).register_step_post_hook(self._note_step) for each in optimizers]
         self.optimizer_steps = 0
         self.steps_by_optimizer = Counter[int]()
-        self._first_steps = 0  # that are still to come
+        self._first_steps = len(self._hooks)  # that are still to come
         self._reuses = False
-        self.watch(optimizers)
+        self.found_in_use: set[str] = set()
+        """The found optimizers that have ever stepped in this run. Others may be left from an earlier one."""
+        self._left_over: dict[Tensor, tuple[Tensor, int]] = {}
 
-    def watch(self, optimizers: Iterable[Optimizer]) -> None:
-        for optimizer in optimizers:
-            self._hooks.append(innermost(optimizer).register_step_post_hook(self._note_step))
-            self._first_steps += 1
+    def watch(self, found: Mapping[str, Optimizer]) -> None:
+        """Follow optimizers that nobody named. The gradients that they have now are not the run's."""
+        named = set(self._parameters())
+        for name, optimizer in found.items():
+            self._hooks.append(innermost(optimizer).register_step_post_hook(partial(self._note_found, name)))
+            members = (
+                each for group in optimizer.param_groups for each in group["params"] if each not in named
+            )
+            self._left_over |= {
+                each: (each.grad, each.grad._version) for each in members if each.grad is not None
+            }
+
+    def _own(self) -> Iterator[tuple[Tensor, str]]:
+        for parameter, name in self._parameters().items():
+            gradient, version = self._left_over.get(parameter, (None, 0))
+            if gradient is None or parameter.grad is not gradient or gradient._version != version:
+                yield parameter, name
+
+    def _note_found(self, name: str, optimizer: Optimizer, *_: Any) -> None:
+        self._first_steps += name not in self.found_in_use
+        self.found_in_use.add(name)
+        self._note_step(optimizer)
 
     def waiting(self) -> list[Tensor]:
         """List the gradients that no optimizer has used yet."""
-        gradients = (parameter.grad for parameter in self._parameters() if parameter.grad is not None)
+        gradients = (parameter.grad for parameter, _ in self._own() if parameter.grad is not None)
         return [each for each in gradients if getattr(each, _USE, _Use(-1, False)).version != each._version]
 
     def _note_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -63,7 +84,7 @@ class GradientState:
 
     def encode(self, encoder: Encoder) -> Any:
         waiting, spent, used = {}, [], []
-        for parameter, name in self._parameters().items():
+        for parameter, name in self._own():
             if (gradient := parameter.grad) is None:
                 continue
             use = getattr(gradient, _USE, None)
@@ -72,13 +93,18 @@ class GradientState:
             else:
                 waiting[name] = gradient
                 used += [name] if use else []
-        doubts = {"first_steps": self._first_steps, "reuses": self._reuses}
+        doubts = {
+            "first_steps": self._first_steps,
+            "reuses": self._reuses,
+            "found": sorted(self.found_in_use),
+        }
         state = {"waiting": encoder.encode(waiting), "spent": spent, "used": used}
         return state | {name: doubt for name, doubt in doubts.items() if doubt}
 
     def restore(self, stored: Any, decoder: Decoder) -> None:
         spent, used = set(stored["spent"]), set(stored["used"])
         self._first_steps, self._reuses = stored.get("first_steps", 0), stored.get("reuses", False)
+        self.found_in_use = set(stored.get("found", ()))
         for parameter, name in self._parameters().items():
             parameter.grad = None
             if name in spent:
