@@ -151,6 +151,7 @@ class Trainer:
     def _take_up(self, run: TaskRun) -> None:
         """Fit the run to what it has restored, or to how it starts."""
         context, state, parts, settings = run.context, run.context.state, self.parts, self._settings
+        run.ignore(*(f"task.{name}" for changes in parts.phases.changes for name in changes))
         context.checkpointer.needs_same_processes = settings.parallel == "fsdp"
         manifest, changes = context.checkpointer.restorer.manifest, context.checkpointer.restorer.changes
         if manifest is None:
