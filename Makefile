@@ -13,7 +13,7 @@ CORE := $(addprefix tests/, test_run.py test_seeds.py test_cli.py test_formats.p
 .PHONY: demo test test-quick test-core lint docs bench
 
 demo: $(VENV)/demo-ready
-	$(BIN)/onward drill digits steps=300 threads=1 --kills 2
+	$(BIN)/python scripts/demo.py
 
 test: $(VENV)/dev-ready
 	$(BIN)/pytest -q -n 2 --dist worksteal

@@ -33,6 +33,15 @@ def test_the_own_loop_learns_and_resumes_exactly():
 
 
 @pytest.mark.slow
+def test_the_demo_kills_a_careless_script_whose_restart_is_verified_and_exact():
+    outcome = call(script, EXAMPLES.parent / "scripts" / "demo.py").ok()
+
+    assert "killed: verified. Computed again, steps 401 to 403" in outcome.err
+    assert float(re.search(r"best accuracy (\S+), after 17256 examples", outcome.out)[1]) > 0.93
+    assert "The runs are the same at step 1080" in outcome.out
+
+
+@pytest.mark.slow
 def test_the_own_task_learns_and_its_script_and_the_command_resume_each_other():
     onward("train", f"{EXAMPLES / 'own_task.py'}:Spirals").ok()
     call(script_killed_in_step, 100, EXAMPLES / "own_task.py", "killed").killed()
