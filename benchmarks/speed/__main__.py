@@ -7,7 +7,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-NAMES = ("steps", "distilbert", "saves", "restores", "restarts", "imports", "translation", "scaling")
+NAMES = (
+    "steps",
+    "distilbert",
+    "saves",
+    "discovery",
+    "restores",
+    "restarts",
+    "imports",
+    "translation",
+    "scaling",
+)
 
 if __name__ == "__main__":
     failed = []
