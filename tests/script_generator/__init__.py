@@ -1,0 +1,1 @@
+"""Seeded random training scripts, which are killed, edited and compared with an undisturbed twin."""
