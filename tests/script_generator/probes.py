@@ -1,8 +1,10 @@
-"""The two calls that a generated script makes for the trial's sake. Neither keeps any state."""
+"""What runs in a generated script's own process for the trial's sake. None of it keeps any state."""
 
 import json
 import os
+import runpy
 import signal
+import sys
 import time
 from collections import deque
 from pathlib import Path
@@ -11,6 +13,14 @@ import numpy as np
 import torch
 
 KILL, RESULT = "SCRIPT_KILL", "result.json"
+
+
+def run_script(folder, kill):
+    os.chdir(folder)
+    os.environ.update({KILL: json.dumps(kill)} if kill else {}, TQDM_MININTERVAL="60")
+    sys.path.insert(0, str(folder))
+    sys.argv = [str(folder / "train.py")]
+    runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def may_die(place, number=0):

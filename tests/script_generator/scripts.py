@@ -50,7 +50,7 @@ _DATA = {
 }
 _VARIABLE = re.compile(r"\$(\w+)")
 _HEAD = """\
-import argparse, copy, itertools, math, random, time
+import argparse, copy, datetime, enum, heapq, itertools, math, random, time
 from collections import Counter, defaultdict, deque, namedtuple
 from dataclasses import dataclass, field
 
@@ -68,6 +68,8 @@ from script_generator.probes import may_die, report
 parser = argparse.ArgumentParser()
 parser.add_argument("--log-interval", type=int, default={interval})
 args = parser.parse_args()
+random.seed({seed})
+np.random.seed({seed})
 torch.manual_seed({seed})
 EPOCHS = {epochs}
 ROWS = torch.randn({rows}, 5, generator=torch.Generator().manual_seed({data_seed}))
@@ -151,8 +153,7 @@ def draw_script(seed):
     has_epochs = "each epoch" in layout or chance.random() < 0.65
     states = []
     for state in chance.sample(STORABLE, chance.randint(2, 6)):
-        is_excluded = state.excludes and any(state.excludes == other.excludes for other in states)
-        if not is_excluded and (has_epochs or not (state.top or state.end)):
+        if not any(map(state.clashes_with, states)) and (has_epochs or not (state.top or state.end)):
             states.append(state)
     if chance.random() < _UNSTORABLE_SHARE:
         states.append(chance.choice(UNSTORABLE))

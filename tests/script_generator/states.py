@@ -28,6 +28,13 @@ class State:
     excludes: str | None = None
     """At most one state of a script has each such word."""
 
+    def clashes_with(self, other):
+        """Tell whether a script with both would fail by itself. A copy of the model needs its shape to last."""
+        names = {self.name, other.name}
+        needs_its_shape = {"average through .data", "average in a dict", "AveragedModel", "target network"}
+        is_excluded = self.excludes is not None and self.excludes == other.excludes
+        return is_excluded or ("pruning" in names and bool(names & needs_its_shape))
+
 
 METER = """
 class AverageMeter:
@@ -130,6 +137,18 @@ class RunningMeanStd:
         self.mean = self.mean + delta * len(rows) / total
         self.var = (self.var * self.count + rows.var(0) * len(rows)) / total
         self.count = total
+"""
+ANNEALED = """
+class AnnealedNoise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.last = 0, None
+
+    def forward(self, x):
+        self.calls += 1
+        mixed = x if self.last is None else x + self.last / self.calls
+        self.last = torch.randn(4)
+        return mixed
 """
 VALIDATE = """
 @torch.no_grad()
@@ -304,6 +323,35 @@ NUMBERS = [
         end='run.log("mean", mean=summed / (i + 1))',
         needs=("enumerate", "one frame"),
     ),
+    State(
+        "value that is refreshed now and then",
+        term="if run.batch_index % 3 == 0:\n    baseline = loss.item()\nloss = loss / (1 + baseline)",
+    ),
+    State(
+        "enum",
+        definitions="class Stage(enum.Enum):\n    EARLY = 1\n    LATE = 2",
+        init="$stage = Stage.EARLY",
+        term="loss = loss * (0.5 if $stage is Stage.EARLY else 1.0)",
+        after="if run.step == 3:\n    $stage = Stage.LATE",
+        result="$stage",
+        first=("EARLY", "LATE"),
+    ),
+    State(
+        "NumPy scalar",
+        init="$peak = -np.inf",
+        after="$peak = np.maximum($peak, outputs.detach().numpy().max())\nrun.log(peak=float($peak))",
+        result="$peak",
+    ),
+    State("text that grows", init='$summary = ""', end='$summary += f"{epoch}: {loss.item()}; "', result="$summary"),
+    State(
+        "steps of earlier epochs",
+        init="$offset = 0",
+        after="run.log(global_step=$offset + i)",
+        end="$offset += len($data) // 4",
+        result="$offset",
+        first=("0", "100"),
+        needs=("enumerate",),
+    ),
 ]
 
 TENSORS = [
@@ -372,6 +420,32 @@ TENSORS = [
         init="$normalizer = RunningMeanStd()",
         before="$normalizer.update(inputs.numpy())\ninputs = inputs - torch.tensor($normalizer.mean).float()",
         result="vars($normalizer)",
+    ),
+    State(
+        "queue of features",
+        init="$queue = torch.zeros(4, 12)\n$pointer = 0",
+        before="inputs = inputs + 0.1 * $queue.mean(1)",
+        after="$queue[:, $pointer : $pointer + 2] = inputs[:2].T\n$pointer = ($pointer + 2) % 12",
+        result="($queue, $pointer)",
+    ),
+    State(
+        "order with a cursor",
+        init="$order = np.arange(8)\n$cursor = 0",
+        term="loss = loss + 0.1 * $model(VALID[$order[$cursor : $cursor + 2], :4]).square().mean()",
+        after="$cursor += 2\nif $cursor == 8:\n    np.random.shuffle($order)\n    $cursor = 0",
+        result="($order, $cursor)",
+    ),
+    State(
+        "number that becomes a tensor",
+        init="$summed_outputs = 0",
+        after="$summed_outputs += outputs.detach().mean()\nrun.log(summed_outputs=$summed_outputs)",
+        result="$summed_outputs",
+    ),
+    State(
+        "large table with few changes",
+        init="$visits = np.zeros(20_000)",
+        after="$visits[run.step * 7 + 1] += 1\nrun.log(visits=$visits.sum())",
+        result="$visits.nonzero()",
     ),
 ]
 
@@ -457,6 +531,52 @@ CONTAINERS = [
         result="$replay.memory",
         first=("6", "9"),
     ),
+    State(
+        "lists by number",
+        init="$by_class = {label: [] for label in range(2)}",
+        after="$by_class[int(targets[0] > 0)].append(loss.item())",
+        result="$by_class",
+    ),
+    State(
+        "milestones that are used up",
+        init="$milestones = [3, 8, 13]\n$factor = 1.0",
+        term="loss = loss * $factor",
+        after="if $milestones and run.step >= $milestones[0]:\n    $milestones.pop(0)\n    $factor /= 2",
+        result="($milestones, $factor)",
+    ),
+    State(
+        "weights of tasks",
+        init="$task_weights = [1.0, 1.0]",
+        term="loss = loss * $task_weights[run.step % 2]",
+        after="$task_weights[run.step % 2] *= 0.9",
+        result="$task_weights",
+        first=("[1.0, 1.0]", "[2.0, 2.0]"),
+    ),
+    State(
+        "heap",
+        init="$hardest = []",
+        after="heapq.heappush($hardest, (loss.item(), run.step))\nif len($hardest) > 3:\n    heapq.heappop($hardest)",
+        result="$hardest",
+    ),
+    State(
+        "last few in a list",
+        init="$tail = []",
+        after="$tail.append(loss.item())\n$tail = $tail[-3:]\nrun.log(tail=np.mean($tail))",
+        result="$tail",
+    ),
+    State(
+        "nested defaultdict",
+        init="$grid = defaultdict(lambda: defaultdict(lambda: 1.0))",
+        after="$grid[run.step // 5][run.step % 2] *= 0.5",
+        result="$grid",
+    ),
+    State(
+        "dict that is built anew",
+        init='$stats = {"count": 0, "sum": 0.0}',
+        after='$stats = {"count": $stats["count"] + 1, "sum": $stats["sum"] + loss.item()}',
+        result="$stats",
+        first=('"count": 0', '"count": 1'),
+    ),
 ]
 
 OBJECTS = [
@@ -515,6 +635,26 @@ OBJECTS = [
     _generator("RandomState", "legacy", "np.random.RandomState(3)", "float($legacy.randn())"),
     _generator("random.Random", "dice", "random.Random(4)", "$dice.gauss(0, 1)"),
     State("global generators", before="inputs = inputs * random.uniform(0.9, 1.1) + 0.1 * np.random.rand()"),
+    State(
+        "attribute of a function",
+        definitions="def jitter(x):\n    jitter.calls += 1\n    return x + 0.01 * jitter.calls",
+        init="jitter.calls = 0",
+        before="inputs = jitter(inputs)",
+        result="jitter.calls",
+        first=("0", "4"),
+    ),
+    State(
+        "default argument",
+        definitions="def remember(value, kept=[]):\n    kept.append(value)\n    return sum(kept) / len(kept)",
+        after="run.log(remembered=remember(loss.item()))",
+        result="remember(0)",
+    ),
+    State(
+        "generator of an epoch",
+        top="sampler = np.random.default_rng(epoch)",
+        before="inputs = inputs * float(sampler.uniform(0.8, 1.2))",
+        needs=("one frame",),
+    ),
 ]
 
 OPTIMIZATION = [
@@ -592,6 +732,7 @@ OPTIMIZATION = [
         init="$swa = torch.optim.swa_utils.AveragedModel($model)",
         after="$swa.update_parameters($model)",
         result="$swa",
+excludes="buffers",
     ),
     State(
         "target network",
@@ -624,6 +765,27 @@ OPTIMIZATION = [
         after="$alpha_optimizer.zero_grad()\n($log_alpha * (loss.item() - 1)).sum().backward()\n$alpha_optimizer.step()",
         result="$log_alpha",
     ),
+    State(
+        "added parameter group",
+        init="$bias = nn.Parameter(torch.ones(1))",
+        top='if epoch == 1:\n    $optimizer.add_param_group({"params": [$bias], "lr": 0.01})',
+        term="loss = loss + $bias.square().sum()",
+        result="$bias",
+        excludes="rate",
+    ),
+    State(
+        "scheduler of an epoch",
+        top="restarts = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts($optimizer, 4)",
+        after="restarts.step()",
+        needs=("one frame",),
+        excludes="rate",
+    ),
+    State("frozen layer", end="$model.head.bias.requires_grad_(epoch != 0)"),
+    State(
+        "pruning",
+        definitions="from torch.nn.utils import prune",
+        end='prune.l1_unstructured($model.body, "weight", amount=0.1)',
+    ),
 ]
 
 ATTRIBUTES = [
@@ -642,6 +804,7 @@ ATTRIBUTES = [
         before="inputs = inputs - $model.offset",
         after="$model.offset.lerp_(inputs.mean(0), 0.2)",
         result="$model.offset",
+excludes="buffers",
     ),
     State(
         "attribute made on first use",
@@ -662,6 +825,19 @@ ATTRIBUTES = [
         after="$difficulty += 0.01 * loss.item()",
         result="($data.shift, $difficulty)",
         needs=("own data set",),
+    ),
+    State(
+        "forward hook",
+        init="$activity = []\n$model.drop.register_forward_hook(lambda _, x, y, into=$activity: into.append(y.sum().item()))",
+        after="run.log(activity=sum($activity))",
+        result="$activity",
+    ),
+    State(
+        "module that counts its calls",
+        definitions=ANNEALED,
+        init="$annealed = AnnealedNoise()",
+        before="inputs = $annealed(inputs)",
+        result="($annealed.calls, $annealed.last)",
     ),
 ]
 
@@ -689,6 +865,22 @@ CLOCKS = [
         after="$batch_time.update(time.time() - $last)\n$last = time.time()\nprint($batch_time.avg)",
     ),
     State("open file", init='$notes = open("notes.txt", "a")', after="print(run.step, file=$notes)"),
+    State(
+        "sum of times",
+        init="$elapsed = 0.0",
+        before="tic = time.perf_counter()",
+        after="$elapsed += time.perf_counter() - tic\nprint($elapsed)",
+    ),
+    State(
+        "date of the last report",
+        init="$reported = datetime.datetime.now()",
+        after="print(datetime.datetime.now() - $reported)\n$reported = datetime.datetime.now()",
+    ),
+    State(
+        "remaining time",
+        init="$start_time = time.time()",
+        after='print("left:", (time.time() - $start_time) / (run.step + 1))',
+    ),
 ]
 
 STORABLE = [*NUMBERS, *TENSORS, *CONTAINERS, *OBJECTS, *OPTIMIZATION, *ATTRIBUTES, *CLOCKS]

@@ -1,15 +1,12 @@
 """Kills and edits a generated script, and judges how it ends against an undisturbed twin."""
 
 import json
-import os
 import random
 import signal
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import processes
-from script_generator.probes import KILL, RESULT
+from script_generator.probes import RESULT, run_script
 from script_generator.scripts import ADDED_METRICS, HARMFUL, HARMLESS, Script, draw_script
 
 EXACT, REFUSED, SAID_INEXACT = "exact", "refused", "said inexact"
@@ -167,13 +164,6 @@ def _start(script, folder, kill):
     for name, text in script.files().items():
         (folder / name).write_text(text)
     try:
-        return processes.call(_run_script, folder, kill)
+        return processes.call(run_script, folder, kill)
     finally:
         processes.end_all()
-
-
-def _run_script(folder, kill):
-    os.chdir(folder)
-    os.environ.update({KILL: json.dumps(kill)} if kill else {}, TQDM_MININTERVAL="60")
-    sys.path.insert(0, str(folder))
-    processes.script(Path("train.py").resolve())
