@@ -1,8 +1,11 @@
 """Lists what has changed since the loop began, and tells state from what only looks like it."""
 
+import inspect
+import math
 import re
 from collections import deque
 from collections.abc import Iterator
+from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,8 +15,10 @@ from onward.checkpoint.discovery import nodes
 from onward.checkpoint.discovery.graph import Graph, label_of
 from onward.checkpoint.discovery.kinds import ATOMS, is_iterator, is_remade_freely, is_same, is_simulator
 from onward.checkpoint.discovery.nodes import ABSENT, Node, Path, Scope, Slots
-from onward.checkpoint.discovery.source import Source
+from onward.checkpoint.discovery.source import Source, is_set_from_progress
+from onward.redaction import secrets_by_source, with_sources, without_own_secrets
 
+_MOST_SPELLED = 16  # items of a container
 Kind = Literal["slot", "contents", "epoch", "steady"]
 """The last two are variables that each epoch sets anew. A steady one is as it was at the first batch."""
 
@@ -38,17 +43,6 @@ class Change(NamedTuple):
         if self.kind == "contents" or not isinstance(self.node, Slots):
             return self.node.value
         return self.node.read().get(self.key, ABSENT)
-
-    @property
-    def first(self) -> str | None:
-        """Describe how it began, as far as an edit to that would be undone by a restore."""
-        if self.kind == "contents":
-            is_bounded = isinstance(self.node.value, deque)
-            return f"at most {self.node.value.maxlen}" if is_bounded else getattr(self.node, "shape", None)
-        first: Any = self.node.first.get(self.key)
-        if isinstance(first, Tensor | np.ndarray):
-            return nodes.shape_of(first)
-        return repr(first + 0.0) if type(first) in (int, float) and abs(first) < 2**53 else None
 
 
 class Changes:
@@ -99,6 +93,20 @@ class Changes:
     def first_of(self, change: Change) -> str | None:
         return self.known.get((change.path, change.kind == "contents"), (None, None))[1]
 
+    def describe_first(self, change: Change) -> str | None:
+        """Describe how it began in this start, as far as an edit to that would be undone by a restore."""
+        node = change.node
+        if change.kind == "contents":
+            if isinstance(node.value, deque):
+                return f"at most {node.value.maxlen}"
+            return node.shape if isinstance(node, nodes.Values) else self._spelled(node.value, node.path[-1])
+        first: Any = node.first.get(change.key)
+        if isinstance(first, Tensor | np.ndarray):
+            return nodes.shape_of(first)
+        if type(first) in (int, float):
+            return repr(first + 0.0) if abs(first) < 2**53 or abs(first) == math.inf else None
+        return self._spelled(first, change.key)
+
     def since_the_start(self, scopes: list[Scope], is_light: bool) -> list[Change]:
         for node in [*scopes, *(self._light if is_light else self._watched)]:
             if node.has_changed():
@@ -120,7 +128,7 @@ class Changes:
             value = change.value
             if not is_same(value, self._at_first_batch.get(change.path, ABSENT)):
                 found.append(change)
-            elif not self._is_setting(value):
+            elif not self._is_setting(value) or _is_worked_out(change):
                 found.append(change._replace(kind="steady") if isinstance(value, ATOMS) else change)
         return [change for change in found if change.value is not self.data]
 
@@ -138,11 +146,31 @@ class Changes:
         hidden = (
             node for node in self._watched if isinstance(node, nodes.Hidden) and not callable(node.value)
         )
-        return [node.label for node in hidden if type(node.value) is not object]
+        return [
+            node.label
+            for node in hidden
+            if type(node.value) is not object and not inspect.isdatadescriptor(node.value)
+        ]
+
+    def _spelled(self, first: Any, key: Any, depth: int = 2) -> str | None:
+        """Spell what the code itself spells out. Other texts and items may differ at every start."""
+        if isinstance(first, bool | Enum):
+            return str(first)
+        if type(first) is str:
+            return repr(first) if self.source.is_literal(first) and not _is_secret(first, key) else None
+        if type(first) in (int, float):
+            return repr(first).removesuffix(".0") if self.source.is_literal(first) else None
+        node = self._graph.nodes.get(id(first))
+        if not (
+            depth and node and isinstance(first, dict | list | tuple) and len(node.first) <= _MOST_SPELLED
+        ):
+            return None
+        items = [self._spelled(item, name, depth - 1) for name, item in node.first.items()]
+        return f"[{', '.join(map(str, items))}]" if items and all(items) else None
 
     def _consider(self, change: Change) -> None:
         if (change.path, change.kind == "contents") not in self.known and self._counts(change):
-            self.remember(change, change.first)
+            self.remember(change, self.describe_first(change))
 
     def _counts(self, change: Change) -> bool:
         node, value = change.node, change.value
@@ -171,6 +199,20 @@ class Changes:
         return self.source.is_literal(value) or any(
             value is each for node in holders for each in node.first.values()
         )
+
+
+def _is_worked_out(change: Change) -> bool:
+    """Tell a number that equals a setting only by chance, as after `first_step = run.step`."""
+    place = change.node.place if isinstance(change.node, Scope) else None
+    return (
+        isinstance(change.value, int | float)
+        and place is not None
+        and is_set_from_progress(change.key, *place)
+    )
+
+
+def _is_secret(text: str, key: Any) -> bool:
+    return without_own_secrets(with_sources(text, secrets_by_source()), str(key)) != text
 
 
 def _of_the_epoch(scopes: list[Scope]) -> Iterator[Change]:

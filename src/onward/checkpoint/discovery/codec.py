@@ -1,7 +1,7 @@
 """Encodes found values. An object that the loop began with is stored as its path, so aliases hold."""
 
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,6 +15,7 @@ from onward.checkpoint.codec.instances import Classes, InstanceDecoder, Instance
 from onward.checkpoint.codec.objects import generator_state
 from onward.checkpoint.codec.shards import is_sharded
 from onward.checkpoint.codec.values import Decoder, Encoder, dtype_name
+from onward.checkpoint.discovery import lambdas
 from onward.checkpoint.discovery.graph import Graph
 from onward.checkpoint.discovery.kinds import ATOMS, is_remade_freely
 from onward.checkpoint.discovery.nodes import Values
@@ -22,6 +23,7 @@ from onward.checkpoint.manifest import DTYPES
 from onward.errors import OnwardError
 
 _SHORT_LIST = 64
+_ALIGNMENT = 64  # elements, which is at least what any kernel looks at
 _BIT_GENERATORS = {kind.__name__: kind for kind in (np.random.PCG64, np.random.MT19937, np.random.Philox)}
 
 
@@ -82,6 +84,8 @@ class FoundEncoder(InstanceEncoder):
     def encode_other(self, value: Any, path: tuple[Any, ...]) -> Any:
         if isinstance(value, range):
             return {"$range": [value.start, value.stop, value.step]}
+        if type(value) is defaultdict:
+            return {"$defaulting": [self._factory(value.default_factory), self._pairs(value, path)]}
         if (state := generator_state(value)) and (kind := _kind_of_generator(value)):
             return {"$generator": [kind, self.encode(state.get(), path)]}
         return super().encode_other(value, path)
@@ -92,6 +96,8 @@ class FoundEncoder(InstanceEncoder):
                 return {"$weight": [dtype_name(value), list(value.shape), isinstance(value, nn.Parameter)]}
             if may_be_a_view and (view := self._as_view(value)):
                 return view
+            if may_be_a_view and (layout := _layout_of_a_cut(value)):
+                return {"$cut": [*layout, self._new(value, path, may_be_a_view=False)]}
         if isinstance(value, Tensor | np.ndarray):
             self._count(0, value.nbytes if getattr(value, "layout", torch.strided) is torch.strided else 0)
         is_long = type(value) is list and len(value) > _SHORT_LIST
@@ -114,6 +120,12 @@ class FoundEncoder(InstanceEncoder):
             [self.encode(key, (*path, number)), self.encode(item, (*path, number))]
             for number, (key, item) in enumerate(mapping.items())
         ]
+
+    def _factory(self, factory: Any) -> Any:
+        """A factory is code, so only the restarted script can supply it."""
+        if factory is None or id(factory) in self._graph.nodes:
+            return self.encode(factory)
+        return {"$lambda": name} if (name := lambdas.name_of(factory)) else {"$unstored": None}
 
     def _as_view(self, tensor: Tensor) -> Any:
         """A tensor that shares the memory of an earlier one must go on doing so."""
@@ -161,7 +173,7 @@ class FoundDecoder(InstanceDecoder):
         # A live tensor or array may be a view of the data.
         is_safe = isinstance(live, nn.Parameter) or not isinstance(live, Tensor | np.ndarray)
         is_earlier = id(live) in self._graph.nodes
-        if isinstance(node, dict) and node.keys() & {"$unstored", "$weight", "$new"}:
+        if isinstance(node, dict) and node.keys() & {"$unstored", "$weight", "$new", "$defaulting"}:
             return super().decode(node, live)
         return super().decode(node, live if is_safe and not is_earlier else None)
 
@@ -179,12 +191,21 @@ class FoundDecoder(InstanceDecoder):
             case "$view":
                 base = self._graph.resolve(tuple(body[0])).value.detach()
                 return base.as_strided(body[1], body[2], base.storage_offset() + body[3])
+            case "$cut":
+                return _laid_out(self.decode(body[2]), body[0], body[1])
             case "$weight":
                 return self._weight(body[0], body[1], body[2], live)
             case "$numbers":
                 return self._refill(live, self.decode(body).tolist())
             case "$range":
                 return range(*body)
+            case "$defaulting":
+                factory = self.decode(body[0], getattr(live, "default_factory", None))
+                if body[0] and not factory:
+                    raise ValueError("it held a function, which a checkpoint cannot build again")
+                return self._refill(live, defaultdict(factory, self._pairs(body[1], live)))
+            case "$lambda":
+                return lambdas.find(body, self._graph.codes) or live
             case "$generator":
                 return self._generator(body[0], self.decode(body[1]))
             case "$unstored":
@@ -251,6 +272,32 @@ class FoundDecoder(InstanceDecoder):
                 found[node["$new"][0]] = node
             waiting += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
         return found
+
+
+def _layout_of_a_cut(tensor: Tensor) -> tuple[list[int], int] | None:
+    """Give the strides and the offset of a part of a larger tensor. Kernels round otherwise on a copy."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    strides, offset = list(tensor.stride()), int(tensor.storage_offset()) % _ALIGNMENT
+    span = _span(tensor, strides)
+    is_cut = 0 not in strides and tensor.numel() and (offset or span > tensor.numel())
+    return (strides, offset) if is_cut and span <= _most_span(tensor) else None
+
+
+def _laid_out(tensor: Tensor, strides: list[int], offset: int) -> Tensor:
+    if (span := _span(tensor, strides)) > _most_span(tensor) or offset >= _ALIGNMENT:
+        raise ValueError("a tensor's strides are too wide")
+    cut = tensor.new_empty(offset + span).as_strided(tensor.shape, strides, offset)
+    return cut.copy_(tensor.detach()).detach().requires_grad_(tensor.requires_grad)
+
+
+def _span(tensor: Tensor, strides: list[int]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+
+
+def _most_span(tensor: Tensor) -> int:
+    """A narrow column of a large table is not worth the table's memory."""
+    return max(64 * tensor.numel(), 2**16)
 
 
 def _is_exact(numbers: Any, values: list[Any]) -> bool:

@@ -25,27 +25,28 @@ class FirstValues:
         self.notes: list[str] = []
 
     def look_before_restore(self, pieces: list[Piece]) -> None:
-        if not (numbers := [piece for piece in pieces if piece["kind"] == "slot" and piece["first"]]):
+        if not (described := [piece for piece in pieces if piece["first"]]):
             return
         graph = Graph(self._named, Classes(()), (), self._sees_stack)
         graph.add_variables()
-        for piece in numbers:
+        for piece in described:
             with suppress(LookupError):
                 holder = graph.resolve(tuple(piece["path"][:-1]))
                 self._before_restore[piece["label"]] = holder.first[piece["path"][-1]]
 
-    def compare(self, piece: Piece, change: Change) -> None:
-        was, now, label = piece["first"], change.first, piece["label"]
+    def compare(self, piece: Piece, change: Change, now: str | None) -> None:
+        was, label = piece["first"], piece["label"]
         if None in (was, now) or was == now:
             return
-        node, first = change.node, change.node.first.get(change.key)
-        if change.kind == "slot" and is_same(first, piece.get("value")):  # the script has restored it itself
+        is_slot, key = change.kind == "slot", change.path[-1]
+        holder = change.node if is_slot else change.node.parent
+        first = holder.first.get(key) if holder else None
+        if is_slot and is_same(first, piece.get("value")):  # the script has restored it itself
             return
-        is_plain = (
-            isinstance(node, Scope) and node.place is not None and is_set_plainly(change.key, *node.place)
-        )
+        is_plain = isinstance(holder, Scope) and holder.place and is_set_plainly(str(key), *holder.place)
         was_there = is_same(first, self._before_restore.get(label, ABSENT))
-        if change.kind == "contents" or is_plain or was_there:
+        has_another_shape = not (is_slot or isinstance(first, dict | list))
+        if has_another_shape or is_plain or was_there:
             self.edited[label] = _shown(was), _shown(now)
         else:
             self.notes.append(

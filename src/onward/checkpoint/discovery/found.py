@@ -117,7 +117,7 @@ class FoundState:
             for piece in stored["pieces"] if is_same_count or not differs_by_process else ():
                 with suppress(*_MISFITS):
                     if piece["first"] and (change := self._place_of(piece)):
-                        self.first_values.compare(piece, change)
+                        self.first_values.compare(piece, change, self.changes.describe_first(change))
 
     def restore(self, stored: Any, decoder: Decoder) -> None:
         """Put back the checkpoint's pieces. Those that no longer have a place are added to `lost`."""

@@ -54,6 +54,13 @@ class Node:
             yield node.value
             node = node.parent
 
+    def is_displaced(self) -> bool:
+        """Tell whether it, or an object through which it was found, has given its place to another."""
+        parent = self.parent
+        if isinstance(parent, Slots) and parent.read().get(self.path[-1], self.value) is not self.value:
+            return True
+        return parent is not None and parent.is_displaced()
+
 
 class Slots(Node):
     """An object whose attributes are each judged alone."""

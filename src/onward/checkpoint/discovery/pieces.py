@@ -31,7 +31,7 @@ class Lost(NamedTuple):
     fault: str
     cure: str
     is_sure: bool
-    """False for what a script is likely to make again by itself, as it does on first use."""
+    """False for what a script has let go of, or is likely to make again by itself, as on first use."""
 
     def __str__(self) -> str:
         return f"`{self.name}`{f' ({self.line})' if self.line else ''} {self.fault}"
@@ -131,7 +131,7 @@ class PieceWriter:
         line = self._changes.source.line_of(
             [*(names[:1] if names[:1] != ("self",) else ()), *change.path[::-1]]
         )
-        self.lost.append(Lost(name, line, fault, cure, is_sure))
+        self.lost.append(Lost(name, line, fault, cure, is_sure and not change.node.is_displaced()))
 
 
 def _goes_with(change: Change, unfinished: list[nodes.Node]) -> bool:

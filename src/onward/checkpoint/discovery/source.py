@@ -13,6 +13,7 @@ _CLOCK_NAMES = {"time", "monotonic", "perf_counter", "process_time", "timer", "d
 _CLOCKS = {clock: clock() for clock in (time.time, time.monotonic, time.perf_counter)}
 _START_UP_SECONDS, _DEADLINE_SECONDS = 600, 30 * 86_400
 _RESTORED = {"step", "epoch", "batch_index", "state", "param_groups", "last_epoch"}
+_MOVING = {"step", "param_groups", "last_epoch", "get_last_lr", "item"}
 
 
 class Source:
@@ -51,11 +52,13 @@ class Source:
         ]
 
     def is_literal(self, value: Any) -> bool:
-        return any(type(value) is type(each) and value == each for each in self._numbers)
+        return any(type(value) is type(each) and value == each for each in self._literals)
 
     @cached_property
-    def _numbers(self) -> list[Any]:
-        return [each for line in self._lines() for each in line.constants if type(each) in (int, float)]
+    def _literals(self) -> list[Any]:
+        """The compiler makes one tuple of a list that is written out."""
+        constants = [each for line in self._lines() for each in line.constants]
+        return [*constants, *(item for each in constants if type(each) is tuple for item in each)]
 
     @cached_property
     def _from_clocks(self) -> set[str]:
@@ -71,8 +74,17 @@ class Source:
         return [line for code in self.codes for line in lines_of(code)]
 
 
+def is_set_from_progress(name: str, code: CodeType, offset: int) -> bool:
+    """Tell whether the code before `offset` gives a variable something that the steps move."""
+    return any(line.reads & _MOVING for line in _lines_that_set(name, code, offset))
+
+
 def is_set_plainly(name: str, code: CodeType, offset: int) -> bool:
     """Tell whether the code before `offset` gives a variable nothing that a restore could have changed."""
-    lines = (line for line in lines_of(code) if line.offset < offset and name in line.writes)
+    lines = _lines_that_set(name, code, offset)
     conversions = {"float", "int", "get", "getenv"}
     return all(line.calls <= len(line.reads & conversions) and not line.reads & _RESTORED for line in lines)
+
+
+def _lines_that_set(name: str, code: CodeType, offset: int) -> list[Line]:
+    return [line for line in lines_of(code) if line.offset < offset and name in line.writes]
