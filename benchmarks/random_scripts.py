@@ -37,7 +37,7 @@ def main(count: int = 600, first: int = 0) -> None:
     unharmed = Counter({key: number for key, number in table.items() if key[0] != trials.HARMFUL_EDIT})
     exact = sum(number for (_, verdict), number in unharmed.items() if verdict == trials.EXACT)
     print(
-        f"{count} scripts, {resumes} resumes. Without a harmful edit, {exact} of {unharmed.total()} are exact."
+        f"{count} scripts, {resumes} resumes. Exact, without a harmful edit: {exact} of {unharmed.total()}."
     )
     sys.exit(bool(faults))
 

@@ -29,7 +29,7 @@ class State:
     """At most one state of a script has each such word."""
 
     def clashes_with(self, other):
-        """Tell whether a script with both would fail by itself. A copy of the model needs its shape to last."""
+        """Tell whether a script with both would fail by itself, as when a copied model is pruned."""
         names = {self.name, other.name}
         needs_its_shape = {"average through .data", "average in a dict", "AveragedModel", "target network"}
         is_excluded = self.excludes is not None and self.excludes == other.excludes
@@ -241,7 +241,8 @@ NUMBERS = [
     State(
         "sum that is reset at intervals",
         init="$window = 0.0",
-        after="$window += loss.item()\nif run.step % 3 == 2:\n    run.log(window=$window / 3)\n    $window = 0.0",
+        after="$window += loss.item()\nif run.step % 3 == 2:\n    run.log(window=$window / 3)\n"
+        "    $window = 0.0",
         result="$window",
     ),
     State(
@@ -270,14 +271,16 @@ NUMBERS = [
         definitions=VALIDATE,
         init='$best = float("inf")\n$stale = 0',
         term="loss = loss * 0.5**$stale",
-        end="score = validate($model)\nif score < $best - 0.05:\n    $best, $stale = score, 0\nelse:\n    $stale += 1",
+        end="score = validate($model)\nif score < $best - 0.05:\n    $best, $stale = score, 0\nelse:\n"
+        "    $stale += 1",
         result="($best, $stale)",
         first=('float("inf")', "0.001"),
     ),
     State(
         "one-time switch",
         init="$has_switched = False",
-        after="if not $has_switched and run.step >= 5:\n    $has_switched = True\n    $model.head.weight.data.mul_(0.5)",
+        after="if not $has_switched and run.step >= 5:\n    $has_switched = True\n"
+        "    $model.head.weight.data.mul_(0.5)",
         result="$has_switched",
     ),
     State(
@@ -342,7 +345,12 @@ NUMBERS = [
         after="$peak = np.maximum($peak, outputs.detach().numpy().max())\nrun.log(peak=float($peak))",
         result="$peak",
     ),
-    State("text that grows", init='$summary = ""', end='$summary += f"{epoch}: {loss.item()}; "', result="$summary"),
+    State(
+        "text that grows",
+        init='$summary = ""',
+        end='$summary += f"{epoch}: {loss.item()}; "',
+        result="$summary",
+    ),
     State(
         "steps of earlier epochs",
         init="$offset = 0",
@@ -351,6 +359,13 @@ NUMBERS = [
         result="$offset",
         first=("0", "100"),
         needs=("enumerate",),
+    ),
+    State(
+        "step and rate at an epoch's top",
+        top='first_step = run.step\nis_early = run.step < 6\nrate = $optimizer.param_groups[0]["lr"]',
+        term="loss = loss * (0.5 if is_early else 1.0)",
+        end='run.log("pace", steps=run.step - first_step, rate=rate)',
+        needs=("one frame",),
     ),
 ]
 
@@ -555,7 +570,8 @@ CONTAINERS = [
     State(
         "heap",
         init="$hardest = []",
-        after="heapq.heappush($hardest, (loss.item(), run.step))\nif len($hardest) > 3:\n    heapq.heappop($hardest)",
+        after="heapq.heappush($hardest, (loss.item(), run.step))\nif len($hardest) > 3:\n"
+        "    heapq.heappop($hardest)",
         result="$hardest",
     ),
     State(
@@ -624,7 +640,8 @@ OBJECTS = [
     ),
     State(
         "global of a function",
-        definitions="calls = 0\n\n\ndef next_weight():\n    global calls\n    calls += 1\n    return 1 + calls % 4",
+        definitions="calls = 0\n\n\ndef next_weight():\n    global calls\n    calls += 1\n"
+        "    return 1 + calls % 4",
         term="loss = loss * next_weight()",
         result="next_weight()",
     ),
@@ -695,7 +712,8 @@ OPTIMIZATION = [
     ),
     State(
         "optimizer replaced in an epoch",
-        after="if run.step == 6:\n    $optimizer = torch.optim.SGD($model.parameters(), lr=0.01, momentum=0.8)",
+        after="if run.step == 6:\n"
+        "    $optimizer = torch.optim.SGD($model.parameters(), lr=0.01, momentum=0.8)",
         excludes="rate",
     ),
     State(
@@ -732,7 +750,7 @@ OPTIMIZATION = [
         init="$swa = torch.optim.swa_utils.AveragedModel($model)",
         after="$swa.update_parameters($model)",
         result="$swa",
-excludes="buffers",
+        excludes="buffers",
     ),
     State(
         "target network",
@@ -762,7 +780,8 @@ excludes="buffers",
         init="$log_alpha = torch.zeros(1, requires_grad=True)\n"
         "$alpha_optimizer = torch.optim.Adam([$log_alpha], lr=0.05)",
         term="loss = loss * $log_alpha.exp().item()",
-        after="$alpha_optimizer.zero_grad()\n($log_alpha * (loss.item() - 1)).sum().backward()\n$alpha_optimizer.step()",
+        after="$alpha_optimizer.zero_grad()\n($log_alpha * (loss.item() - 1)).sum().backward()\n"
+        "$alpha_optimizer.step()",
         result="$log_alpha",
     ),
     State(
@@ -804,7 +823,7 @@ ATTRIBUTES = [
         before="inputs = inputs - $model.offset",
         after="$model.offset.lerp_(inputs.mean(0), 0.2)",
         result="$model.offset",
-excludes="buffers",
+        excludes="buffers",
     ),
     State(
         "attribute made on first use",
@@ -828,7 +847,8 @@ excludes="buffers",
     ),
     State(
         "forward hook",
-        init="$activity = []\n$model.drop.register_forward_hook(lambda _, x, y, into=$activity: into.append(y.sum().item()))",
+        init="$activity = []\n"
+        "$model.drop.register_forward_hook(lambda _, x, y, into=$activity: into.append(y.sum().item()))",
         after="run.log(activity=sum($activity))",
         result="$activity",
     ),
@@ -892,7 +912,8 @@ UNSTORABLE = [
     ),
     State(
         "generator function",
-        definitions="def weights():\n    value = 1.0\n    while True:\n        value *= 0.95\n        yield value",
+        definitions="def weights():\n    value = 1.0\n    while True:\n        value *= 0.95\n"
+        "        yield value",
         init="$schedule = weights()",
         term="loss = loss * next($schedule)",
     ),
