@@ -127,3 +127,20 @@ def test_a_list_that_starts_from_a_clock_or_the_step_is_no_edit():
         return len(times), steps
 
     assert resumed(train, stop_after=4) == (7, [0, 0, 1, 2, 3, 4, 5])
+
+
+@pytest.mark.parametrize("stop_after", [7, 12])
+def test_a_parameter_outside_the_model_may_join_the_tracked_optimizer_later(stop_after):
+    def train(folder, stop_after):
+        objects, gain = toy.parts(), torch.nn.Parameter(torch.ones(3))
+        with onward.Run(folder, **objects) as run:
+            for epoch in run.epochs(3):
+                if epoch == 1:
+                    objects["optimizer"].add_param_group({"params": [gain], "lr": 0.1})
+                for rows in run.batches(toy.rows(), 4):
+                    toy.learn(run, objects, rows * gain)
+                    stop(run, stop_after)
+        return gain.tolist()
+
+    assert resumed(train, stop_after) == train("twin", None) != [1, 1, 1]
+    assert_same_run("run", "twin")

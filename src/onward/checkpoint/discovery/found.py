@@ -240,7 +240,10 @@ class FoundState:
         return Change(piece["kind"], node, path[-1])
 
     def _is_in_a_model(self, piece: Piece) -> bool:
-        return piece["path"][0] == TRACKED and isinstance(self._named.get(piece["path"][1]), nn.Module)
+        """Count the parameters that a tracked optimizer has been given as part of the model."""
+        path = piece["path"]
+        is_in_a_module = isinstance(self._named.get(path[1]), nn.Module)
+        return path[0] == TRACKED and (is_in_a_module or path[-1] == nodes.ADDED)
 
     def _reshapes_a_model(self, piece: Piece) -> bool:
         """Tell whether a tracked module's own state fits only after this piece has been put back."""
@@ -249,7 +252,7 @@ class FoundState:
             return False
         if piece["kind"] == "contents":
             return path[-1] in ("_parameters", "_buffers", "_modules") or _is_a_new_shape(piece)
-        return path[-2] in ("_parameters", "_modules")
+        return path[-2] in ("_parameters", "_modules") or path[-1] == nodes.ADDED
 
 
 def _is_a_new_shape(piece: Piece) -> bool:

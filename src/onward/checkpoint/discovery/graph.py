@@ -198,7 +198,12 @@ class Graph:
         if is_iterator(value) or not (hasattr(type(value), "__slots__") or type(value).__dictoffset__):
             return nodes.Hidden(value)
         self._add_class(type(value))
+        if isinstance(value, Optimizer) and id(value) in self._named:
+            return nodes.OptimizerSlots(value, self._skipped_in(value, parent), self._is_loose)
         return Slots(value, self._skipped_in(value, parent))
+
+    def _is_loose(self, parameter: Tensor) -> bool:
+        return type(self.nodes.get(id(parameter))) is nodes.Values
 
     def _node_for_code(self, value: Any) -> Node | None:
         if isinstance(value, ModuleType) and is_users_module(value.__name__):

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import deque
-from collections.abc import Container, Iterator, MutableMapping
+from collections.abc import Callable, Container, Iterator, MutableMapping
 from contextlib import suppress
 from itertools import islice
 from operator import is_
@@ -23,6 +23,7 @@ from onward.checkpoint.discovery.kinds import is_same, trace
 Key = str | int
 Path = tuple[Key, ...]
 ABSENT: Any = type("Absent", (), {})()
+ADDED = "added parameters"
 _MOST_COMPARED = 20_000  # items of a container. Of a larger one, only some are compared.
 _MOST_NEW_KEYS = 64
 _WHOLE_TENSOR, _WHOLE_ARRAY = 2**13, 2**22  # bytes. An array has no version counter, so more of it is read.
@@ -75,7 +76,7 @@ class Slots(Node):
 
     def write(self, key: Any, item: Any) -> None:
         if item is ABSENT:
-            self.read().pop(key, None)
+            attributes_of(self.value).pop(key, None)
         else:
             set_attribute(self.value, key, item)
 
@@ -143,6 +144,28 @@ class FunctionSlots(Slots):
 
     def _cells(self) -> dict[str, Any]:
         return dict(zip(self.value.__code__.co_freevars, self.value.__closure__ or (), strict=True))
+
+
+class OptimizerSlots(Slots):
+    """A tracked optimizer. Its state names the parameters that it is given later, but cannot find them."""
+
+    def __init__(self, value: Any, skipped: Container[str], is_loose: Callable[[Tensor], bool]) -> None:
+        """`is_loose` tells a parameter that the loop began with, outside the tracked modules."""
+        self._is_loose = is_loose
+        self._first_members = set(_members(value))
+        super().__init__(value, skipped)
+
+    def read(self) -> Any:
+        added = (each for each in _members(self.value) if each not in self._first_members)
+        loose = tuple(filter(self._is_loose, added))
+        return super().read() | {ADDED: loose} if loose else super().read()
+
+    def write(self, key: Any, item: Any) -> None:
+        if key != ADDED:
+            super().write(key, item)
+        elif item is not ABSENT:  # in any group, since its own state then sorts them
+            members = set(_members(self.value))
+            self.value.param_groups[-1]["params"] += [each for each in item if each not in members]
 
 
 class Scope(Slots):
@@ -274,6 +297,10 @@ class Hidden(Node):
 def shape_of(value: Any) -> str:
     array = value if isinstance(value, Tensor) else np.asarray(value)
     return f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
+
+
+def _members(optimizer: Any) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def _sample(tensor: Tensor) -> Any:
