@@ -179,7 +179,7 @@ def draw_script(seed):
 def _draw_home(chance, state):
     # A callback sees the model, but none of the step's own variables.
     fits_a_callback = state.after and not re.search(
-        r"\b(loss|inputs|outputs|targets|i|tic)\b|\$optimizer", state.after
+        r"\b(loss|inputs|outputs|targets|i|tic|restarts)\b|\$optimizer", state.after
     )
     homes = [home for home in _HOMES if fits_a_callback or home != "callback"]
     return "variable" if chance.random() < 0.55 else chance.choice(homes)
