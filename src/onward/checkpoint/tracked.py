@@ -30,6 +30,7 @@ from onward.checkpoint.witness import sampled_digest
 from onward.errors import OnwardError
 
 GRADIENTS = "run.gradients"
+WAITING = "the gradients"  # as a witness names those that await an optimizer step
 STREAM = "run.stream"
 EPOCH_START = "run.epoch_start"
 
@@ -110,7 +111,7 @@ class Tracked:
             members = [each for group in optimizer.param_groups for each in group["params"]]
             moments = [value for each in members for value in tree_leaves(optimizer.state.get(each))]
             groups[f"`{name}`"] = [*(each for each in members if each not in owned), *moments]
-        groups["the gradients"] = self._gradients.waiting()
+        groups[WAITING] = self._gradients.waiting()
         tensors = {
             name: [t for t in group if isinstance(t, Tensor) and not is_lazy(t)]
             for name, group in groups.items()

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 import xxhash
+from torch.nn.parameter import is_lazy
 
 from onward.checkpoint.discovery.interpreter import stack
+from onward.checkpoint.tracked import WAITING
 from onward.checkpoint.users_code import is_users_code, source_digests
-from onward.checkpoint.witness import Observation, Witness, WitnessFile, describe_batch
+from onward.checkpoint.witness import Observation, Witness, WitnessFile, describe_batch, sampled_digest
 from onward.distributed.slices import Sliced
 from onward.errors import OnwardError
 from onward.metrics.progress import say
@@ -37,7 +39,7 @@ class WitnessCallback(LoopCallback):
         """The steps that have come out as before. None unless a comparison is under way."""
         self._seen: Observation | None = None
         self._values: dict[str, Any] = {}
-        self._state_before: dict[str, str] | None = None
+        self._last_weights = ""
         self._has_begun = False
         self._said: set[str] = set()
 
@@ -80,8 +82,7 @@ class WitnessCallback(LoopCallback):
     def on_batch(self, context: RunContext, data: Sliced) -> None:
         if context.state.position.step < self._until:
             self._seen = Observation(batches={index: describe_batch(b) for index, b in data.batches.items()})
-            if self._state_before is None and self._file:
-                self._state_before = context.tracked.sampled_digests()
+            self._last_weights = _last_weights(context)
 
     def on_values(self, split: str, place: tuple[int, int], values: Mapping[str, Any]) -> None:
         if self._seen:
@@ -96,7 +97,7 @@ class WitnessCallback(LoopCallback):
         self._values = {}
         if self._file:
             seen.state = context.tracked.sampled_digests()
-            seen.has_moved, self._state_before = seen.state != self._state_before, seen.state
+            seen.has_moved = WAITING in seen.state or _last_weights(context) != self._last_weights
         if self._file and context.state.position.step == self._until - _STEPS + 1:
             seen.values |= {f"`{name}`\n": text for name, text in context.tracked.found.digests(True).items()}
 
@@ -122,7 +123,7 @@ class WitnessCallback(LoopCallback):
             self._record_from(context, step)
 
     def _record_from(self, context: RunContext, step: int) -> None:
-        self._until, self._state_before = step + _STEPS if context.checkpointer.witness else 0, None
+        self._until = step + _STEPS if context.checkpointer.witness else 0
         if self._file:
             environment = describe_environment() | {"is_deterministic": _is_deterministic(context)}
             self._witness = Witness(
@@ -212,6 +213,17 @@ class WitnessCallback(LoopCallback):
             which = f"steps {steps[0]} to {last}" if len(steps) > 1 else f"step {last}"
             which = which if first and first.state is not None else f"the batch of {which}"
             say(f"{context.folder}: verified. Computed again, {which} came out as before, bit for bit.")
+
+
+def _last_weights(context: RunContext) -> str:
+    """Digest a few weights, to tell cheaply whether a step has moved any."""
+    optimizers = context.tracked.optimizers.values()
+    return sampled_digest(
+        weight
+        for each in optimizers
+        for weight in each.param_groups[-1]["params"][-2:]
+        if not is_lazy(weight)
+    )
 
 
 def _is_deterministic(context: RunContext) -> bool:
