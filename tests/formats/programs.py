@@ -161,7 +161,11 @@ def ending(folder):
         "log": newest["log"]["checksum"],
         "last row": Path(folder, "metrics.jsonl").read_text().splitlines()[-1],
         "digests": {
-            str(step): {name: stored["digest"] for name, stored in manifest(folder, step)["objects"].items()}
+            str(step): {
+                name: stored["digest"]
+                for name, stored in manifest(folder, step)["objects"].items()
+                if name != "run.found"  # which format 1 lacks
+            }
             for step in sorted({newest["progress"]["step"], *newest["kept"].values()})
         },
     }

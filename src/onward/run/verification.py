@@ -46,8 +46,8 @@ class WitnessCallback(LoopCallback):
     def on_open(self, context: RunContext) -> None:
         manifest = context.checkpointer.restorer.manifest
         if context.group.is_rank_zero:
-            self._file = WitnessFile(context.folder)
-            context.held.callback(self._file.wait)
+            self._file = file = WitnessFile(context.folder)
+            context.held.callback(lambda: None if context.stops.is_urgent else file.wait())
             self._witness = self._file.get(context.checkpointer.witness)
         if manifest and (steps := context.group.broadcast(self._witness and [*self._witness.steps], 0)):
             self._until, self._verified = max(steps), []
