@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from onward.data.mixtures import mix
     from onward.inference.opening import load
     from onward.run.callback import Callback
+    from onward.run.first_draws import repeat_draws
     from onward.run.run import Run
     from onward.script_seeds import seed
     from onward.seeds import generator, now
@@ -26,6 +27,7 @@ __all__ = [
     "load",
     "mix",
     "now",
+    "repeat_draws",
     "seed",
     "train",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "load": "onward.inference.opening",
     "mix": "onward.data.mixtures",
     "now": "onward.seeds",
+    "repeat_draws": "onward.run.first_draws",
     "seed": "onward.script_seeds",
     "train": "onward.trainer.trainer",
 }

@@ -5,6 +5,7 @@ the script gets a seed derived from the one before, so that an ensemble's member
 """
 
 import random
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -20,6 +21,15 @@ _SMALL_SEED = 2**48
 _DRAWS_SEARCHED, _DRAWS_AT_ONCE = 2**23, 2**15
 
 
+class Unseeded(NamedTuple):
+    """What each global generator started from, where the script left that to chance."""
+
+    torch_seed: int | None = None
+    numpy_entropy: int | None = None
+    random_state: str | None = None
+    """Its words, in hexadecimal."""
+
+
 class ScriptSeed(NamedTuple):
     """A seed for the next run, and where it came from."""
 
@@ -28,6 +38,7 @@ class ScriptSeed(NamedTuple):
     """The number that the script seeded with, which `value` is or descends from."""
     is_binding: bool = False
     """It has just been given to `onward.seed`, so a run that began with another is refused."""
+    unseeded: Unseeded = Unseeded()
 
 
 _next = ScriptSeed(0)
@@ -45,7 +56,18 @@ def seed(value: int) -> None:
 
 def script_seed() -> ScriptSeed:
     """Return the seed for a run that starts now."""
-    return reseeded() or _next
+    return (reseeded() or _next)._replace(unseeded=_left_to_chance())
+
+
+def start_from(torch_seed: int | None, numpy_entropy: int | None, random_state: str | None) -> None:
+    """Put the global generators where they stood at the top of an earlier start of the script."""
+    if torch_seed is not None:
+        torch.default_generator.manual_seed(torch_seed)
+    if numpy_entropy is not None:
+        set_bit_generator(np.random.MT19937(numpy_entropy))
+    if random_state is not None:
+        random.setstate((random.Random.VERSION, struct.unpack("<625I", bytes.fromhex(random_state)), None))
+        unseeded.random_state = random.getstate()
 
 
 def reseeded() -> ScriptSeed | None:
@@ -55,8 +77,7 @@ def reseeded() -> ScriptSeed | None:
     # set_seed(42) seeds all three alike, and then the run's seed is plainly 42.
     states = []
     if (bits := get_bit_generator()).seed_seq is None and isinstance(bits, np.random.MT19937):
-        twister = bits.state["state"]
-        state = [*map(int, twister["key"]), twister["pos"]]
+        state = _words(bits)
         is_alike = number is not None and _descends(state, _numpy_start(number))
         states += [] if is_alike else [state]
     state = list(random.getstate()[1])
@@ -104,6 +125,28 @@ def leaving_no_trace() -> Iterator[None]:
         random.setstate(python)
         set_bit_generator(bits)
         np.random.set_state(numpy)
+
+
+def _left_to_chance() -> Unseeded:
+    """Leave out those of NumPy and `random` that have not been drawn from."""
+    number, bits = torch.initial_seed(), get_bit_generator()
+    is_by_chance = number >= _SMALL_SEED or (_torch_seed is None and not _is_torch_seeded())
+    entropy = getattr(bits.seed_seq, "entropy", None) if type(bits) is np.random.MT19937 else None
+    is_drawn = (
+        type(entropy) is int and entropy >= _SMALL_SEED and _words(bits) != _words(np.random.MT19937(entropy))
+    )
+    state, start = random.getstate()[1], unseeded.random_state[1]
+    is_python_drawn = _torch_seed is None and state != start and _descends(state, start)
+    return Unseeded(
+        number if is_by_chance else None,
+        entropy if is_drawn else None,
+        struct.pack("<625I", *start).hex() if is_python_drawn else None,
+    )
+
+
+def _words(bits: Any) -> list[int]:
+    twister = bits.state["state"]
+    return [*map(int, twister["key"]), twister["pos"]]
 
 
 def _renew_numpy_generator() -> Any:

@@ -54,6 +54,14 @@ def generator(*key: int | str) -> torch.Generator:
     return keyed
 
 
+def fill_generator(generator: torch.Generator, key: tuple[int | str, ...]) -> None:
+    """Seed a CPU generator from `key`. Its `initial_seed()` stays, since code may derive seeds from that."""
+    state = _BLANK_STATE.copy()
+    _fill(state, entropy(key, _TWISTER_BYTES))
+    state[0] = generator.initial_seed()
+    generator.set_state(torch.from_numpy(state.view(np.uint8)))
+
+
 def checked_seed(value: int) -> int:
     try:
         return operator.index(value)

@@ -1,14 +1,21 @@
 """The values that decide a run's result. A resume with other values is refused unless they are accepted."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from onward.checkpoint.manifest import Manifest
 from onward.errors import OnwardError
 from onward.metrics.progress import aligned
 from onward.redaction import may_be_equal, redacted
 
 Changes = dict[str, tuple[Any, Any]]
+
+DATA_CONTENTS, VALIDATION_CONTENTS = "data contents", "validation data contents"
+"""Keys of their own, so that a run that was stored without them has nothing to compare."""
+# A change of about 1% in the size of the floats. Rounding to half precision is a tenth of that.
+_TOLERANCE = 0.02
 
 
 def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,9 +28,20 @@ def changes_between(was: Mapping[str, Any], now: Mapping[str, Any]) -> Changes:
     pairs = {
         key: (was[key], value)
         for key, value in now.items()
-        if key in was and not may_be_equal(was[key], value)
+        if key in was and not _may_be_equal(key, was[key], value)
     }
     return {key: (a, b) for key, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}  # repr, for NaN
+
+
+def may_be_same_contents(a: Any, b: Any) -> bool:
+    """Tell whether two digests of data differ by no more than rounding. One that is None may be any."""
+    if not (isinstance(a, str) and isinstance(b, str)):
+        return True
+    (hash_a, *floats_a), (hash_b, *floats_b) = a.split(" "), b.split(" ")
+    try:
+        return hash_a == hash_b and math.dist([*map(float, floats_a)], [*map(float, floats_b)]) <= _TOLERANCE
+    except ValueError:
+        return False
 
 
 def as_event(changes: Changes, was: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,9 +60,28 @@ def refusal(folder: object, step: int, changes: Changes, hint: str = "") -> Onwa
     )
 
 
+def unseeded_hint(folder: object, manifest: Manifest) -> str:
+    """Return a last line for a refusal, if the script may have drawn at random what has changed."""
+    if not (origin := manifest.seed_origin):
+        return ""
+    is_drawn = origin.numpy_entropy is not None or origin.random_state is not None
+    if is_drawn or (origin.torch_seed is not None and "task" not in manifest.identity):
+        return (
+            f"\nIf the script draws these at random, put onward.repeat_draws({str(folder)!r}) at its top.\n"
+            "The global generators then draw what they drew at the first start."
+        )
+    if origin.given is None and "task" not in manifest.identity:
+        return "\nIf the script draws these at random, call onward.seed(0) at its top, and begin again."
+    return ""
+
+
 def table(changes: Changes, headings: tuple[str, str, str] = ("setting", "was", "now")) -> str:
     rows = [headings, *((key, _shown(was), _shown(now)) for key, (was, now) in changes.items())]
     return aligned(rows, "  ")
+
+
+def _may_be_equal(key: str, a: Any, b: Any) -> bool:
+    return may_be_same_contents(a, b) if key in (DATA_CONTENTS, VALIDATION_CONTENTS) else may_be_equal(a, b)
 
 
 def _shown(value: Any) -> str:

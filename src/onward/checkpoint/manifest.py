@@ -179,6 +179,12 @@ class SeedOrigin(_Part):
 
     script: int  # the seed that it had for its next run
     given: int | None  # the number that it had seeded with
+    # What each global generator had started from, where the script left that to chance.
+    torch_seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    numpy_entropy: Annotated[int, Field(ge=0)] | None = None
+    random_state: Annotated[str, Field(pattern=r"^[0-9a-f]+$", min_length=5000, max_length=5000)] | None = (
+        None
+    )
 
 
 class Manifest(_Part):

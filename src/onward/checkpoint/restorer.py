@@ -6,7 +6,7 @@ from typing import Any
 
 from onward.checkpoint.codec.optimizers import OptimizerState
 from onward.checkpoint.hyperparameters import Hyperparameters
-from onward.checkpoint.identity import Changes, as_stored, changes_between, refusal
+from onward.checkpoint.identity import Changes, as_stored, changes_between, refusal, unseeded_hint
 from onward.checkpoint.manifest import Manifest, checksum
 from onward.checkpoint.reading import Checkpoint, saved_steps
 from onward.checkpoint.tracked import Tracked
@@ -15,8 +15,6 @@ from onward.distributed.group import Group
 from onward.errors import DamageError, OnwardError
 from onward.metrics.jsonl import EVENTS, read_rows
 from onward.storage.folder import Folder
-
-_UNSEEDED = "\nIf the script draws these at random, call onward.seed(0) at its top, and begin again."
 
 
 class Restorer:
@@ -148,9 +146,8 @@ class Restorer:
 
     def _decide(self, checkpoint: Checkpoint, changes: Changes) -> None:
         if changes and not self._accept:
-            origin = checkpoint.manifest.seed_origin
-            is_unseeded = origin is not None and origin.given is None and "task" not in self.identity
-            raise refusal(self._folder, checkpoint.step, changes, _UNSEEDED * is_unseeded)
+            hint = unseeded_hint(self._folder, checkpoint.manifest)
+            raise refusal(self._folder, checkpoint.step, changes, hint)
         self.changes |= changes
 
     def _groupings(self) -> dict[str, Any]:

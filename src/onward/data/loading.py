@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from onward import seeds
+from onward.data.own_generators import OwnGenerators
 from onward.data.plan import rows_of
 from onward.data.workers import map_in_workers
 from onward.errors import OnwardError
@@ -51,6 +52,7 @@ class Loader:
     workers: int
     marks: Callable[[], dict[str, Any]] = dict
     """For each thing that a worker must not change, a value that differs once it has."""
+    generators: OwnGenerators = field(default_factory=OwnGenerators)
 
     def __post_init__(self) -> None:
         if self.collate is not None and not callable(self.collate):
@@ -87,7 +89,8 @@ class Loader:
         batches = {}
         for index, examples in request.slices.items():
             seeds.seed_globals(self.seed, request.purpose, request.number, index)
-            batches[index] = self._fetch(self.dataset, examples)
+            with self.generators.seeded(self.seed, request.purpose, request.number, index):
+                batches[index] = self._fetch(self.dataset, examples)
         return batches
 
     def _is_only_tensors(self, dataset: Any) -> bool:

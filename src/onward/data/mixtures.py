@@ -17,6 +17,7 @@ import xxhash
 
 from onward import seeds
 from onward.data.order import Order
+from onward.data.own_generators import Spared
 from onward.data.plan import at_least, fingerprint, rows_of, size_of
 from onward.data.streams import Cursor, is_stream
 from onward.errors import OnwardError
@@ -144,6 +145,12 @@ class StreamMixture(_Mixture):
             if number not in self._sizes
         }
         self._blocks: dict[int, tuple[tuple[int, int, int], list[int]]] = {}
+
+    def seed_own_generators(self, spared: Spared) -> list[Any]:
+        """Have each stream seed its own, and return the indexed data sets, whose are left to the reader."""
+        for cursor in self._cursors.values():
+            cursor.seed_own_generators(spared)
+        return [self.datasets[number] for number in self._sizes]
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self._epoch:

@@ -9,6 +9,7 @@ import io
 import mmap
 import os
 import pickle
+import random
 import sys
 import sysconfig
 import threading
@@ -31,6 +32,8 @@ _ALIGNMENT = 64  # torch's own. A kernel may add in another order on other addre
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _CACHED_FUNCTION = type(functools.cache(len))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_GLOBAL_GENERATORS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator)
+_GLOBAL_IDS = tuple(map(id, _GLOBAL_GENERATORS))
 
 # A class that went by value has no name to come back under, so it goes by its id in the training process.
 _classes: WeakValueDictionary[int, type] = WeakValueDictionary()
@@ -113,6 +116,8 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
         elif kind is torch.UntypedStorage and value.device.type == "cpu":
             as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(value)
             return _storage, (np.from_dlpack(as_bytes),)  # .numpy() would forbid it ever to be resized
+        elif id(value) in _GLOBAL_IDS:  # a copy would not be seeded with them
+            return _global_generator, (_GLOBAL_IDS.index(id(value)),)
         elif kind in _LOCKS:
             return _LOCKS[kind], ()
         elif kind is _CACHED_FUNCTION and _goes_by_value(value.__module__):
@@ -191,6 +196,10 @@ def _typed_storage(storage: Any, dtype: torch.dtype) -> Any:
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+def _global_generator(number: int) -> Any:
+    return _GLOBAL_GENERATORS[number]
 
 
 def _shared_object(number: int) -> Any:

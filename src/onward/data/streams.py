@@ -5,7 +5,7 @@ import inspect
 import warnings
 from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from onward import seeds
+from onward.data.own_generators import OwnGenerators, Spared
 from onward.errors import OnwardError, OnwardWarning
 
 _PROTOCOL = ("state_dict", "load_state_dict")
@@ -33,6 +34,7 @@ class Cursor:
     """
 
     def __init__(self, stream: Any, key: tuple[int, ...] = (), seed: int | None = None) -> None:
+        self._generators = OwnGenerators()
         self._stream = stream
         self._name = f"The stream {type(stream).__name__}"
         self._key = key
@@ -47,6 +49,11 @@ class Cursor:
                 f"{self._name} is split by node. Give every process the whole stream: Onward shares out "
                 "each batch."
             )
+
+    def seed_own_generators(self, spared: Spared) -> None:
+        """From now on, seed the stream's own generators too, unless its state is to hold them."""
+        of_a_mixture = getattr(self._stream, "seed_own_generators", None)
+        self._generators = OwnGenerators(of_a_mixture(spared) if of_a_mixture else [self._stream], spared)
 
     def resume(self, state: dict[str, Any] | None) -> None:
         self._pass, self._rows, self._sizes, self._saved = None, None, [], state
@@ -93,7 +100,7 @@ class Cursor:
             stream.load_state_dict(copy.deepcopy(saved["stream"]))
         for is_first_try in (True, False):  # the stream may still stand at the end of that pass
             self._set_pass(number)
-            self._rows = iter(stream)
+            self._rows = self._open(number)
             if rows := self._next(number, offset, count):
                 return rows
             is_on_its_own = is_first_try and is_loaded and not hasattr(stream, "set_epoch")
@@ -111,7 +118,7 @@ class Cursor:
         self._set_pass(number)
         if is_loaded:
             stream.load_state_dict(copy.deepcopy(saved["stream"]))
-        self._rows = rows = iter(stream)
+        self._rows = rows = self._open(number)
         # Making an iterator may have reset the stream, or drawn from its generator.
         if is_loaded and _is_stateful(rows) and not _same(saved["stream"], stream.state_dict()):
             stream.load_state_dict(saved["stream"])
@@ -147,13 +154,20 @@ class Cursor:
     def _set_pass(self, number: int) -> None:
         self._seed_globals("open stream", number)
         if hasattr(self._stream, "set_epoch"):
-            self._stream.set_epoch(number)
+            with self._own_seeded("set epoch", number):
+                self._stream.set_epoch(number)
+
+    def _open(self, number: int) -> Any:
+        with self._own_seeded("open stream", number):
+            return iter(self._stream)
 
     def _next(self, number: int, offset: int, count: int) -> list[Any]:
         self._seed_globals("read stream", number, offset)
         # islice would call iter() on it, and a stream that is its own iterator may take that for a new pass.
         rows: list[Any] = []
-        with suppress(StopIteration):
+        is_in_state = self._rows is not self._stream and _is_stateful(self._rows)
+        own_seeded = nullcontext() if is_in_state else self._own_seeded("read stream", number, offset)
+        with own_seeded, suppress(StopIteration):
             while len(rows) < count:
                 rows.append(next(self._rows))
         if len(rows) < count:
@@ -163,6 +177,10 @@ class Cursor:
     def _seed_globals(self, purpose: str, *numbers: int) -> None:
         seed = seeds.current_seed() if self._seed is None else self._seed
         seeds.seed_globals(seed, purpose, *self._key, *numbers)
+
+    def _own_seeded(self, purpose: str, *numbers: int) -> AbstractContextManager[None]:
+        seed = seeds.current_seed() if self._seed is None else self._seed
+        return self._generators.seeded(seed, purpose, *self._key, *numbers)
 
     def _used_up(self, number: int) -> OnwardError:
         return OnwardError(

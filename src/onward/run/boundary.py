@@ -97,6 +97,7 @@ def at_end(context: RunContext) -> None:
 
 def save(context: RunContext, ended: bool = False) -> None:
     context.callbacks.call("on_save", context)
+    context.data_check.before_save()
     progress, checkpointer, log = context.state.progress(ended), context.checkpointer, context.log
 
     def describe(kept: dict[str, int]) -> Manifest:
@@ -123,6 +124,7 @@ def _arrive(context: RunContext, is_last: bool) -> None:
         restorer.restore_again()
         state.phase = Phase.STARTING
     if state.phase is Phase.STARTING:
+        context.data_check.at_first_boundary()
         ranks.require_alike(context.group, restorer.identity | restorer.hyperparameters.built)
         if not (restorer.manifest or checkpointer.needs_same_processes):
             ranks.start_alike(context.group, context.tracked)

@@ -25,6 +25,7 @@ from onward.metrics.reducer import MetricReducer
 from onward.metrics.trackers.sidecars import Ending
 from onward.run import ranks
 from onward.run.callback import Callback, Callbacks
+from onward.run.data_check import DataCheck
 from onward.run.hub_kernels import drop_hub_kernels
 from onward.run.kill_plan import drill_directory, where_to_run
 from onward.run.run_log import RunLog, SilentRunLog
@@ -74,6 +75,8 @@ class RunContext:
                 group, folder, tracked, spec.identity, spec.accept_changes, spec.saving.leave_out_frozen
             )
             self.seed = RunSeed.choose(spec.seed, script, restorer.manifest)
+            if not spec.task:
+                self.seed.remake_splits(script, spec.location)
             threads = group.share(
                 "the start", spec.threads or restorer.earlier("threads", torch.get_num_threads())
             )[0]
@@ -92,6 +95,7 @@ class RunContext:
         self.metrics = MetricReducer(group, manifest.log.window if manifest else {}, self.log.write_row)
         writer = Writer(group, folder, lock, self.log, stager, spec.saving.keep, manifest, not spec.task)
         self.checkpointer = Checkpointer(group, spec.saving, restorer, writer)
+        self.data_check = DataCheck(group, restorer)
         if lock:
             lock.step = lambda: self.state.position.step
         _open[folder.key] = self

@@ -90,6 +90,8 @@ class Loops:
         context.tracked.related = [spec.dataset, context.spec.task and context.spec.task.task]
         if spec.dataset is None and (steps is None or epochs is not None or self._epoch_awaits_batches):
             raise OnwardError("A loop with no data set has no epochs. Use `run.batches(steps=N)` on its own.")
+        if not context.spec.task:  # whose data is in its identity from the start
+            context.data_check.follow(spec.dataset, self._state.is_replaying)
         self._note_length(spec, self._until_epoch or epochs, steps)
         if self._epoch_awaits_batches:
             if epochs is not None or steps is not None:

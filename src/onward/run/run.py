@@ -15,6 +15,7 @@ from onward import seeds
 from onward.checkpoint.checkpointer import SavePolicy
 from onward.checkpoint.manifest import MAX_SLICES, MAX_THREADS
 from onward.data.loading import Collate, Loader
+from onward.data.own_generators import OwnGenerators
 from onward.data.plan import Batching, Plan, at_least
 from onward.data.streams import is_stream
 from onward.distributed.slices import Step
@@ -247,10 +248,12 @@ class Run:
             raise OnwardError(
                 "A stream's epoch ends when it does, so epoch_size does not apply. Count in steps."
             )
+        spared = self._context.tracked.objects.values() if self._context.seed.origin else None
         if is_stream(dataset):
-            return StreamSource(dataset, batching, seed, slicing, collate, workers)
+            return StreamSource(dataset, batching, seed, slicing, collate, workers, spared)
         workers = at_least(0, "workers", workers) or 0
-        loader = Loader(dataset, collate, seed, workers, self._context.tracked.generator_marks)
+        generators = OwnGenerators([dataset, collate], spared)
+        loader = Loader(dataset, collate, seed, workers, self._context.tracked.generator_marks, generators)
         return IndexedSource(Plan(dataset, batching, seed), loader, slicing)
 
     @property

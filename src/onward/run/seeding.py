@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from onward import script_seeds
 from onward.checkpoint.manifest import Manifest, SeedOrigin
+from onward.data.splits import remake_splits
 from onward.metrics.progress import say
 from onward.script_seeds import ScriptSeed
 
@@ -19,7 +20,7 @@ class RunSeed:
     @classmethod
     def choose(cls, asked: int | None, script: ScriptSeed, stored: Manifest | None) -> "RunSeed":
         """Take the seed that was asked for, else the stored one, else the script's."""
-        fresh = SeedOrigin(script=script.value, given=script.given)
+        fresh = SeedOrigin(script=script.value, given=script.given, **script.unseeded._asdict())
         if stored is None:
             return cls(script.value if asked is None else asked, fresh)
         was, origin = stored.identity["seed"], stored.seed_origin
@@ -35,6 +36,16 @@ class RunSeed:
                 "own seed. To train with the new one, use another folder."
             )
         return cls(was, origin)
+
+    def remake_splits(self, script: ScriptSeed, folder: object) -> None:
+        """Give a script that set no seed the splits that it made at the run's first start."""
+        now, first = script.unseeded.torch_seed, self.origin.torch_seed if self.origin else None
+        if now is not None and first is not None and now != first and (count := remake_splits(now, first)):
+            say(
+                f"The script split its data with no seed, so {count} Subset{'s' * (count > 1)} got "
+                "the indices of the first start back. If the script has computed anything from them by now, "
+                f"put onward.repeat_draws({str(folder)!r}) at its top."
+            )
 
     def begin(self, script: ScriptSeed, is_named: bool) -> None:
         """Seed the code before the loop. It must draw the same at a restart, though the seed may change."""

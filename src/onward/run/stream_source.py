@@ -10,6 +10,7 @@ from typing import Any
 from onward import seeds
 from onward.data.loading import Collate, Loader, Request, one_thread
 from onward.data.mixtures import StreamMixture
+from onward.data.own_generators import OwnGenerators, Spared
 from onward.data.plan import Batching, Planned, Position, at_least, fingerprint
 from onward.data.streams import Cursor
 from onward.distributed.slices import Sliced
@@ -30,15 +31,17 @@ class StreamSource(BatchSource):
         slicing: Slicing,
         collate: Collate | None,
         workers: int,
+        spared: Spared,
     ) -> None:
         self._batch_size = stream_batch_size(batching)
         if batching.drop_last not in (None, False, True):
             raise OnwardError(f"drop_last must be True or False, not {batching.drop_last!r}.")
         self._drop_last = bool(batching.drop_last)
         self._slicing = slicing
-        self._loader = Loader(None, collate, seed, 0)
+        self._loader = Loader(None, collate, seed, 0, generators=OwnGenerators([collate], spared))
         self._position = Position()
         self.cursor = Cursor(stream, seed=seed)
+        self.cursor.seed_own_generators(spared)
         mixture = stream if isinstance(stream, StreamMixture) else None
         self._is_endless = mixture is not None and mixture.size is None
         self.identity = {

@@ -43,7 +43,9 @@ def conclude(run: TaskRun, parts: TrainState, settings: Settings, best: Mapping[
     elif parts.average:
         parts.average.put_in_place()
     if "test" in parts.data:
-        test = Evaluation(run.context.group, parts.objective, parts.data["test"], settings)
+        test = Evaluation(
+            run.context.group, parts.objective, parts.data["test"], settings, spared=parts.spared_generators
+        )
         scores["test"] = test.scores()
         run.log("test", checkpoint=chosen, **scores["test"])
     say(f"{run.dir}: finished at step {run.step}.")

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from onward import seeds
 from onward.data.loading import Loader, Request, one_thread
 from onward.data.mixtures import StreamMixture
+from onward.data.own_generators import OwnGenerators, Spared
 from onward.data.plan import Batching, Plan, Position
 from onward.data.streams import Cursor, is_stream
 from onward.distributed.group import Group
@@ -54,13 +55,22 @@ class Evaluation:
     """Cuts a split into fixed batches, and scores the model on them as often as it is asked."""
 
     def __init__(
-        self, group: Group, objective: Objective, dataset: Any, settings: Settings, only: Any = None
+        self,
+        group: Group,
+        objective: Objective,
+        dataset: Any,
+        settings: Settings,
+        only: Any = None,
+        spared: Spared = (),
     ) -> None:
         """Plan the batches, of all examples or of those whose numbers are in `only`."""
         self._group = group
         self._objective = objective
         self._dataset = dataset
         self._settings = settings
+        self._spared = spared
+        holders = [objective.collate] if is_stream(dataset) else [dataset, objective.collate]
+        self._generators = OwnGenerators(holders, spared)
         # Batches the size of one slice, which is known to fit in memory.
         per_slice = settings.batch_size and -(-settings.batch_size // (settings.slices or 1))
         self._batch_size = settings.eval.batch_size or per_slice
@@ -111,13 +121,14 @@ class Evaluation:
         last, (rank, size) = len(self._batches) - 1, (self._group.rank, self._group.size)
         numbers = [first + rank for first in range(0, last + 1, size)]
         requests = (self._request(n, self._batches[min(n, last)]) for n in numbers)
-        loader = Loader(self._dataset, self._objective.collate, self._settings.seed, self._settings.workers)
+        loader = self._loader(self._dataset, self._settings.workers)
         with closing(loader.load(requests)) as loaded:
             for number, slices in zip(numbers, loaded, strict=True):
                 yield _Batch(number, len(self._batches[number]) if number <= last else 0, slices[0])
 
     def _streamed(self) -> Generator[_Batch, None, None]:
         cursor, size = Cursor(self._dataset, (-1,), self._settings.seed), self._batch_size or 1
+        cursor.seed_own_generators(self._spared)
         cursor.resume(self._start)
         for first in itertools.count(0, self._group.size):
             batches = []
@@ -127,9 +138,13 @@ class Evaluation:
             if not batches[0]:
                 return
             number, rows = first + self._group.rank, batches[self._group.rank] or batches[0]
-            loader = Loader(rows, self._objective.collate, self._settings.seed, 0)
-            (slices,) = loader.load([self._request(number, list(range(len(rows))))])
+            (slices,) = self._loader(rows, 0).load([self._request(number, list(range(len(rows))))])
             yield _Batch(number, len(batches[self._group.rank]), slices[0])
+
+    def _loader(self, dataset: Any, workers: int) -> Loader:
+        return Loader(
+            dataset, self._objective.collate, self._settings.seed, workers, generators=self._generators
+        )
 
     def _request(self, number: int, examples: list[int]) -> Request:
         return Request("load to validate", number, seeds.now(), {0: examples})

@@ -10,10 +10,13 @@ from torch import nn
 
 from onward import seeds
 from onward.checkpoint.division import contents
+from onward.checkpoint.identity import DATA_CONTENTS, VALIDATION_CONTENTS
 from onward.checkpoint.layout import ASSETS, CONFIG
 from onward.checkpoint.manifest import Manifest
 from onward.checkpoint.reading import readable, saved_steps
+from onward.data.contents import digest_of
 from onward.data.loading import Loader, Request, one_thread
+from onward.data.own_generators import OwnGenerators, Spared
 from onward.data.plan import Batching, Plan, Position, size_of
 from onward.data.streams import Cursor, is_stream
 from onward.distributed.group import Group
@@ -116,6 +119,11 @@ class TrainState:
             warm_start(fresh, self._settings.init)
         self.model.load_state_dict(fresh.state_dict())
 
+    def contents(self) -> dict[str, str]:
+        """Digest the data as it was built, for the run's identity."""
+        splits = {DATA_CONTENTS: self.data["train"], VALIDATION_CONTENTS: self.data.get("valid")}
+        return {key: digest for key, data in splits.items() if (digest := digest_of(data))}
+
     def files(self) -> dict[str, bytes]:
         """What the run folder holds beside its checkpoints and logs."""
         files = {f"{ASSETS}/{name}": content for name, content in exported_files(self._task).items()}
@@ -125,19 +133,21 @@ class TrainState:
         """Before the data is prepared, because a mean over it depends on the thread count too."""
         settings = self._settings
 
-        def choices() -> tuple[bool, int, int, Any]:
+        def choices() -> tuple[bool, bool, int, int, Any]:
             folder = open_folder(where_to_run(settings.dir))
             earlier = newest.manifest.identity if (newest := next(readable(folder), None)) else {}
             slices = earlier.get("slices", self._group.size)
             threads = earlier.get("threads", torch.get_num_threads())
             return (
                 not saved_steps(folder),
+                bool(newest and not newest.manifest.seed_origin and earlier["seed"] == settings.seed),
                 slices,
                 threads,
                 earlier.get("precision") or fastest_precision(device),
             )
 
-        is_new, slices, threads, precision = self._group.on_rank_zero("the start", choices)
+        is_new, began_in_format_1, slices, threads, precision = self._group.on_rank_zero("the start", choices)
+        self.spared_generators: Spared = None if began_in_format_1 else ()
         settings.slices, settings.threads = settings.slices or slices, settings.threads or threads
         settings.precision = precision if settings.precision == "auto" else settings.precision
         torch.set_num_threads(settings.threads)
@@ -197,10 +207,14 @@ class TrainState:
             examples = first.examples
         else:
             with one_thread():  # from a stream of its own, which leaves the run's unread
-                rows = Cursor(data_of(self._task, "train", seed)).read(0, 0, self._settings.batch_size or 1)
+                cursor = Cursor(data_of(self._task, "train", seed))
+                cursor.seed_own_generators(self.spared_generators)
+                rows = cursor.read(0, 0, self._settings.batch_size or 1)
             examples = list(range(len(rows)))
         request = Request("load to initialize", 0, seeds.Moment(0, 0), {0: examples})
-        (slices,) = Loader(rows, self.phases.around(self.objective.collate), seed, 0).load([request])
+        collate = self.phases.around(self.objective.collate)
+        generators = OwnGenerators([rows, collate], self.spared_generators)
+        (slices,) = Loader(rows, collate, seed, 0, generators=generators).load([request])
         self.phases.leave()
         return slices[0]
 

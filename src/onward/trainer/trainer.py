@@ -57,6 +57,7 @@ def train(what: Task | str | os.PathLike[str], /, *, accept_changes: bool = Fals
         asked = train_config.settings.seed if "seed" in train_config.settings.model_fields_set else None
         stored = group.on_rank_zero("the start", lambda: newest_manifest(train_config.settings.dir))
         seed = RunSeed.choose(asked, script, stored)
+        seed.remake_splits(script, train_config.settings.dir)
         if seed.value != train_config.settings.seed:
             train_config = _train_config(what, settings | {"seed": seed.value})
         return Trainer(train_config, script).train(accept_changes, began)
@@ -176,6 +177,7 @@ class Trainer:
         settings, parts, task = self._settings, self.parts, self._train_config.task
         valid = fingerprint(parts.data["valid"]) if "valid" in parts.data else None
         data = {"data": fingerprint(parts.training_data), "validation data": valid}
+        data |= join().on_rank_zero("the data", parts.contents)
         tracked: dict[str, Any] = {group.tracked_as: group.optimizer for group in parts.optimizer_groups}
         tracked |= {"model": parts.model, "scaler": self._update.scaler, EMA: parts.average}
         tracked |= _callbacks_of(task, settings.seed)

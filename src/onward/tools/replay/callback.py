@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import default_collate
 
 from onward import seeds
-from onward.checkpoint.identity import changes_between, table
+from onward.checkpoint.identity import VALIDATION_CONTENTS, changes_between, table
 from onward.data.streams import is_stream
 from onward.distributed.slices import Sliced, Step
 from onward.errors import OnwardError
@@ -51,6 +51,7 @@ class ReplayCallback(LoopCallback):
         # Scores reach the weights only through a plateau schedule.
         if not any(group.watches_for_plateaus for group in self._parts.optimizer_groups):
             self._identity.pop("validation data", None)
+            self._identity.pop(VALIDATION_CONTENTS, None)
         self._trainer.collate, self._trainer.callbacks = self._collate_and_keep, [self, *self._others]
         with suppress(_Halt):
             self._trainer.train(accept_changes=True, began=time.monotonic())

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
+from onward.checkpoint.identity import DATA_CONTENTS
 from onward.checkpoint.layout import CONFIG, require_run
 from onward.checkpoint.manifest import LogMark, checksum
 from onward.checkpoint.reading import Checkpoint, readable, saved_steps
@@ -67,7 +68,7 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
 
     changes, checkpoints = changes_in(events), list(readable(folder))
     # Only the step's own data can be expected to be there, so the replay crosses no change of it.
-    new_data = [change["step"] for change in changes if "data" in change["changes"]]
+    new_data = [change["step"] for change in changes if {"data", DATA_CONTENTS} & {*change["changes"]}]
     if cut := min((at for at in new_data if step <= at < last), default=None):
         last, holding = cut, None
     since = max((at for at in new_data if at < step), default=0)

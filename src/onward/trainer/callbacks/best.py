@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from onward.checkpoint.identity import VALIDATION_CONTENTS
 from onward.errors import OnwardError, suggestion
 from onward.trainer.config.settings import Settings
 
@@ -115,9 +116,10 @@ class BestTracker:
     def forget_outdated(self, state: dict[Any, Any], changed: Collection[str]) -> bool:
         """A score on other data is no record to beat. Returns whether the model must be scored afresh."""
         records, wanted = state.get(_RECORDS, {}), set(map(str, self.monitors.values()))
-        for key in [key for key in records if key not in wanted or "validation data" in changed]:
+        is_other_data = "validation data" in changed or VALIDATION_CONTENTS in changed
+        for key in [key for key in records if key not in wanted or is_other_data]:
             del records[key]
-        if is_outdated := not {"validation data", "eval.best", "eval.mode"}.isdisjoint(changed):
+        if is_outdated := is_other_data or not {"eval.best", "eval.mode"}.isdisjoint(changed):
             state.pop(_PATIENCE, None)
         return is_outdated
 

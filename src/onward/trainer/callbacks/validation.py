@@ -69,8 +69,9 @@ class ValidationCallback(LoopCallback):
         self._needs_train_loss = needs_train_loss(parts, best_tracker)
         has_plateaus = any(group.watches_for_plateaus for group in parts.optimizer_groups)
         self._evaluations = {}
+        evaluation = partial(Evaluation, ranks, parts.objective, spared=parts.spared_generators)
         if "valid" in parts.data:
-            self._evaluations["valid"] = Evaluation(ranks, parts.objective, parts.data["valid"], settings)
+            self._evaluations["valid"] = evaluation(parts.data["valid"], settings)
         elif (
             _metrics_in_use(parts, best_tracker) != {TRAIN_LOSS}
             if self._needs_train_loss
@@ -87,7 +88,7 @@ class ValidationCallback(LoopCallback):
                     "eval.train needs training and validation data that have lengths. Leave it out."
                 )
             chosen = Order(len(train), settings.seed, True, None).take(0, 0, min(len(train), len(valid)))
-            self._evaluations["train_part"] = Evaluation(ranks, parts.objective, train, settings, chosen)
+            self._evaluations["train_part"] = evaluation(train, settings, chosen)
         self.is_wanted = bool(self._evaluations) or self._needs_train_loss
 
     def on_step_end(self, run: Run) -> None:
