@@ -169,15 +169,16 @@ def test_an_accepted_change_is_recorded_and_holds_from_then_on():
         toy.train("run")
 
 
-def test_a_run_that_was_stored_without_them_goes_on():
+def test_a_run_that_began_in_format_1_is_known_by_its_length_for_good():
     toy.train("run", 3)
-    fields = manifest("run")
+    fields = manifest("run") | {"seed_origin": None}
     del fields["identity"][DATA_CONTENTS]
     (checkpoint("run", 3) / "manifest.json").write_bytes(signed(fields))
 
     toy.train("run", 6, data=floats(0, 20, 3))
+    toy.train("run", 9, data=floats(1, 20, 3))
 
-    assert starts("run") == [0, 3]
+    assert starts("run") == [0, 3, 6]
 
 
 def by_epochs(folder, way, kills=()):

@@ -159,7 +159,7 @@ class _Walk:
             return
         for container in (dict, list, tuple, deque):
             if issubclass(kind, container):
-                items: Any = dict.values(value) if container is dict else container.__iter__(value)  # type: ignore[attr-defined]
+                items: Any = dict.values(value) if container is dict else container.__iter__(value)
                 with suppress(RuntimeError):  # a cache that another thread is filling
                     self._visit_items(items, depth)
                 if kind is container:
@@ -184,7 +184,7 @@ class _Walk:
 
 
 def _parts(value: Any) -> list[Any]:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is FunctionType:
         return _parts_of_function(value)
     if kind is MethodType:

@@ -27,9 +27,9 @@ class DataCheck:
 
     def at_first_boundary(self) -> None:
         """Compare only now that all state is back, since the data may be a part of it."""
-        if self._dataset is None:
-            return
         manifest = self._restorer.manifest
+        if self._dataset is None or (manifest and not manifest.seed_origin):  # which began in format 1
+            return
         stored = manifest.identity if manifest else {}
         now = self._group.on_rank_zero("the data", lambda: digest_of(self._dataset))
         if now is None and DATA_CONTENTS not in stored:

@@ -121,6 +121,8 @@ class TrainState:
 
     def contents(self) -> dict[str, str]:
         """Digest the data as it was built, for the run's identity."""
+        if self._began_in_format_1:
+            return {}
         splits = {DATA_CONTENTS: self.data["train"], VALIDATION_CONTENTS: self.data.get("valid")}
         return {key: digest for key, data in splits.items() if (digest := digest_of(data))}
 
@@ -146,8 +148,9 @@ class TrainState:
                 earlier.get("precision") or fastest_precision(device),
             )
 
-        is_new, began_in_format_1, slices, threads, precision = self._group.on_rank_zero("the start", choices)
-        self.spared_generators: Spared = None if began_in_format_1 else ()
+        is_new, is_old, slices, threads, precision = self._group.on_rank_zero("the start", choices)
+        self._began_in_format_1 = is_old
+        self.spared_generators: Spared = None if is_old else ()
         settings.slices, settings.threads = settings.slices or slices, settings.threads or threads
         settings.precision = precision if settings.precision == "auto" else settings.precision
         torch.set_num_threads(settings.threads)
