@@ -7,6 +7,7 @@ from onward import unseeded  # noqa: F401
 from onward.errors import OnwardError
 
 if TYPE_CHECKING:
+    from onward.adapters.attach import attach
     from onward.data.mixtures import mix
     from onward.inference.opening import load
     from onward.run.callback import Callback
@@ -23,6 +24,7 @@ __all__ = [
     "OnwardError",
     "Run",
     "Task",
+    "attach",
     "generator",
     "load",
     "mix",
@@ -38,6 +40,7 @@ _HOMES = {
     "Loss": "onward.trainer.task",
     "Run": "onward.run.run",
     "Task": "onward.trainer.task",
+    "attach": "onward.adapters.attach",
     "generator": "onward.seeds",
     "load": "onward.inference.opening",
     "mix": "onward.data.mixtures",

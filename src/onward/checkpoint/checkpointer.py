@@ -35,7 +35,8 @@ class Checkpointer:
         self._every = policy.every
         self.restorer = restorer
         self.writer = writer
-        self.saved = restorer.manifest.progress if restorer.manifest else None
+        newest = restorer.newest
+        self.saved = newest.progress if newest else None
         """Where the loop stood at the newest save."""
         self._saved_at = self._opened_at = time.monotonic()
         self._seconds_unsaved = 0.0
@@ -44,9 +45,9 @@ class Checkpointer:
         """The trainer's "best" names with their steps. Each save replaces all such names with these."""
         self.needs_same_processes = False
         """Whether a resume is exact only on this number of processes."""
-        self.witness = restorer.manifest.witness if restorer.manifest else None
+        self.witness = newest.witness if newest else None
         """The key of the newest checkpoint's witness."""
-        self.accepted_causes = set(restorer.manifest.accepted_causes if restorer.manifest else ())
+        self.accepted_causes = set(newest.accepted_causes if newest else ())
         self.is_urgent = False
         """Makes the next boundary save."""
 
@@ -80,7 +81,7 @@ class Checkpointer:
 
     def is_epoch_due(self, at: Position) -> bool:
         """Decide for a run that can save only between epochs."""
-        if self.saved is None or self.saved.epoch == at.epoch:
+        if self.saved is None or (self.saved.step, self.saved.epoch) == (at.step, at.epoch):
             return self.saved is None
         if (
             self._every is None

@@ -42,6 +42,10 @@ class Keeper:
         else:
             self._copies[name] = _Copy(_on_host(snapshot), marks)
 
+    def unsaved(self, name: str) -> Snapshot | None:
+        """Give the weights of a name that no checkpoint has yet."""
+        return self._copies[name].snapshot if name in self._copies else None
+
     def add_changed(self, snapshot: Snapshot, names: list[str]) -> None:
         """Add the copies that differ from the weights now. All processes must call this together."""
         copies, self._copies = self._copies, {}

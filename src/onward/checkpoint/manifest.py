@@ -175,6 +175,9 @@ class Progress(_Part):
     epoch_begun: bool  # the code at the top of the epoch has run
     ended: bool  # the loop ran to its end
     ended_for_good: bool  # by run.finish()
+    loop_ends: list[Count] = Field(
+        default_factory=list, exclude_if=not_
+    )  # the last step of each earlier loop
 
 
 class LogMark(_Part):
@@ -217,6 +220,7 @@ class Manifest(_Part):
     format: int = FORMAT
     progress: Progress
     kept: dict[str, Count]
+    kept_earlier: list[Count] = Field(default_factory=list, exclude_if=not_)  # as earlier loops ended
     identity: dict[str, Any]
     hyperparameters: dict[str, Any]
     environment: dict[str, Any]
@@ -240,6 +244,11 @@ class Manifest(_Part):
     @property
     def step(self) -> int:
         return self.progress.step
+
+    @property
+    def needed_steps(self) -> set[int]:
+        """The checkpoints that a resume from this one may read."""
+        return {*self.kept.values(), *self.kept_earlier, *self.progress.loop_ends}
 
     @property
     def is_open_fork(self) -> bool:

@@ -9,8 +9,7 @@ from onward.checkpoint.hyperparameters import Hyperparameters
 from onward.checkpoint.identity import Changes, as_stored, changes_between, refusal, unseeded_hint
 from onward.checkpoint.manifest import FOUND, Manifest, checksum
 from onward.checkpoint.reading import Checkpoint, saved_steps
-from onward.checkpoint.tracked import GRADIENTS, Tracked
-from onward.data.streams import Cursor
+from onward.checkpoint.tracked import GRADIENTS, Place, Tracked
 from onward.distributed.group import Group
 from onward.errors import DamageError, OnwardError
 from onward.metrics.jsonl import EVENTS, read_rows
@@ -18,7 +17,10 @@ from onward.storage.folder import Folder
 
 
 class Restorer:
-    """Restores the newest whole checkpoint as it is built, and refuses changes that were not accepted."""
+    """Restores a loop's newest whole checkpoint, and refuses changes that were not accepted.
+
+    It restores the first loop's as it is built.
+    """
 
     def __init__(
         self,
@@ -35,19 +37,34 @@ class Restorer:
         self._tracked = tracked
         self.accepts_changes = accept_changes
         self._leaves_out_frozen = leave_out_frozen
+        self.newest: Manifest | None = None
+        """The whole run's, as this start has found it."""
+        self.damaged: dict[int, str] = {}
+        self._verified: set[int] = set()
+        self._begin_loop(identity)
+        self._restore_newest()
+
+    def _begin_loop(self, identity: Mapping[str, Any]) -> None:
         self._checkpoint: Checkpoint | None = None
         self._restored: dict[str, str] = {}  # with the digest that each object had then
         self._put_off: list[str] = []
-        self.hyperparameters = Hyperparameters(tracked.objects)
+        self.hyperparameters = Hyperparameters(self._tracked.objects)
         self.identity: dict[str, Any] = as_stored(identity) | self._groupings()
         self._awaits_stream = True
+        self._absent: Changes = {}  # which `run.track` may yet add
         self.changes: Changes = {}
-        self.damaged: dict[int, str] = {}
-        self._restore_newest()
+
+    def restore_loop(self, number: int) -> None:
+        """Go on to that loop of the run, counted from 0, and restore its last checkpoint if it has any."""
+        self._begin_loop({key: self.identity[key] for key in ("seed", "threads")})
+        if self.newest is not None and number <= len(ends := self.newest.progress.loop_ends):
+            checkpoint = Checkpoint(self._folder, [*ends, self.newest.step][number])
+            if len(checkpoint.manifest.progress.loop_ends) == number:  # or it has taken no step
+                self._group.on_each("the restore", partial(self._restore, checkpoint))
 
     @property
     def manifest(self) -> Manifest | None:
-        """None for a new run."""
+        """That of the present loop. None for one that has not saved."""
         return self._checkpoint.manifest if self._checkpoint else None
 
     @property
@@ -64,7 +81,7 @@ class Restorer:
         if self._checkpoint and compare:
             self._decide(self._checkpoint, changes_between(self._checkpoint.manifest.identity, self.identity))
 
-    def follow(self, cursor: Cursor) -> None:
+    def follow(self, cursor: Place) -> None:
         """Track a stream's place from now on. The first of a resumed run goes to the checkpoint's."""
         stream, manifest = self._tracked.stream, self.manifest
         is_same_data = manifest and manifest.identity.get("data") == self.identity["data"]
@@ -74,8 +91,10 @@ class Restorer:
         stream.current = cursor.state
 
     def check_first_values(self) -> None:
-        """Refuse a script that now starts found state with another value. Call as the loop begins."""
+        """Refuse a script that tracks less, or starts found state otherwise. Call as the loop begins."""
         checkpoint, found = self._checkpoint, self._tracked.found
+        if checkpoint:
+            self._decide(checkpoint, self._absent)
         if checkpoint is None or FOUND not in checkpoint.manifest.objects:
             return
         manifest = checkpoint.manifest
@@ -107,10 +126,10 @@ class Restorer:
     def _restore_newest(self) -> None:
         for step in reversed(self._group.on_rank_zero("the restore", partial(saved_steps, self._folder))):
             try:
-                self._group.on_each("the restore", partial(self._restore, step))
+                self._group.on_each("the restore", partial(self._restore_run, step))
                 return
             except DamageError as error:
-                self._checkpoint = None
+                self._checkpoint = self.newest = None
                 self.changes.clear()
                 self.damaged[step] = str(error)
         self._group.on_rank_zero("the restore", self._require_new)
@@ -123,7 +142,7 @@ class Restorer:
                 "Nothing was changed. Copy a checkpoint back from a backup, or start again in another folder."
             )
 
-    def _restore(self, step: int) -> None:
+    def _restore_run(self, step: int) -> None:
         checkpoint = Checkpoint(self._folder, step)
         manifest = checkpoint.manifest
         self.accepts_changes |= manifest.is_open_fork
@@ -134,6 +153,16 @@ class Restorer:
                     "changed. Train again in another folder."
                 )
             raise DamageError(f"in {checkpoint}, {manifest.fault}")
+        ends = manifest.progress.loop_ends
+        # Later loops cannot go back to an earlier checkpoint, so all that they need is read now.
+        for needed in sorted({*ends, step} - self._verified) if ends else ():
+            Checkpoint(self._folder, needed).verify()
+            self._verified.add(needed)
+        self.newest = manifest
+        self._restore(Checkpoint(self._folder, ends[0]) if ends else checkpoint)
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        manifest = checkpoint.manifest
         if self._leaves_out_frozen:  # an older checkpoint would need them as built, so none may be spoilt
             checkpoint.verify()
         if not self._group.is_rank_zero and manifest.processes == self._group.size:
@@ -144,7 +173,9 @@ class Restorer:
             name: (was.get(name), now.get(name)) for name in was | now if was.get(name) != now.get(name)
         }
         changes = changes_between(manifest.identity, self.identity)
-        self._decide(checkpoint, changes | {f"tracked {name}": kinds for name, kinds in swapped.items()})
+        others = {f"tracked {name}": kinds for name, kinds in swapped.items()}
+        self._absent = {key: kinds for key, kinds in others.items() if kinds[1] is None}
+        self._decide(checkpoint, changes | {key: others[key] for key in others if key not in self._absent})
 
         for name, part in self._tracked.parts.items():
             if isinstance(part, OptimizerState):

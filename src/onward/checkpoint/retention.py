@@ -54,6 +54,9 @@ def carry_names(manifest: Manifest, last: Manifest | None, refused: list[str], r
         if name not in refused and not (replaces_best and refused and name.startswith("best"))
     }
     manifest.kept = names_after(last.kept if last else {}, given, replaces_best and not refused)
+    if last:
+        has_ended = last.progress.loop_ends != manifest.progress.loop_ends
+        manifest.kept_earlier = sorted({*last.kept_earlier, *(last.kept.values() if has_ended else ())})
     for kept in manifest.kept_weights:
         kept.names = [name for name in kept.names if name in given]
     if last and last.step == manifest.step:

@@ -23,7 +23,7 @@ from onward.checkpoint.codec.shards import Shard, address
 from onward.checkpoint.codec.values import Decoder, Encoder
 from onward.checkpoint.codec.wrapped import with_wrappers_opened
 from onward.checkpoint.discovery.found import FoundState
-from onward.checkpoint.manifest import FOUND, STATE, checksum, state_digest
+from onward.checkpoint.manifest import FOUND, STATE, TensorEntry, checksum, state_digest
 from onward.checkpoint.reading import Checkpoint
 from onward.checkpoint.tensor_files import describe, read_into
 from onward.checkpoint.witness import sampled_digest
@@ -43,6 +43,14 @@ class Part(Protocol):
     def restore(self, stored: Any, decoder: Decoder, /) -> None: ...
 
 
+class Place(Protocol):
+    """Holds how far the data has been read."""
+
+    def state(self) -> dict[str, Any] | None: ...
+
+    def resume(self, state: dict[str, Any] | None) -> None: ...
+
+
 class Captured(NamedTuple):
     """One object's encoded state, with its tensors."""
 
@@ -57,10 +65,19 @@ class Tracked:
 
     def __init__(self, objects: Mapping[str, Any], stateless: Collection[str], is_own_loop: bool) -> None:
         """The objects named in `stateless` have no `state_dict`, so all their state is found."""
+        self.state: dict[Any, Any] = {}
+        self._is_own_loop = is_own_loop
+        self._build(objects, stateless, ignored=[])
+
+    def begin_again(self, objects: Mapping[str, Any], stateless: Collection[str]) -> None:
+        """Track these for the run's next loop, and look for its state afresh."""
+        self.close()
+        self._build(objects, stateless, self.found.ignored)
+
+    def _build(self, objects: Mapping[str, Any], stateless: Collection[str], ignored: list[str]) -> None:
         self.objects = with_wrappers_opened(objects)
         if bad := [name for name in self.objects if not re.fullmatch(r"\w{1,100}", name, re.ASCII)]:
             raise OnwardError(f"{bad[0]!r} will name a file, so use only letters, digits and underscores.")
-        self.state: dict[Any, Any] = {}
         self.modules = {name: value for name, value in self.objects.items() if isinstance(value, nn.Module)}
         self.optimizers = {
             name: value for name, value in self.objects.items() if isinstance(value, Optimizer)
@@ -68,7 +85,8 @@ class Tracked:
         self._generators = {name: s for name, value in self.objects.items() if (s := generator_state(value))}
         members = [*self.objects.values(), *(sub for each in self.modules.values() for sub in each.modules())]
         self._classes = Classes(members)
-        self.found = FoundState(self.objects, self._classes, sees_stack=is_own_loop)
+        self.found = FoundState(self.objects, self._classes, sees_stack=self._is_own_loop)
+        self.found.ignored += ignored
         self._found_optimizers: dict[str, Optimizer] = {}
 
         # In the order of restoring. Optimizers follow schedulers, since loading one may set the rate.
@@ -150,12 +168,17 @@ class Tracked:
 
     def adopt(self, name: str, other: Captured) -> None:
         """Take a state that another process has sent, or that was copied earlier."""
+        self._restore(name, other.state, self.decoder_of(other.tensors, {}))
+
+    def decoder_of(self, tensors: Mapping[str, Tensor], left_out: Mapping[str, TensorEntry]) -> Decoder:
+        """Make a decoder that reads from memory. What is left out stays as it is."""
 
         def fill(key: str, target: Tensor) -> None:
-            target.copy_(other.tensors[key])
+            if key not in left_out:
+                target.copy_(tensors[key])
 
-        entries = {key: describe(tensor) for key, tensor in other.tensors.items()}
-        self._restore(name, other.state, Decoder(entries, fill, device=self._device(None)))
+        entries = {key: describe(tensor) for key, tensor in tensors.items()}
+        return Decoder({**entries, **left_out}, fill, device=self._device(None))
 
     def _restore(self, name: str, stored: Any, source: Decoder) -> None:
         self.parts[name].restore(

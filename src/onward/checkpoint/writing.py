@@ -81,7 +81,7 @@ def clear_old(folder: Folder, newest: Manifest, keep: int) -> None:
     """Leave the newest `keep` checkpoints and the named ones. Unhealthy ones displace no others."""
     found = files_by_step(folder)
     saved = [step for step, files in found.items() if MANIFEST in files]
-    wanted = {*saved[-keep:], *newest.kept.values()}
+    wanted = {*saved[-keep:], *newest.needed_steps}
     if newest.last_finite_step is not None:
         wanted |= {step for step in saved if step <= newest.last_finite_step}
     for step, files in found.items():

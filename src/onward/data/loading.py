@@ -13,7 +13,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from onward import seeds
 from onward.data.own_generators import OwnGenerators
 from onward.data.plan import rows_of
-from onward.data.workers import map_in_workers
+from onward.data.workers import map_in_workers, show_dataset
 from onward.errors import OnwardError
 
 Collate = Callable[[list[Any]], Any]
@@ -53,6 +53,10 @@ class Loader:
     marks: Callable[[], dict[str, Any]] = dict
     """For each thing that a worker must not change, a value that differs once it has."""
     generators: OwnGenerators = field(default_factory=OwnGenerators)
+    worker_init: Callable[[int], None] | None = None
+    is_batched: bool = True
+    """If not, each batch is one item of the data set, whatever its key."""
+    _is_started: bool = False
 
     def __post_init__(self) -> None:
         if self.collate is not None and not callable(self.collate):
@@ -72,6 +76,12 @@ class Loader:
             yield from map(self._on_one_thread, requests)
 
     def _in_worker(self, request: Request) -> dict[int, Any]:
+        if not self._is_started:
+            self._is_started = True
+            number = show_dataset(self.dataset)
+            if self.worker_init:
+                self.worker_init(number)
+                self.generators.look_again()
         before, batches = self.marks(), self._load_seeded(request)
         if changed := [name for name, mark in self.marks().items() if mark != before[name]]:
             raise OnwardError(
@@ -104,6 +114,8 @@ class Loader:
         return self.collate is None and (is_array or type(dataset) in (TensorDataset, Tensor))
 
     def _fetch(self, dataset: Any, examples: list[int]) -> Any:
+        if not self.is_batched and self.collate:
+            return self.collate([dataset[examples[0]]])
         if type(dataset) is Subset:
             return self._fetch(dataset.dataset, [dataset.indices[i] for i in examples])
         if self._is_only_tensors(dataset):  # the same batch as from stacking row by row, many times faster

@@ -67,6 +67,9 @@ class OwnGenerators:
             self._found = self._find()
         return _seeded(self._found, (run_seed, "own", purpose, *numbers)) if self._found else nullcontext()
 
+    def look_again(self) -> None:
+        self._found = None
+
     def _find(self) -> list[Any]:
         return [] if self._spared is None else _Walk(self._spared).through(self._holders)
 

@@ -3,7 +3,7 @@
 import operator
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -238,7 +238,9 @@ def fingerprint(dataset: Any) -> str:
         known_by = known_by()
     if known_by is not None:
         return str(known_by)
-    return f"a stream, {type(dataset).__name__}" if is_stream(dataset) else f"{len(dataset)} examples"
+    if is_stream(dataset):
+        return f"a stream, {type(dataset).__name__}"
+    return f"{len(dataset)} examples" if isinstance(dataset, Sized) else type(dataset).__name__
 
 
 def rows_of(dataset: Any, indices: list[int]) -> Any:

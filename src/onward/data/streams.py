@@ -33,7 +33,10 @@ class Cursor:
     `key` sets a stream apart from the run's training data, which has no key and is read once a step.
     """
 
-    def __init__(self, stream: Any, key: tuple[int, ...] = (), seed: int | None = None) -> None:
+    def __init__(
+        self, stream: Any, key: tuple[int, ...] = (), seed: int | None = None, is_shared: bool = True
+    ) -> None:
+        """`is_shared` says that every process reads the same rows."""
         self._generators = OwnGenerators()
         self._stream = stream
         self._name = f"The stream {type(stream).__name__}"
@@ -44,7 +47,7 @@ class Cursor:
         self._pass: int | None = None
         self._rows: Any = None  # None too once the pass has ended: some iterators would start over
         self._sizes: list[tuple[int, int]] = []  # from which offset on this pass was read how many at a time
-        if getattr(getattr(stream, "_distributed", None), "world_size", 1) > 1:
+        if is_shared and getattr(getattr(stream, "_distributed", None), "world_size", 1) > 1:
             raise OnwardError(
                 f"{self._name} is split by node. Give every process the whole stream: Onward shares out "
                 "each batch."

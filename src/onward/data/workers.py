@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 from torch._utils import ExceptionWrapper
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from onward.data.sending import PickleFile, pack_result
 from onward.errors import OnwardError
@@ -106,6 +106,13 @@ def map_in_workers(
         yield map(_unpacked, results)
     finally:
         stop_workers()
+
+
+def show_dataset(dataset: Any) -> int:
+    """In a worker, have `get_worker_info()` give the user's data set. Return the worker's number."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", dataset)
+    return int(info.id)
 
 
 def _context() -> Any:

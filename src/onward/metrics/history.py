@@ -64,7 +64,8 @@ def sound_events(rows: Iterable[dict[str, Any]]) -> list[Event]:
 
 def last_turn(events: Iterable[Event]) -> Event:
     """Return the event with which the run last began or ended, or {}. A save may be logged after it."""
-    turns = [event for event in events if event["event"] in ("start", "stop", "fail", "finish", "fork")]
+    kinds = ("start", "loop", "stop", "fail", "finish", "fork")
+    turns = [event for event in events if event["event"] in kinds]
     return turns[-1] if turns else {}
 
 

@@ -8,9 +8,9 @@ from functools import partial
 from itertools import count, islice, tee
 from typing import Any, NamedTuple
 
+from onward.checkpoint.tracked import Place
 from onward.data.loading import Loader, Request
 from onward.data.plan import Plan, Planned, Position
-from onward.data.streams import Cursor
 from onward.distributed.group import Group
 from onward.distributed.ordered_sum import cut
 from onward.distributed.slices import Sliced
@@ -33,8 +33,10 @@ class BatchSource(ABC):
 
     identity: dict[str, Any]
     """What decides the batches."""
-    cursor: Cursor | None = None
+    place: Place | None = None
     """Holds the place, where the position alone does not tell it."""
+    draws_ahead = False
+    """Whether the user's code chooses an epoch's examples before its first boundary."""
 
     @abstractmethod
     def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps: ...
@@ -42,6 +44,11 @@ class BatchSource(ABC):
     def likely_last_step(self, start: Position, epochs: int | None, steps: int | None) -> int | None:
         """None where that is not known, or would take long to find."""
         return None
+
+    def length(self, start: Position, epochs: int | None, steps: int | None) -> int | None:
+        """Count the steps from the start of a loop or an epoch to its end. None where that is not known."""
+        last = steps if epochs is None else self.likely_last_step(start, epochs, steps)
+        return None if last is None else max(0, last - start.step)
 
 
 @dataclass
@@ -60,6 +67,16 @@ class Slicing:
     def own(self, slices: int) -> range:
         own = cut(slices, self.group.size)[self.group.rank]
         return range(1) if self.gives_all_work and not own else own
+
+
+class Unshared(Slicing):
+    """Leaves each process the whole of the batch that its own loader has given it."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group, group.size, gives_all_work=True)
+
+    def cut(self, examples: list[int]) -> list[list[int]]:
+        return [examples] * self.group.size
 
 
 class IndexedSource(BatchSource):
@@ -86,6 +103,9 @@ class IndexedSource(BatchSource):
         by_epochs = start.step + self._plan.even_steps(start, epochs)
         return by_epochs if steps is None else min(steps, by_epochs)
 
+    def length(self, start: Position, epochs: int | None, steps: int | None) -> int | None:
+        return self._plan.last_step(start, epochs, steps) - start.step
+
     def _request(self, planned: Planned) -> Request:
         step, epoch = planned.position.step, planned.position.epoch
         slices = self._slicing.cut(planned.examples)
@@ -98,18 +118,19 @@ class IndexedSource(BatchSource):
 
 
 class StepNumbers(BatchSource):
-    """For a loop that draws its own data. Each slice is the step's number."""
+    """For a loop that draws its own data. Each slice is the step's number in the loop."""
 
-    def __init__(self, slicing: Slicing) -> None:
+    def __init__(self, slicing: Slicing, first_step: int) -> None:
         self._slicing = slicing
+        self._first_step = first_step
         self.identity: dict[str, Any] = {"data": None}
 
     def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps:
         for step in count(start.step) if until_step is None else range(start.step, until_step):
-            position = Position(step, batch_index=step)
+            position = Position(step, batch_index=step - self._first_step)
             yield Upcoming(position, partial(self._numbers, position))
 
     def _numbers(self, position: Position) -> tuple[Planned, Sliced]:
         slices = self._slicing.slices
-        batches = dict.fromkeys(self._slicing.own(slices), position.step)
+        batches = dict.fromkeys(self._slicing.own(slices), position.batch_index)
         return Planned(position, []), Sliced([[index] for index in range(slices)], batches)

@@ -88,10 +88,14 @@ def before_step(context: RunContext, is_epoch: bool = False) -> None:
 def at_end(context: RunContext) -> None:
     """Pass the last boundary, and save the run as ended."""
     state, checkpointer = context.state, context.checkpointer
+    context.tracked.found.is_at_the_end = True
+    if state.is_past:
+        checkpointer.restorer.restore_again()
+        state.phase = Phase.ENDED
+        return
     sync(context, "the end")
     write_rows(context, ends_window=True)
     sync(context, "the end")
-    context.tracked.found.is_at_the_end = True
     _arrive(context, is_last=True)
     if context.stops.is_agreed:
         save(context)
@@ -107,6 +111,8 @@ def at_end(context: RunContext) -> None:
 
 
 def save(context: RunContext, ended: bool = False) -> None:
+    if context.state.is_at_an_earlier_end:  # which a restart needs, and goes on from
+        return
     context.callbacks.call("on_save", context)
     context.data_check.before_save()
     progress, checkpointer, log = context.state.progress(ended), context.checkpointer, context.log

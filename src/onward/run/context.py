@@ -17,6 +17,7 @@ from onward.checkpoint.restorer import Restorer
 from onward.checkpoint.staging import StateStager
 from onward.checkpoint.tracked import Tracked
 from onward.checkpoint.writer import Writer
+from onward.data.plan import Position
 from onward.distributed.group import Group, PeerLost
 from onward.distributed.launch import join
 from onward.errors import OnwardError, headline
@@ -76,7 +77,7 @@ class RunContext:
             restorer = Restorer(
                 group, folder, tracked, spec.identity, spec.accept_changes, spec.saving.leave_out_frozen
             )
-            self.seed = RunSeed.choose(spec.seed, script, restorer.manifest)
+            self.seed = RunSeed.choose(spec.seed, script, restorer.newest)
             if not spec.task:
                 self.seed.remake_splits(script, spec.location)
             threads = group.share(
@@ -88,8 +89,8 @@ class RunContext:
             self.held = held.pop_all()
             """What is released when the run closes."""
 
-        manifest = restorer.manifest
-        self.state = LoopState.resumed_from(manifest.progress) if manifest else LoopState()
+        manifest, self.state = restorer.newest, LoopState()
+        self._take_state(restorer, [])
         reached = lock.earlier.get("step", 0) if lock else 0
         self.log = (RunLog if lock else SilentRunLog)(
             folder, restorer, not spec.task, unlike_machines, reached
@@ -111,10 +112,41 @@ class RunContext:
         """Whether this is a forked loader worker's copy, which stands still."""
         return self not in _own
 
+    @property
+    def order_seed(self) -> int:
+        """The seed of the data's order. Each loop counts its epochs from 0, and must not repeat an order."""
+        salt = self.state.salt
+        return int.from_bytes(seeds.entropy((self.seed.value, "loop", *salt), 6)) if salt else self.seed.value
+
+    def begin_loop(self, objects: Mapping[str, Any], is_next: bool) -> None:
+        """Track `objects` from here on, and restore what the loop that begins has saved."""
+        state, checkpointer = self.state, self.checkpointer
+        ends = [*state.loop_ends, state.position.step] if is_next else []
+        checkpointer.writer.wait()
+        self.tracked.begin_again(objects, _without_state(objects))
+        drop_hub_kernels(self.tracked.modules.values())
+        with explained(self.folder, "open"):
+            checkpointer.restorer.restore_loop(len(ends))
+        self._take_state(checkpointer.restorer, ends)
+        checkpointer.needs_same_processes = False
+        self.data_check = DataCheck(self.group, checkpointer.restorer)
+        seeds.set_now(state.moment)
+        if ends:
+            self.log.begin_later_loop(len(ends), state.position.step)
+
+    def _take_state(self, restorer: Restorer, ends: list[int]) -> None:
+        """Stand where the checkpoint of the loop after `ends` does, or else at its start."""
+        manifest, newest = restorer.manifest, restorer.newest
+        state = LoopState(Position(ends[-1] if ends else 0), loop_ends=ends)
+        state = LoopState.resumed_from(manifest.progress) if manifest else state
+        state.is_past = newest is not None and len(ends) < len(newest.progress.loop_ends)
+        state.ended_for_good |= state.is_past and not manifest
+        vars(self.state).update(vars(state))
+
     def settle_seed(self) -> None:
         """Let a new run take a seed that the script has set between `Run(...)` and the loop."""
         restorer = self.checkpointer.restorer
-        is_open = self.spec.seed is None and not restorer.manifest
+        is_open = self.spec.seed is None and not restorer.newest
         if is_open and (late := self.group.share("the start", reseeded())[0]):
             self.seed.settle(late.value)
             restorer.require({"seed": late.value})
@@ -151,7 +183,7 @@ class RunContext:
             if self.stops.is_urgent:
                 return
             self.held.callback(self.log.close)
-            if phase is Phase.RUNNING and not self.state.was_interrupted:
+            if phase in (Phase.RUNNING, Phase.ENDED) and not self.state.was_interrupted:
                 self.log.release()
             with suppress(*[PeerLost] * (phase is Phase.FAILED)):
                 self.checkpointer.writer.wait()

@@ -24,6 +24,7 @@ class DiscoveryCallback(LoopCallback):
         if undo := _undoings.get(context.folder.key):
             undo()
         _undoings.clear()
+        self._lost.clear()
         if (manifest := context.checkpointer.restorer.manifest) and FOUND in manifest.objects:
             self._named = set(manifest.found_sizes)
 

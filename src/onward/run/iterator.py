@@ -1,31 +1,43 @@
 """The iterator that the user's `for` gets. Python tells it of a `break` only by letting go of it."""
 
-from collections.abc import Generator, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from functools import cache
+from typing import Any, Generic, TypeVar
 
 from onward.run.exits import Exit
 from onward.run.state import LoopState
 from onward.run.unwinding import Consumer
 
 Loop = Generator[Any, None, None]
+T = TypeVar("T")
 
 
-class LoopIterator:
+class LoopIterator(Generic[T]):
     """Hands out a loop's items, and notes how the user's `for` was left."""
 
-    def __init__(self, loop: Loop, state: LoopState, exit: Exit) -> None:
+    def __init__(self, loop: Loop, state: LoopState, exit: Exit, length: Callable[[], int | None]) -> None:
         self._loop = loop
+        self._length = cache(length)
         self._state = state
         self._exit = exit
         self._consumer: Consumer | None = None
         """Set while a `for` is under way."""
         self._was_left = False
 
-    def __next__(self) -> Any:
-        self._was_left = False
-        return next(self._loop)
+    def __len__(self) -> int:
+        """Count all the items, also those from before a restart, so that a mean over them is the same."""
+        if (length := self._length()) is None:
+            raise TypeError("The data does not say how many batches it has.")
+        return length
 
-    def __iter__(self) -> Iterator[Any]:
+    def __bool__(self) -> bool:
+        return True
+
+    def __next__(self) -> T:
+        self._was_left = False
+        return next(self._loop)  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[T]:
         """Belongs to one `for` alone, so it sees a `break` even while a progress bar holds the handle."""
         self._was_left, self._consumer = False, Consumer()
         try:

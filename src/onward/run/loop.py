@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from onward import seeds
 from onward.checkpoint.checkpointer import checked_name
 from onward.checkpoint.discovery.counters import catch_up
-from onward.data.plan import Planned, at_least
+from onward.data.plan import Planned, Position, at_least
+from onward.data.streams import is_stream
 from onward.distributed.group import PeerLost
 from onward.distributed.slices import Sliced, Step
 from onward.errors import OnwardError, RunFailure
@@ -20,9 +22,11 @@ from onward.metrics.progress import say
 from onward.metrics.window import fetched
 from onward.run import boundary
 from onward.run.batch_sources import BatchSource
+from onward.run.choosing_sources import DataSpec
 from onward.run.context import RunContext
 from onward.run.exits import Exit
 from onward.run.iterator import Loop, LoopIterator
+from onward.run.named import NamedObjects
 from onward.run.own_loaders import fresh_loaders
 from onward.run.state import Phase
 
@@ -30,6 +34,14 @@ _AFTER_THE_SLICES = (sys.maxsize, -1)
 _HALF_DONE = (
     "run.finish() may come after an exception, and the last step be half done. Nothing was saved, and the "
     "same command goes on from the last checkpoint. To end a run early, call finish() before the `break`."
+)
+_NESTED = (
+    "Another loop of this Run is under way. An epoch has one `run.batches` or `run.steps`, and validation "
+    "uses a plain DataLoader. A further loop may begin once this one has ended"
+)
+_NOT_ENDED = (
+    "The loop before this one was left before its end, so a restart could not get back to this place. To end "
+    "a loop early, call run.finish() before the `break`."
 )
 
 
@@ -45,8 +57,7 @@ class _Row(NamedTuple):
 class LoopSpec:
     """Describes one call of `batches` or `steps`."""
 
-    dataset: Any
-    collate: Any
+    data: DataSpec
     source: BatchSource
     slices: int
     hand_out: Callable[[Sliced], Any]
@@ -55,10 +66,11 @@ class LoopSpec:
 class Loops:
     """Runs a run's loop over epochs and its loops over batches. `_each_step` is the training loop."""
 
-    def __init__(self, context: RunContext) -> None:
+    def __init__(self, context: RunContext, named: NamedObjects) -> None:
         self._context = context
+        self._named = named
         self._state = context.state
-        self._loops: list[weakref.ref[LoopIterator]] = []  # the outermost first
+        self._loops: list[weakref.ref[LoopIterator[Any]]] = []  # the outermost first
         self._until_epoch: int | None = None
         self._epoch_awaits_batches = False
         self._step: Step | None = None
@@ -73,27 +85,43 @@ class Loops:
     def step(self) -> int:
         return self._state.position.step + self._own_steps()
 
-    @property
-    def seed(self) -> int:
-        """The run's seed, which is settled when the first loop asks for it."""
-        if not self._loops:
-            self._context.settle_seed()
-        return self._context.seed.value
+    def prepare(self) -> None:
+        """Get ready for the loop that the script asks for: the first, the next, or an epoch's batches."""
+        context, state = self._context, self._state
+        if self._epoch_awaits_batches:
+            return
+        self.require_open()
+        self.require_no_loop(_NESTED)
+        if is_next := bool(self._loops):
+            self._leave_loops(self._loops)
+            self.require_open()
+            if state.phase is not Phase.ENDED:
+                raise OnwardError(_NOT_ENDED)
+            self._loops, self._until_epoch = [], None
+        if is_next or self._named.has_news:
+            context.begin_loop(self._named.for_the_next_loop(), is_next)
+        if not state.loop_ends:
+            context.settle_seed()
 
-    def epochs(self, until_epoch: int) -> Iterator[int]:
-        self._context.settle_seed()
-        self._claim_loop()
+    def require_no_loop(self, message: str) -> None:
+        outermost = self._loops[0]() if self._loops else None
+        if outermost and self._state.phase is not Phase.ENDED and not outermost.was_left():
+            raise OnwardError(f"{message}.")
+
+    def epochs(self, until_epoch: int) -> LoopIterator[int]:
+        self.require_no_loop(_NESTED)
         self._until_epoch = until_epoch
-        return self._watched(self._epochs(until_epoch))
+        return self._watched(self._epochs(until_epoch), lambda: until_epoch)
 
-    def start(self, spec: LoopSpec, epochs: int | None, steps: int | None) -> Iterator[Any]:
+    def start(self, spec: LoopSpec, epochs: int | None, steps: int | None) -> LoopIterator[Any]:
         epochs, steps = at_least(0, "epochs", epochs), at_least(0, "steps", steps)
-        context, identity = self._context, {"slices": spec.slices, **spec.source.identity}
-        if spec.dataset is None and (steps is None or epochs is not None or self._epoch_awaits_batches):
+        context, state, identity = self._context, self._state, {"slices": spec.slices, **spec.source.identity}
+        if spec.data.data is None and (steps is None or epochs is not None or self._epoch_awaits_batches):
             raise OnwardError("A loop with no data set has no epochs. Use `run.batches(steps=N)` on its own.")
         if not context.spec.task:  # whose data is in its identity from the start
-            context.data_check.follow(spec.dataset, self._state.is_replaying)
-        self._note_length(spec, self._until_epoch or epochs, steps)
+            context.data_check.follow(spec.data.dataset, state.is_replaying)
+        until_step = None if steps is None else state.first_step + steps
+        self._note_length(spec, self._until_epoch or epochs, until_step)
         if self._epoch_awaits_batches:
             if epochs is not None or steps is not None:
                 raise OnwardError(
@@ -101,18 +129,19 @@ class Loops:
                     "run.finish(); or drop the outer loop and give the length here."
                 )
             # Data may differ from epoch to epoch, so it is compared only within the checkpoint's own.
-            context.checkpointer.restorer.require(identity, compare=self._state.is_replaying)
+            context.checkpointer.restorer.require(identity, compare=state.is_replaying)
             if self._own_steps():  # which were not the loop's after all
-                context.log.renumber_rows(self._state.position.step)
-            self._epoch_awaits_batches = False
-            return self._watched(self._one_epoch(spec))
-        self._claim_loop()
+                context.log.renumber_rows(state.position.step)
+            self._epoch_awaits_batches, epoch = False, state.position.epoch
+            length = partial(spec.source.length, Position(epoch=epoch), epoch + 1, None)
+            return self._watched(self._one_epoch(spec), length)
         if epochs is None and steps is None:
             raise OnwardError(
                 "The loop has no length. Give epochs= or steps=, or put it inside `run.epochs`."
             )
         context.checkpointer.restorer.require(identity)
-        return self._watched(self._all_epochs(spec, epochs, steps))
+        length = partial(spec.source.length, Position(), epochs, steps)
+        return self._watched(self._all_epochs(spec, epochs, until_step), length)
 
     def _each_step(self, spec: LoopSpec, until_epoch: int | None, until_step: int | None) -> Loop:
         context, state = self._context, self._state
@@ -120,6 +149,7 @@ class Loops:
         with closing(spec.source.steps(state.position, until_epoch, until_step)) as upcoming:
             for position, load in upcoming:
                 self.require_open()
+                self._require_room()
                 boundary.sync(context, "the next step", has_work_ahead=True)
                 if state.ended_for_good:
                     return
@@ -143,15 +173,27 @@ class Loops:
 
     def _before_batches(self, spec: LoopSpec) -> None:
         context, state, changes = self._context, self._state, self._context.tracked.found.changes
-        changes.data, changes.is_stream = spec.dataset, spec.source.cursor is not None
-        if spec.source.cursor:
-            context.checkpointer.restorer.follow(spec.source.cursor)
+        changes.data, changes.is_stream = spec.data.dataset, is_stream(spec.data.dataset)
+        if spec.source.place:
+            context.checkpointer.restorer.follow(spec.source.place)
         if state.epoch_begun:
             changes.note_first_batch()
         if state.is_before_first_step:
-            self._catch_up(self._loops[-1], state.position.batch_index if state.epoch_begun else self.step)
+            done = state.position.batch_index if state.epoch_begun else self.step - state.first_step
+            self._catch_up(self._loops[-1], done)
 
-    def _catch_up(self, loop: weakref.ref[LoopIterator], done: int) -> None:
+    def _require_room(self) -> None:
+        """Refuse to lengthen a loop that later ones have built on. Accepting that leaves it as it was."""
+        context, state = self._context, self._state
+        if state.is_past and not state.ended_for_good and not context.checkpointer.restorer.accepts_changes:
+            raise OnwardError(
+                f"{context.folder}: loop {len(state.loop_ends) + 1} ended at step {state.position.step}, and "
+                "the script now asks more of it, but later loops have trained on from there. Nothing was "
+                "written. Put its length back, or branch from that step with `onward fork`."
+            )
+        state.ended_for_good |= state.is_past
+
+    def _catch_up(self, loop: weakref.ref[LoopIterator[Any]], done: int) -> None:
         found, at = self._context.tracked.found, self._state.position
         if (iterator := loop()) and not self._context.spec.task:
             progress = {"step": at.step, "epoch": at.epoch, "batch_index": at.batch_index}
@@ -183,7 +225,7 @@ class Loops:
     def hand_out_step(self, count: Callable[[Any], Any] | None, data: Sliced) -> Step:
         context, number = self._context, self._state.position.step
         seeds.set_now(self._state.moment)
-        self._step = Step(context.group, self.seed, number, data, count, context.tracked)
+        self._step = Step(context.group, context.seed.value, number, data, count, context.tracked)
         self._row = _Row(number + 1)
         if not context.spec.task:  # the trainer seeds only where it runs code that may draw
             self._step.seed_before()
@@ -210,9 +252,15 @@ class Loops:
         if self._context.spec.task and name.startswith("best"):
             raise OnwardError(f"The trainer gives the names that begin with 'best', so {name!r} is taken.")
         if self._state.phase is Phase.ENDED:
-            checkpointer.writer.amend_newest(name, self._state.ended_for_good)
+            self._amend_the_end(name)
         elif self._state.is_recorded:
             checkpointer.keep(name)
+
+    def _amend_the_end(self, name: str | None) -> None:
+        checkpointer, state = self._context.checkpointer, self._state
+        if not state.is_past and (saved := checkpointer.saved):
+            ended_for_good = saved.ended_for_good if state.is_at_an_earlier_end else state.ended_for_good
+            checkpointer.writer.amend_newest(name, ended_for_good)
 
     def finish(self) -> None:
         state, outermost = self._state, self._loops[0]() if self._loops else None
@@ -240,7 +288,7 @@ class Loops:
             return
         state.ended_for_good = True
         if state.phase is Phase.ENDED:
-            self._context.checkpointer.writer.amend_newest(None, ended_for_good=True)
+            self._amend_the_end(None)
         elif loop_was_left:
             self._end_after_a_break()
 
@@ -272,6 +320,7 @@ class Loops:
             had_no_batches = bool(manifest and not (manifest.progress.epoch_begun or manifest.progress.ended))
             while state.position.epoch < until_epoch:
                 self.require_open()
+                self._require_room()
                 boundary.sync(context, "the next epoch", has_work_ahead=had_no_batches)
                 if had_no_batches and not state.ended_for_good:
                     self._between_own_epochs()
@@ -290,7 +339,7 @@ class Loops:
         context.tracked.begin_epoch(state.is_replaying)
         state.epoch_begun = self._epoch_awaits_batches = True
         self._optimizer_steps = context.tracked.optimizer_steps()
-        context.seed_code("epoch start", state.position.epoch)
+        context.seed_code("epoch start", state.position.epoch, *state.salt)
         state.was_interrupted, self._handled_before = False, sys.exception()
 
     def _end_epoch(self) -> None:
@@ -328,16 +377,19 @@ class Loops:
         if position.examples > position.offset or not context.seed.origin:
             return nullcontext()
         tracked = context.tracked.objects.values()
-        return fresh_loaders(self.seed, position.epoch, tracked, lambda: self._epoch_awaits_batches)
+        return fresh_loaders(context.order_seed, position.epoch, tracked, lambda: self._epoch_awaits_batches)
 
     def _one_epoch(self, spec: LoopSpec) -> Loop:
         try:
             yield from self._each_step(spec, self._state.position.epoch + 1, None)
         finally:
-            self._context.seed_code("epoch end", self._state.position.epoch)
+            self._context.seed_code("epoch end", self._state.position.epoch, *self._state.salt)
 
     def _all_epochs(self, spec: LoopSpec, epochs: int | None, steps: int | None) -> Loop:
-        with self._whole_loop({"dataset": spec.dataset, "collate": spec.collate}):
+        with self._whole_loop({"dataset": spec.data.data, "collate": spec.data.collate}):
+            if spec.source.draws_ahead and self._state.is_replaying:
+                self._context.checkpointer.restorer.restore_again()
+                self._state.phase = Phase.STARTING
             yield from self._each_step(spec, epochs, steps)
 
     def _count(self, planned: Planned, is_step: bool = True) -> None:
@@ -384,7 +436,7 @@ class Loops:
             context.stops.stop_listening()
             context.callbacks.call("after_loop", context)
             seeds.set_now(state.moment)
-            context.seed.leave_to_script()
+            context.seed.leave_to_script(len(state.loop_ends))
 
     def _end_after_a_break(self) -> None:
         try:
@@ -394,12 +446,12 @@ class Loops:
                 f"{lost}\nThe end was not saved. With a `break`, every process must call run.finish()."
             ) from lost
 
-    def _watched(self, loop: Loop) -> Iterator[Any]:
-        iterator = LoopIterator(loop, self._state, self.exit)
+    def _watched(self, loop: Loop, length: Callable[[], int | None]) -> LoopIterator[Any]:
+        iterator = LoopIterator[Any](loop, self._state, self.exit, length)
         self._loops.append(weakref.ref(iterator))  # weakly, or it would never be let go of
         return iterator
 
-    def _leave_loops(self, loops: list[weakref.ref[LoopIterator]]) -> None:
+    def _leave_loops(self, loops: list[weakref.ref[LoopIterator[Any]]]) -> None:
         for reference in reversed(loops):
             if (loop := reference()) is not None:
                 loop.close()
@@ -408,12 +460,3 @@ class Loops:
         if not self._context.is_forked:
             self._leave_loops(self._loops)
         self._context.close()
-
-    def _claim_loop(self) -> None:
-        self.require_open()
-        if self._loops:
-            raise OnwardError(
-                "A Run has one training loop, and this is a second. For validation data use a plain "
-                "DataLoader. For stages, switch on the epoch inside one `run.epochs` loop, with one "
-                "`run.batches` in each epoch, or give each stage a Run and a folder of its own."
-            )

@@ -7,7 +7,7 @@ user's code before it runs, and pass a boundary before they hand out each batch.
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Self
@@ -16,26 +16,27 @@ from onward import seeds
 from onward.checkpoint.checkpointer import SavePolicy
 from onward.checkpoint.manifest import MAX_SLICES, MAX_THREADS
 from onward.checkpoint.users_code import claim
-from onward.data.loading import Collate, Loader
-from onward.data.own_generators import OwnGenerators
-from onward.data.plan import Batching, Plan, at_least
-from onward.data.streams import is_stream
+from onward.data.loading import Collate
+from onward.data.plan import Batching, at_least
 from onward.distributed.slices import Step
 from onward.distributed.wrappers import order_sums, prepare_wrappers, require_unwrapped
 from onward.errors import OnwardError, OnwardWarning
 from onward.intervals import parse_duration, parse_interval
 from onward.metrics.trackers.sidecars import checked_trackers
-from onward.run.batch_sources import BatchSource, IndexedSource, Slicing, StepNumbers
+from onward.run.batch_sources import Slicing
 from onward.run.callback import Callback, Callbacks
+from onward.run.choosing_sources import DataSpec
 from onward.run.context import RunContext
 from onward.run.discovery_callback import DiscoveryCallback
 from onward.run.drill_callback import DrillCallback
 from onward.run.importing import require_no_import_under_way
+from onward.run.iterator import LoopIterator
+from onward.run.kept_weights import load_kept
 from onward.run.kernels import KernelCallback
 from onward.run.kill_plan import drill_directory, run_name
 from onward.run.loop import Loops, LoopSpec
+from onward.run.named import NamedObjects
 from onward.run.spec import RunSpec, TaskSpec
-from onward.run.stream_source import StreamSource
 from onward.run.tracker_callback import TrackerCallback
 from onward.run.verification import WitnessCallback
 
@@ -97,8 +98,9 @@ class Run:
         claim(
             type(self._task.task).__module__ if self._task else sys._getframe(1).f_globals.get("__name__", "")
         )
+        self._named = NamedObjects(tracked)
         self._context = RunContext(self, spec, tracked, Callbacks(callbacks))
-        self._loops = Loops(self._context)
+        self._loops = Loops(self._context, self._named)
         self._dir = self._context.folder.location
 
     @property
@@ -134,8 +136,9 @@ class Run:
         """How many epochs have been finished."""
         return seeds.now().epoch if self._is_in_worker else self._context.state.position.epoch
 
-    def epochs(self, count: int) -> Iterator[int]:
+    def epochs(self, count: int) -> LoopIterator[int]:
         """The numbers of the epochs still to do, from 0. In each, use `batches`, `steps` or a loader."""
+        self._loops.prepare()
         order_sums(self._context.group, self._context.tracked.parameters())
         return self._loops.epochs(at_least(0, "The number of epochs", count) or 0)
 
@@ -154,20 +157,22 @@ class Run:
         lengths: Any = None,
         max_tokens: int | None = None,
         epoch_size: int | None = None,
-    ) -> Iterator[Any]:
-        """The batches still to do, one a step. With no data set, the numbers of the steps.
+        accumulate: int | None = None,
+    ) -> LoopIterator[Any]:
+        """The batches still to do of a data set or a `DataLoader`, one a step. With none, the steps' numbers.
 
-        On several processes, each gets its share of the batch, for DistributedDataParallel or FSDP.
+        On several processes, each gets its share of a data set's batch, or its own loader's batch. With
+        `accumulate`, each step is a list of that many of a loader's batches.
         """
+        self._loops.prepare()
         context, group = self._context, self._context.group
         if not context.checkpointer.needs_same_processes:
             prepare_wrappers(group, context.tracked.parameters())
         context.checkpointer.needs_same_processes = True
         batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size)
-        source = self._source(dataset, batching, Slicing(group, group.size, True), collate, workers)
-        return self._loops.start(
-            LoopSpec(dataset, collate, source, 1, self._loops.hand_out_batch), epochs, steps
-        )
+        data = DataSpec(dataset, batching, collate, workers, accumulate)
+        source = data.source(context, Slicing(group, group.size, True))
+        return self._loops.start(LoopSpec(data, source, 1, self._loops.hand_out_batch), epochs, steps)
 
     def steps(
         self,
@@ -186,11 +191,12 @@ class Run:
         lengths: Any = None,
         max_tokens: int | None = None,
         epoch_size: int | None = None,
-    ) -> Iterator[Step]:
+    ) -> LoopIterator[Step]:
         """Like `batches`, with each batch cut into slices whose gradients are averaged in a fixed order.
 
         A slice weighs as much as its examples, or as `count(slice)`.
         """
+        self._loops.prepare()
         context, checkpointer, group = self._context, self._context.checkpointer, self._context.group
         is_sharded = bool(self._task and self._task.is_sharded)
         slices = _up_to(MAX_SLICES, "slices", slices) or checkpointer.restorer.earlier("slices", group.size)
@@ -205,9 +211,10 @@ class Run:
                 stacklevel=2,
             )
         batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size)
-        source = self._source(dataset, batching, Slicing(group, slices, is_sharded), collate, workers)
+        data = DataSpec(dataset, batching, collate, workers)
+        source = data.source(context, Slicing(group, slices, is_sharded))
         hand_out = partial(self._loops.hand_out_step, count)
-        return self._loops.start(LoopSpec(dataset, collate, source, slices, hand_out), epochs, steps)
+        return self._loops.start(LoopSpec(data, source, slices, hand_out), epochs, steps)
 
     def log(self, split: str = "train", **values: Any) -> None:
         """Add to metrics.jsonl. Training values logged inside steps are averaged over `log_every`."""
@@ -221,6 +228,19 @@ class Run:
         self._require_open()
         self._loops.keep(name)
 
+    def load(self, name: str = "best") -> None:
+        """Put the weights that were kept under `name` into the tracked modules."""
+        self._require_main_process("load")
+        load_kept(self._context, name)
+
+    def track(self, **objects: Any) -> None:
+        """Track these from the next loop on, beside or in the place of those of the same names."""
+        self._require_open()
+        self._loops.require_no_loop("run.track() belongs between two loops")
+        if any(isinstance(value, Callback) for value in objects.values()):
+            raise OnwardError("A callback cannot join a run later. Give it to Run(...).")
+        self._named.add(objects)
+
     def ignore(self, *names: str) -> None:
         """Leave variables or attributes out of the found state, by the names that messages give them."""
         if wrong := [name for name in names if not isinstance(name, str)]:
@@ -230,7 +250,7 @@ class Run:
         self._context.tracked.found.ignored += names
 
     def finish(self) -> None:
-        """End the run for good. Call it once the step's work is done: a `break` may follow."""
+        """End the loop for good. Call it once the step's work is done: a `break` may follow."""
         self._loops.finish()
 
     def close(self) -> None:
@@ -252,28 +272,6 @@ class Run:
         if isinstance(error, Exception):
             self._context.note_failure(error)
         self.close()
-
-    def _source(
-        self, dataset: Any, batching: Batching, slicing: Slicing, collate: Collate | None, workers: int
-    ) -> BatchSource:
-        seed = self._loops.seed
-        if dataset is None:
-            given = batching._asdict() | {"collate": collate, "workers": workers or None}
-            usual = Batching._field_defaults
-            if idle := [name for name, value in given.items() if value is not usual.get(name)]:
-                raise OnwardError(f"{idle[0]} has no effect without a data set. Give one, or leave it out.")
-            return StepNumbers(slicing)
-        if is_stream(dataset) and batching.epoch_size:
-            raise OnwardError(
-                "A stream's epoch ends when it does, so epoch_size does not apply. Count in steps."
-            )
-        spared = self._context.tracked.objects.values() if self._context.seed.origin else None
-        if is_stream(dataset):
-            return StreamSource(dataset, batching, seed, slicing, collate, workers, spared)
-        workers = at_least(0, "workers", workers) or 0
-        generators = OwnGenerators([dataset, collate], spared)
-        loader = Loader(dataset, collate, seed, workers, self._context.tracked.generator_marks, generators)
-        return IndexedSource(Plan(dataset, batching, seed), loader, slicing)
 
     @property
     def _is_in_worker(self) -> bool:

@@ -32,7 +32,7 @@ class RunLog:
         self.run_file = RunFile(folder, is_own_loop)
         self._folder = folder
         self._restorer = restorer
-        self._first_step = restorer.manifest.step if restorer.manifest else 0
+        self._first_step = restorer.newest.step if restorer.newest else 0
         self._log: MetricsLog | None = None
         self._held: list[Callable[[], None]] | None = None
         self.is_open = False
@@ -40,7 +40,7 @@ class RunLog:
         self._opened_at = time.monotonic()
         self._reached = reached
         self.environment: dict[str, Any] = {}
-        self.inexact = list(restorer.manifest.inexact) if restorer.manifest else []
+        self.inexact = list(restorer.newest.inexact) if restorer.newest else []
 
     @property
     def is_held(self) -> bool:
@@ -74,8 +74,13 @@ class RunLog:
         """Record the identity, which is whole and accepted only now."""
         if self.is_open:
             self._write_run_file()
-        elif self._restorer.manifest:
+        elif self._restorer.newest:
             self.open()
+
+    def begin_later_loop(self, number: int, step: int) -> None:
+        self.run_file.length = {}
+        if self.is_open:
+            self.event("loop", step, number=number)
 
     def write_files(self, files: Mapping[str, bytes]) -> None:
         self.open()
@@ -165,7 +170,7 @@ class RunLog:
         if not self.is_open:
             self.open()
         if self._log is None:
-            manifest = self._restorer.manifest
+            manifest = self._restorer.newest
             with explained(self._folder, "write to"):
                 self._log = MetricsLog(
                     self._folder.local, self._first_step, manifest.log.length if manifest else 0
@@ -175,7 +180,7 @@ class RunLog:
         return self._log
 
     def _report_start(self) -> None:
-        step, manifest = self._first_step, self._restorer.manifest
+        step, manifest = self._first_step, self._restorer.newest
         logged = (row.get("step") for row in read_rows(self._folder.local / METRICS, 2**13))
         self._reached = max([self._reached, *(each for each in logged if isinstance(each, int))])
         lost = {"reached": self._reached} if self._reached > step else {}

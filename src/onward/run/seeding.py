@@ -58,10 +58,10 @@ class RunSeed:
         self.value = value
         script_seeds.pass_on(value, self._script._replace(value=self._script_value))
 
-    def leave_to_script(self) -> None:
-        """Seed the code after the run. Runs that share a seed must not all be followed by the same draws."""
+    def leave_to_script(self, loop: int = 0) -> None:
+        """Seed the code after a loop. Runs that share a seed must not all be followed by the same draws."""
         salt = [] if self._script_value == self.value else [self._script_value]
-        script_seeds.seed_for_script(self.value, "end", *salt)
+        script_seeds.seed_for_script(self.value, f"end of loop {loop}" if loop else "end", *salt)
 
     @property
     def _script_value(self) -> int:

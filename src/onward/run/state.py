@@ -38,12 +38,32 @@ class LoopState:
     """By `run.finish()`."""
     was_interrupted: bool = False
     """An exception has left a loop, and no step or epoch has begun since."""
+    loop_ends: list[int] = field(default_factory=list)
+    """The last step of each earlier loop of the run."""
+    is_past: bool = False
+    """A later loop has saved, so this one and the code after it only run again."""
 
     @classmethod
     def resumed_from(cls, saved: Progress) -> Self:
         limits = Limits(*saved.grouped_by) if saved.grouped_by else None
         position = Position(saved.step, saved.epoch, saved.offset, saved.batch_index, saved.examples, limits)
-        return cls(position, Phase.REPLAYING, saved.epoch_begun, saved.ended_for_good)
+        ends = list(saved.loop_ends)
+        return cls(position, Phase.REPLAYING, saved.epoch_begun, saved.ended_for_good, loop_ends=ends)
+
+    @property
+    def first_step(self) -> int:
+        """How many steps the earlier loops have taken."""
+        return self.loop_ends[-1] if self.loop_ends else 0
+
+    @property
+    def is_at_an_earlier_end(self) -> bool:
+        """Whether this step's checkpoint belongs to the loop before."""
+        return bool(self.loop_ends) and self.position.step == self.first_step
+
+    @property
+    def salt(self) -> list[int]:
+        """What sets the seeds of this loop's epochs apart from those of earlier loops."""
+        return [len(self.loop_ends)] if self.loop_ends else []
 
     @property
     def is_replaying(self) -> bool:
@@ -52,7 +72,7 @@ class LoopState:
     @property
     def is_recorded(self) -> bool:
         """Whether what the code now logs and keeps counts."""
-        return self.phase not in (Phase.REPLAYING, Phase.WITNESSING)
+        return self.phase not in (Phase.REPLAYING, Phase.WITNESSING) and not self.is_past
 
     @property
     def is_healthy(self) -> bool:
@@ -71,6 +91,5 @@ class LoopState:
         """Describe this state for a manifest."""
         limits = self.position.grouped_by
         fields: dict[str, Any] = vars(self.position) | {"grouped_by": list(limits) if limits else None}
-        return Progress(
-            **fields, epoch_begun=self.epoch_begun, ended=ended, ended_for_good=self.ended_for_good
-        )
+        fields |= {"epoch_begun": self.epoch_begun, "loop_ends": list(self.loop_ends)}
+        return Progress(**fields, ended=ended, ended_for_good=self.ended_for_good)

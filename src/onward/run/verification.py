@@ -44,7 +44,7 @@ class WitnessCallback(LoopCallback):
         self._said: set[str] = set()
 
     def on_open(self, context: RunContext) -> None:
-        manifest = context.checkpointer.restorer.manifest
+        manifest = context.checkpointer.restorer.newest
         if context.group.is_rank_zero:
             self._file = file = WitnessFile(context.folder)
             context.held.callback(lambda: None if context.stops.is_urgent else file.wait())
@@ -66,7 +66,11 @@ class WitnessCallback(LoopCallback):
             self._has_begun = True
             self._begin(context, is_last)
         self._settle(context)
-        if is_last or context.state.position.step >= self._until:
+        # The steps that have followed a loop's last checkpoint are those of the next loop.
+        is_at_its_checkpoint = self._verified == [] and context.checkpointer.saved == context.state.progress(
+            True
+        )
+        if (is_last and not is_at_its_checkpoint) or context.state.position.step >= self._until:
             self._conclude(context)
 
     def on_save(self, context: RunContext) -> None:
@@ -106,7 +110,8 @@ class WitnessCallback(LoopCallback):
 
     def _witness_is_open(self, context: RunContext) -> bool:
         saved = context.checkpointer.saved
-        return bool(saved and saved.step < self._until and saved.epoch + 1 == context.state.position.epoch)
+        epoch = saved.epoch if saved and saved.loop_ends == context.state.loop_ends else 0
+        return bool(saved and saved.step < self._until and epoch + 1 == context.state.position.epoch)
 
     def _begin(self, context: RunContext, is_last: bool) -> None:
         restorer, step = context.checkpointer.restorer, context.state.position.step
@@ -184,7 +189,7 @@ class WitnessCallback(LoopCallback):
 
     def _excuses(self, context: RunContext, witness: Witness) -> list[str]:
         """List the reasons for which equal bytes are not due."""
-        manifest = context.checkpointer.restorer.manifest
+        manifest = context.checkpointer.restorer.newest
         assert manifest is not None
         reasons = (
             reasons_for_inexactness(witness.environment, describe_environment()) + context.log.unlike_machines

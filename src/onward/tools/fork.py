@@ -82,7 +82,7 @@ def _fork(location: str, new: str, which: str | None, overrides: Mapping[str, An
             else _plan(source, new, which, overrides, events)
         )
         step, changes = checkpoint.step if checkpoint else 0, changes_between(was, now)
-        named = {*checkpoint.manifest.kept.values()} if checkpoint else set()
+        named = checkpoint.manifest.needed_steps if checkpoint else set()
         # What was the best then may have been beaten, and cleared, since.
         kept = [Checkpoint(source, at) for at in saved_steps(source) if at in named and at != step]
         for each in [*kept, checkpoint] if checkpoint else ():

@@ -24,7 +24,8 @@ def last_step_of(length: Any, newest: Manifest | None) -> int | None:
     steps, epochs = (length.get(unit) if isinstance(length, dict) else None for unit in ("steps", "epochs"))
     ends = [steps] if isinstance(steps, int) else []
     if isinstance(epochs, int) and newest and (done := newest.progress.epoch):
-        ends.append(round((newest.step - newest.progress.batch_index) / done * epochs))
+        first = max(newest.progress.loop_ends, default=0)
+        ends.append(first + round((newest.step - newest.progress.batch_index - first) / done * epochs))
     return min(ends, default=None)
 
 

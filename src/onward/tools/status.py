@@ -49,7 +49,8 @@ def status_of(folder: Folder) -> Status:
         events = sound_events(last_rows(log, _TAIL_BYTES))
     facts = read_run_file(folder)
 
-    finished = _is_finished(newest, rows)
+    turns = [event["event"] for event in events if event["event"] in ("loop", "finish")]
+    finished = _is_finished(newest, rows) and turns[-1:] != ["loop"]
     state, reason = _state(events, finished, is_live, was_held=bool(holder))
     if finished and newest and newest.is_poisoned():
         finished, state, reason = False, "failed", newest.fault

@@ -260,7 +260,7 @@ class Graph:
             if type(value).__module__.startswith(_WRAPPERS):
                 return _Names(lambda name: name != "_modules")
             return _MODULE_PLUMBING | ({"training"} if is_named or self.is_in_named_module(parent) else set())
-        skipped = {"_iterator"} if isinstance(value, DataLoader) else set()
+        skipped = {"_iterator", "end_of_dataloader", "remainder"} if isinstance(value, DataLoader) else set()
         if isinstance(value, Optimizer):
             skipped |= _OPTIMIZER_PLUMBING | {name for name in attributes if name.endswith("_hooks")}
             return skipped | {"state", "param_groups", "defaults"} if is_named else skipped

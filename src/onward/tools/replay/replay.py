@@ -62,7 +62,7 @@ def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findi
     first, last = (before["step"] if before else origin) + 1, holding["step"] if holding else step
     reached = max(first - 1, *saved_steps(folder), *(event["step"] for event in events), 0)
     # A run that is killed is so in a step that it has not told of.
-    has_ended = last_turn(events).get("event", "start") != "start"
+    has_ended = last_turn(events).get("event", "start") not in ("start", "loop")
     if not holding and step > reached + (not has_ended):
         raise OnwardError(f"{folder} has got as far as step {reached}. Give a --step from 1 to that.")
 
