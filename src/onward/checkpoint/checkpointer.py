@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from onward.checkpoint.frozen import LeavingOut
 from onward.checkpoint.manifest import Manifest, Progress
 from onward.checkpoint.restorer import Restorer
 from onward.checkpoint.retention import names_after
@@ -24,7 +25,7 @@ class SavePolicy:
 
     every: Interval | None
     keep: int
-    leave_out_frozen: bool
+    leave_out_frozen: LeavingOut
 
 
 class Checkpointer:
@@ -95,7 +96,9 @@ class Checkpointer:
     def save(self, progress: Progress, describe: Callable[[dict[str, int]], Manifest]) -> None:
         """Begin a save. `describe` makes the manifest from the names, once the state has been copied."""
         given = self._given(progress.step)
-        self.writer.save(lambda: describe(given), sorted(self._names), self.ranking is not None)
+        self.writer.save(
+            progress.step, lambda: describe(given), sorted(self._names), self.ranking is not None
+        )
         self._names.clear()
         self.is_urgent = False
         self.saved, self._saved_at, self._seconds_unsaved = progress, time.monotonic(), 0.0

@@ -74,7 +74,7 @@ class Piece(_Part):
 
 
 class TensorEntry(_Part):
-    """With neither a file nor pieces it is left out, because the user's code builds it again."""
+    """With neither a file nor pieces it is left out: the user's code builds it, or `frozen_in` has it."""
 
     dtype: str
     shape: Annotated[list[Count], Field(max_length=64)]
@@ -234,6 +234,9 @@ class Manifest(_Part):
     last_finite_step: Count | None = None  # the newest checkpoint before that
     nonfinite_by_design: list[str] = []
     fork: ForkMark | None = Field(default=None, exclude_if=not_)
+    frozen_in: Count | None = Field(
+        default=None, exclude_if=lambda step: step is None
+    )  # has what is left out
     seed_origin: SeedOrigin | None = None
     witness: str | None = None  # under which witness.json has the steps that followed
     accepted_causes: list[str] = []  # kinds of mismatch that the owner has accepted, and that will recur
@@ -248,7 +251,8 @@ class Manifest(_Part):
     @property
     def needed_steps(self) -> set[int]:
         """The checkpoints that a resume from this one may read."""
-        return {*self.kept.values(), *self.kept_earlier, *self.progress.loop_ends}
+        frozen = [] if self.frozen_in is None else [self.frozen_in]
+        return {*self.kept.values(), *self.kept_earlier, *self.progress.loop_ends, *frozen}
 
     @property
     def is_open_fork(self) -> bool:

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain
 from typing import Literal, Self
 
@@ -67,6 +68,11 @@ class Checkpoint:
         """Show the weights that were kept under this name, where they are not the step's own."""
         self.manifest = self.manifest.as_kept(name)
         return self
+
+    @cached_property
+    def frozen_holder(self) -> "Checkpoint | None":
+        """The checkpoint that has the tensors which this one leaves out."""
+        return None if self.manifest.frozen_in is None else Checkpoint(self.folder, self.manifest.frozen_in)
 
     def __enter__(self) -> Self:
         return self

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
 
-from onward.checkpoint.codec.shards import address, is_sharded
-from onward.checkpoint.codec.values import memory_key
+from onward.checkpoint.codec.shards import address
 from onward.checkpoint.division import Key
+from onward.checkpoint.frozen import Frozen
 from onward.checkpoint.manifest import FOUND, TensorEntry
-from onward.checkpoint.tensor_files import describe
 from onward.checkpoint.tracked import Captured, Tracked
 
 
@@ -39,36 +38,29 @@ class Snapshot:
 class StateStager:
     """Takes snapshots into the same host buffers each time. Only the newest one is valid."""
 
-    def __init__(self, tracked: Tracked, leave_out_frozen: bool, never_left_out: Collection[Tensor]) -> None:
+    def __init__(self, tracked: Tracked, frozen: Frozen) -> None:
         self.tracked = tracked
+        self.frozen = frozen
         self._buffers: dict[tuple[str, str], Tensor] = {}
-        # What is frozen from the start is what the user's code will build again.
-        self._rebuilt = {
-            memory_key(parameter): describe(parameter)
-            for module in (tracked.modules.values() if leave_out_frozen else ())
-            for parameter in module.parameters()
-            if not parameter.requires_grad and not is_sharded(parameter) and parameter not in never_left_out
-        }
 
-    def look(self) -> Snapshot:
+    def look(self, step: int) -> Snapshot:
         """All that there is to write. Its tensors are still the live ones."""
-        return self._look_at([*self.tracked.parts, FOUND])
+        return self._look_at([*self.tracked.parts, FOUND], self.frozen.is_left_out_of(step))
 
     def look_at_weights(self) -> Snapshot:
-        return self._look_at(self.tracked.holders_of_weights())
+        return self._look_at(self.tracked.holders_of_weights(), leaves_out=True)
 
-    def _look_at(self, owners: Iterable[str]) -> Snapshot:
+    def _look_at(self, owners: Iterable[str], leaves_out: bool) -> Snapshot:
         snapshot, trained = Snapshot(), self._trained_addresses()
         for owner in owners:
             captured = snapshot.objects[owner] = self.tracked.capture(owner)
-            snapshot.left_out[owner] = {}
             snapshot.trained |= {
                 (owner, name) for name, t in captured.tensors.items() if t.data_ptr() in trained
             }
-            for name, tensor in list(captured.tensors.items() if owner in self.tracked.modules else ()):
-                if (built := self._rebuilt.get(memory_key(tensor))) and describe(tensor) == built:
-                    snapshot.left_out[owner][name] = built
-                    del captured.tensors[name]
+            may_leave_out = leaves_out and owner in self.tracked.modules
+            snapshot.left_out[owner] = self.frozen.left_out(owner, captured) if may_leave_out else {}
+            for name in snapshot.left_out[owner]:
+                del captured.tensors[name]
         return snapshot
 
     def copy(self, snapshot: Snapshot, share: Collection[Key] | None) -> None:

@@ -17,7 +17,7 @@ from onward.checkpoint.codec.shards import local_part, shard_of
 from onward.checkpoint.codec.values import dtype_name
 from onward.checkpoint.manifest import DTYPES, FileEntry, TensorEntry, checksum
 from onward.checkpoint.reading import Checkpoint
-from onward.errors import OnwardError
+from onward.errors import DamageError, OnwardError
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -69,10 +69,7 @@ def read_into(checkpoint: Checkpoint, owner: str, name: str, target: Tensor) -> 
     start, target = shard.start if shard else 0, local_part(target)
     if entry.is_left_out:
         if describe(target).checksum != entry.checksum:
-            raise OnwardError(
-                f"{checkpoint} leaves out the frozen tensor {owner}.{name}, and the one built now differs "
-                "from the one trained with. Build the model from the same pretrained weights as before."
-            )
+            _read_frozen(checkpoint, owner, name, target)
     elif target.is_cpu and target.is_contiguous() and not (target.is_conj() or target.is_neg()):
         checkpoint.read_into(name, entry, raw_bytes(target), start)
         torch.autograd.graph.increment_version(target)
@@ -80,6 +77,23 @@ def read_into(checkpoint: Checkpoint, owner: str, name: str, target: Tensor) -> 
         staged = torch.empty(target.shape, dtype=target.dtype, device="cpu")
         checkpoint.read_into(name, entry, raw_bytes(staged), start)
         target.detach().copy_(staged)
+
+
+def _read_frozen(checkpoint: Checkpoint, owner: str, name: str, target: Tensor) -> None:
+    if (holder := checkpoint.frozen_holder) is None:
+        raise OnwardError(
+            f"{checkpoint} leaves out the frozen tensor {owner}.{name}, and the one built now differs "
+            "from the one trained with. Build the model from the same pretrained weights as before."
+        )
+    held = holder.manifest.objects[owner].tensors.get(name) if owner in holder.manifest.objects else None
+    if (
+        not held
+        or held.is_left_out
+        or held.checksum != checkpoint.manifest.objects[owner].tensors[name].checksum
+    ):
+        raise DamageError(f"{holder} lacks the frozen tensor {owner}.{name}, which {checkpoint} needs")
+    with holder:
+        read_into(holder, owner, name, target)
 
 
 def read_tensor(checkpoint: Checkpoint, owner: str, name: str) -> Tensor:

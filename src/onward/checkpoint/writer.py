@@ -67,14 +67,18 @@ class Writer:
         self.fault = last.fault if last and last.is_poisoned() else None
         """Why training cannot go on from the newest save, if so. Also up to date only in process 0."""
 
-    def save(self, describe: Callable[[], Manifest], names: list[str], replaces_best: bool) -> None:
+    def save(
+        self, step: int, describe: Callable[[], Manifest], names: list[str], replaces_best: bool
+    ) -> None:
         """`describe` is called once the state is known to be storable, so a refusal writes nothing."""
         began = time.monotonic()
         self.wait()
-        snapshot = self._group.on_each("a save", self._stager.look)
+        snapshot = self._group.on_each("a save", partial(self._stager.look, step))
         self.keeper.add_changed(snapshot, names)
         self._stager.copy(snapshot, self._divide(snapshot))
-        arguments = (describe(), snapshot, replaces_best, stall := time.monotonic() - began)
+        manifest = describe()
+        manifest.frozen_in = self._stager.frozen.holder
+        arguments = (manifest, snapshot, replaces_best, stall := time.monotonic() - began)
         self.stalled_seconds += stall
         self._done.clear()
         threading.Thread(target=self._write, args=arguments, name="onward-writer", daemon=True).start()

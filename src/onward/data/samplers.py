@@ -97,7 +97,7 @@ def _chain_of(sampler: Any) -> list[Any]:
 
 def _of_all_ranks(batches: Any) -> Any:
     """Undo a `DistributedSampler`'s split, and with it the padding that depends on the number of ranks."""
-    if type(batches) is not BatchSampler or type(batches.sampler) is not DistributedSampler:
+    if (type(batches), type(getattr(batches, "sampler", None))) != (BatchSampler, DistributedSampler):
         return batches
     whole: Any = copy.copy(batches.sampler)
     size = batches.batch_size * whole.num_replicas

@@ -150,12 +150,13 @@ def _recent_steps(folder: Folder, steps: list[int]) -> list[int]:
     One with under half the steps of the next is too unlike it to average.
     """
     folder.fetch_logs()
-    saves, named = saves_in(events_of(folder)), pick(folder, "last").manifest.kept.values()
+    newest = pick(folder, "last").manifest
+    saves, named = saves_in(events_of(folder)), newest.needed_steps
     recent = steps[-1:]
     for step in reversed(steps[:-1]):
         is_past_a_gap = any(step < save < recent[0] for save in saves)
         is_copied = step in named and step not in saves  # by a fork, which knows no saves before its own
-        if is_past_a_gap or is_copied or recent[0] > 2 * step:
+        if is_past_a_gap or is_copied or step in newest.progress.loop_ends or recent[0] > 2 * step:
             break
         recent.insert(0, step)
     return recent

@@ -21,7 +21,7 @@ from onward.checkpoint.tensor_files import read_into, read_tensor
 from onward.checkpoint.tracked import restore_part
 from onward.checkpoint.weights import Stored, stored_weights
 from onward.distributed.group import Group
-from onward.errors import DamageError, OnwardError, OnwardWarning
+from onward.errors import DamageError, OnwardError, OnwardWarning, suggestion
 from onward.inference.overrides import BUILDING
 from onward.inference.trained import SETTINGS, WEIGHTS, Trained, Weight, files_under
 from onward.redaction import HIDDEN
@@ -40,14 +40,30 @@ _TORCH_NAMES = {code: name for name, (code, _) in DTYPES.items()}
 _CURE = "Copy the export again, or export the run again."
 
 
-def load(path: str | os.PathLike[str], checkpoint: str | int | None = None, **settings: Any) -> nn.Module:
+def load(
+    path: str | os.PathLike[str],
+    checkpoint: str | int | None = None,
+    *,
+    into: nn.Module | Mapping[str, nn.Module] | None = None,
+    **settings: Any,
+) -> Any:
     """Return the model of a run or an export, on the CPU and in eval mode. It needs no training data.
 
     `checkpoint` is "last", "best", a step or a kept name: by default the best, or else the last. `settings`
-    are as in a config; `task="file.py:Class"` names a task whose file has moved.
+    are as in a config; `task="file.py:Class"` names a task whose file has moved. A loop of your own has no
+    task to build its model, so give one `into`, or several by their tracked names. They stay where they are.
     """
     with leaving_no_trace(), opened(path, None if checkpoint is None else str(checkpoint)) as trained:
-        return trained.model(trained.train_config(nested(settings))).cpu()
+        if into is None:
+            return trained.model(trained.train_config(nested(settings))).cpu()
+        if settings:
+            raise OnwardError(
+                f"{next(iter(settings))} has no effect, since the model is given. Leave it out."
+            )
+        for name, module in into.items() if isinstance(into, Mapping) else [(None, into)]:
+            trained.fill(module, name)
+            module.eval()
+        return into
 
 
 @contextmanager
@@ -111,6 +127,8 @@ class FromRun(Trained):
         if not self._modules:
             raise OnwardError(f"{self.folder} tracks no module, so it has no weights.")
         self._main = "model" if "model" in self._modules else self._modules[0]
+        if self._main != "model":
+            self.note["main"] = self._main
         # The setting counts even if this checkpoint has every tensor, since an average may use earlier ones.
         settings = (self.config() or {}).get("checkpoint")
         self._leaves_out = bool(isinstance(settings, dict) and settings.get("leave_out_frozen")) or any(
@@ -147,11 +165,13 @@ class FromRun(Trained):
             }
         return files
 
-    def fill(self, model: nn.Module) -> None:
-        checkpoint = self._checkpoint
+    def fill(self, model: nn.Module, name: str | None = None) -> None:
+        checkpoint, name = self._checkpoint, name or self._main
+        if name not in self._modules:
+            raise OnwardError(f"{self.folder} tracks no module {name!r}. {suggestion(name, self._modules)}")
         # This restores requires_grad too, because torch chooses some kernels by it.
-        restore_part(checkpoint, self._main, ModuleState(self._main, model).restore)
-        if self._main == "model":
+        restore_part(checkpoint, name, ModuleState(name, model).restore)
+        if name == "model":
             apply_stored_average(model, checkpoint)
 
     def _reopen(self, train_config: TrainConfig) -> None:
@@ -174,7 +194,7 @@ class FromRun(Trained):
         return model
 
     def _read(self, checkpoint: Checkpoint, key: str, stored: Stored) -> Tensor:
-        if not stored.entry.is_left_out:
+        if not stored.entry.is_left_out or checkpoint.frozen_holder:
             return read_tensor(checkpoint, stored.owner, stored.name)
         if self.config() is None:
             raise OnwardError(
@@ -237,8 +257,14 @@ class FromExport(Trained):
             )
         return super().train_config(overrides, read, split)
 
-    def fill(self, model: nn.Module) -> None:
-        weights = {key: weight.value() for key, weight in self._weights(WEIGHTS).items()}
+    def fill(self, model: nn.Module, name: str | None = None) -> None:
+        files = {each.removesuffix(".safetensors"): each for each in self.note.get("weights", [WEIGHTS])}
+        files[self.note.get("main", "model")] = files.pop("model")
+        if name is not None and name not in files:
+            raise OnwardError(f"{self.folder} holds no module {name!r}. {suggestion(name, files)}")
+        weights = {
+            key: weight.value() for key, weight in self._weights(files[name] if name else WEIGHTS).items()
+        }
         modules = dict(model.named_modules())
         for key in weights.keys() & set(self.note.get("reshaped", ())):  # buffers that training resized
             owner, _, attribute = key.rpartition(".")

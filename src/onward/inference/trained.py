@@ -60,7 +60,7 @@ class Trained(ABC):
         """Return the weight files of an export, each with its weights under the module's own keys."""
 
     @abstractmethod
-    def fill(self, model: nn.Module) -> None:
+    def fill(self, model: nn.Module, name: str | None = None) -> None:
         """Load the trained weights into a model that the task has just built."""
 
     @property
@@ -74,7 +74,7 @@ class Trained(ABC):
         if (config := self.config()) is None:
             raise OnwardError(
                 f"A loop of your own made {self.folder}, so it names no task that could build the model. "
-                "Build it in your script, and load the model.safetensors that `onward export` writes."
+                "Build it in your script, and fill it with onward.load(path, into=model)."
             )
         require_code_outside(self.folder, used := self._used_part(config), overrides)
         train_config = config_from_tree(_without_hidden(merged(used, overrides)))

@@ -12,6 +12,7 @@ import torch
 
 from onward import seeds
 from onward.checkpoint.checkpointer import Checkpointer
+from onward.checkpoint.frozen import frozen_for
 from onward.checkpoint.layout import explained, require_run_or_empty
 from onward.checkpoint.restorer import Restorer
 from onward.checkpoint.staging import StateStager
@@ -69,13 +70,17 @@ class RunContext:
             self.tracked = tracked = held.enter_context(
                 closing(Tracked(objects, _without_state(objects), not spec.task))
             )
-            stager = StateStager(
-                tracked, spec.saving.leave_out_frozen, spec.task.never_left_out if spec.task else ()
-            )
+            never_left_out = spec.task.never_left_out if spec.task else ()
+            stager = StateStager(tracked, frozen_for(tracked, spec.saving.leave_out_frozen, never_left_out))
             drop_hub_kernels(tracked.modules.values())
             lock = _lock(group, folder, held)
             restorer = Restorer(
-                group, folder, tracked, spec.identity, spec.accept_changes, spec.saving.leave_out_frozen
+                group,
+                folder,
+                tracked,
+                spec.identity,
+                spec.accept_changes,
+                spec.saving.leave_out_frozen is True,
             )
             self.seed = RunSeed.choose(spec.seed, script, restorer.newest)
             if not spec.task:
@@ -91,6 +96,8 @@ class RunContext:
 
         manifest, self.state = restorer.newest, LoopState()
         self._take_state(restorer, [])
+        if manifest:
+            stager.frozen.resume(manifest)
         reached = lock.earlier.get("step", 0) if lock else 0
         self.log = (RunLog if lock else SilentRunLog)(
             folder, restorer, not spec.task, unlike_machines, reached

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from onward import seeds
 from onward.checkpoint.checkpointer import SavePolicy
+from onward.checkpoint.frozen import LeavingOut
 from onward.checkpoint.manifest import MAX_SLICES, MAX_THREADS
 from onward.checkpoint.users_code import claim
 from onward.data.loading import Collate
@@ -65,11 +66,13 @@ class Run:
         requeue: bool = False,
         deterministic: bool = True,
         accept_changes: bool = False,
-        leave_out_frozen: bool = False,
+        leave_out_frozen: LeavingOut = False,
         trackers: str | Iterable[str] = (),
         **tracked: Any,
     ) -> None:
         require_no_import_under_way()
+        if leave_out_frozen not in (False, True, "after_first"):
+            raise OnwardError(f'leave_out_frozen is {leave_out_frozen!r}. Give True, False or "after_first".')
         every = None if save_every is None else parse_interval("save_every", save_every, may_be_time=True)
         spec = RunSpec(
             location=dir,

@@ -104,7 +104,7 @@ def run_contents(folder: Folder, which: str | None, with_state: bool) -> Content
         prefix = "" if module == "model" or len(modules) == 1 else f"{module}."
         for key, (owner, name, entry) in stored_weights(checkpoint, module, not with_state).items():
             read = partial(read_tensor, checkpoint, owner, name)
-            left_out = entry.checksum if entry.is_left_out else None
+            left_out = entry.checksum if entry.is_left_out and not checkpoint.frozen_holder else None
             weights[prefix + key] = Weight(tuple(entry.shape), (owner, name), read, left_out)
             keys[f"{module}.{key}"] = prefix + key
             label = f"the moving average of {folder}" if owner == EMA else label
