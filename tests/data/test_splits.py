@@ -115,3 +115,53 @@ def test_nothing_is_kept_of_a_script_that_seeds():
     call(script, lambda: (onward.seed(1), by_others())[1]).ok()
 
     assert {key for key, value in manifest("run")["seed_origin"].items() if value} == {"script", "given"}
+
+
+def test_what_was_taken_from_a_split_before_the_run_is_refused_until_it_is_drawn_again():
+    def train(kill_at=None, repeats=False):
+        as_a_new_interpreter()
+        if repeats:
+            onward.repeat_draws("run")
+        training, validation = random_split(torch.arange(100), [0.8, 0.2])
+        held_out, run = validation[:], onward.Run("run", save_every=3)
+        for batch in run.batches(training, 10, epochs=1):
+            assert not set(batch.tolist()) & set(held_out.tolist())
+            if run.step == kill_at:
+                internals.settle(run)
+                die()
+
+    call(train, 4).killed()
+    refusal = call(train).refused()
+
+    assert "contents of held_out" in refusal
+    assert "repeat_draws" in refusal
+    call(train, repeats=True).ok()
+
+
+def test_another_split_in_a_loader_of_the_users_own_is_refused():
+    class Rows:
+        def __init__(self, rows):
+            self.rows = rows
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return self.rows[index] + random.random()
+
+    def train(kill_at=None, repeats=False):
+        as_a_new_interpreter()
+        if repeats:
+            onward.repeat_draws("run")
+        loader, run = torch.utils.data.DataLoader(Rows(np.random.randn(100)), 50), onward.Run("run")
+        for epoch in run.epochs(3):
+            if epoch == kill_at:
+                internals.wait_for_save(run)
+                die()
+            list(loader)
+
+    call(train, 1).killed()
+
+    assert "contents of loader" in call(train).refused()
+    call(train, repeats=True).ok()
+    assert starts("run") == [0, 1]

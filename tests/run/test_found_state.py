@@ -8,7 +8,9 @@ from argparse import Namespace
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import internals
 import onward
@@ -203,3 +205,94 @@ def test_each_process_gets_its_own_back_and_the_difference_is_named():
 
     assert [outcome.value for outcome in together(2, train).ok()] == [6, 12]
     assert not manifest("run")["needs_same_processes"]
+
+
+def resumed_and_twin(train, *arguments):
+    with pytest.raises(SystemExit):
+        train("run", 8, *arguments)
+    return train("run", None, *arguments), train("twin", None, *arguments)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda optimizer: torch.optim.swa_utils.SWALR(optimizer, 0.001, anneal_epochs=3),
+        lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch),
+    ],
+)
+def test_a_scheduler_that_holds_a_function_may_be_made_in_the_loop(build):
+    def train(folder, stop_after):
+        optimizer, scheduler, rates = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1), None, []
+        with onward.Run(folder, optimizer=optimizer) as run:
+            for epoch in run.epochs(5):
+                scheduler = build(optimizer) if epoch == 1 else scheduler
+                for _ in run.batches(torch.zeros(3), 1):
+                    optimizer.step()
+                    stop(run, stop_after)
+                rates.append(scheduler and (scheduler.step(), scheduler.get_last_lr()))
+        return rates
+
+    resumed, twin = resumed_and_twin(train)
+
+    assert resumed == twin
+
+
+RENAMED = """
+def {function}(run, carried):
+    {total} = 0
+    for number in run.batches(torch.arange(3), 1):
+        {total} += int(number) + 1
+        stop(run, after)
+    return carried + [{total}]
+
+{history}, {count} = [], 0
+with onward.Run("run") as run:
+    for _ in run.epochs(4):
+        {history} = {function}(run, {history})
+        {count} += 1
+result = {history}, {count}
+"""
+
+
+def run_renamed(after, **names):
+    names = {"function": "epoch", "total": "total", "history": "history", "count": "count"} | names
+    namespace = {"__name__": "script", "torch": torch, "onward": onward, "stop": stop, "after": after}
+    exec(RENAMED.format(**names), namespace)
+    return namespace["result"]
+
+
+@pytest.mark.parametrize("name", ["function", "total", "history", "count"])
+def test_state_follows_a_new_name(name, capsys):
+    with pytest.raises(SystemExit):
+        run_renamed(8)
+
+    assert run_renamed(None, **{name: "other"}) == ([6, 6, 6, 6], 4)
+    assert name == "function" or f"`{name}` is gone and `other` is new" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda rows, scores: (TensorDataset(rows[scores.topk(6).indices]), {"batch_size": 2}),
+        lambda rows, scores: (DataLoader(Subset(TensorDataset(rows), scores.argsort()[:6].tolist()), 2), {}),
+        lambda rows, scores: (TensorDataset(rows[:6]), {"batch_size": 2, "weights": scores[:6].abs()}),
+    ],
+)
+def test_an_epoch_keeps_the_data_that_its_top_chose_with_the_model(choose):
+    def train(folder, stop_after):
+        torch.manual_seed(0)
+        model, rows = nn.Linear(3, 1), torch.randn(40, 3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.9)
+        with onward.Run(folder, model=model, optimizer=optimizer) as run:
+            for _ in run.epochs(4):
+                data, options = choose(rows, model(rows).detach().flatten())
+                for (batch,) in run.batches(data, **options):
+                    optimizer.zero_grad()
+                    model(batch).sin().mean().backward()
+                    optimizer.step()
+                    stop(run, stop_after)
+        return model.weight.tolist()
+
+    resumed, twin = resumed_and_twin(train)
+
+    assert resumed == twin

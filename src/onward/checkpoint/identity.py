@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from onward.checkpoint.manifest import Manifest
+from onward.checkpoint.manifest import Manifest, checksum
 from onward.errors import OnwardError
 from onward.metrics.progress import aligned
 from onward.redaction import may_be_equal, redacted
@@ -14,6 +14,7 @@ Changes = dict[str, tuple[Any, Any]]
 
 DATA_CONTENTS, VALIDATION_CONTENTS = "data contents", "validation data contents"
 """Keys of their own, so that a run that was stored without them has nothing to compare."""
+CONTENTS_OF = "contents of "  # a variable
 # A change of about 1% in the size of the floats. Rounding to half precision is a tenth of that.
 _TOLERANCE = 0.02
 
@@ -76,13 +77,19 @@ def unseeded_hint(folder: object, manifest: Manifest) -> str:
 
 
 def table(changes: Changes, headings: tuple[str, str, str] = ("setting", "was", "now")) -> str:
-    rows = [headings, *((key, _shown(was), _shown(now)) for key, (was, now) in changes.items())]
+    rows = [headings, *((key, _shown(key, was), _shown(key, now)) for key, (was, now) in changes.items())]
     return aligned(rows, "  ")
 
 
 def _may_be_equal(key: str, a: Any, b: Any) -> bool:
-    return may_be_same_contents(a, b) if key in (DATA_CONTENTS, VALIDATION_CONTENTS) else may_be_equal(a, b)
+    return may_be_same_contents(a, b) if _is_of_contents(key) else may_be_equal(a, b)
 
 
-def _shown(value: Any) -> str:
+def _is_of_contents(key: str) -> bool:
+    return key in (DATA_CONTENTS, VALIDATION_CONTENTS) or key.startswith(CONTENTS_OF)
+
+
+def _shown(key: str, value: Any) -> str:
+    if _is_of_contents(key) and isinstance(value, str):
+        return f"digest {checksum(value.encode())[:12]}"
     return value if isinstance(value, str) else json.dumps(value)

@@ -158,6 +158,7 @@ class _Found(_Part):
 
     pieces: list[_FoundPiece]
     lost: list[Annotated[list[str | bool | None], Field(min_length=5, max_length=5)]]
+    variables: dict[str, dict[str, str]] = {}
     epoch_start: _FoundAtEpochStart | None = None
 
 

@@ -90,6 +90,14 @@ class Restorer:
         self._awaits_stream = False
         stream.current = cursor.state
 
+    def epochs_data(self, parts: dict[str, Any], is_replayed: bool) -> dict[str, Any]:
+        """Give the parts of an epoch's data, as they were when that epoch first began."""
+        checkpoint, found = self._checkpoint, self._tracked.found
+        if is_replayed and checkpoint and FOUND in checkpoint.manifest.objects:
+            self._tracked.restore_found(checkpoint, partial(found.restore_epochs_data, parts))
+        found.hold_epochs_data(parts)
+        return parts
+
     def check_first_values(self) -> None:
         """Refuse a script that tracks less, or starts found state otherwise. Call as the loop begins."""
         checkpoint, found = self._checkpoint, self._tracked.found

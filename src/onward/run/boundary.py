@@ -144,7 +144,8 @@ def _arrive(context: RunContext, is_last: bool) -> None:
         restorer.restore_again()
         state.phase = Phase.STARTING
     if state.phase is Phase.STARTING:
-        context.data_check.at_first_boundary()
+        if not context.spec.task:  # whose data is in its identity from the start
+            context.data_check.at_first_boundary(context.seed.was_left_to_chance)
         ranks.require_alike(context.group, restorer.identity | restorer.hyperparameters.built)
         if not (restorer.manifest or checkpointer.needs_same_processes):
             ranks.start_alike(context.group, context.tracked)

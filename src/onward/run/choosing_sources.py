@@ -33,6 +33,11 @@ class DataSpec:
         return self.data.dataset if isinstance(self.data, DataLoader) else self.data
 
     def source(self, context: RunContext, slicing: Slicing) -> BatchSource:
+        if context.state.epoch_begun:
+            parts = {"data": self.dataset, "weights": self.batching.weights}
+            parts = context.checkpointer.restorer.epochs_data(parts, context.state.is_replaying)
+            self.data = self.data if isinstance(self.data, DataLoader) else parts["data"]
+            self.batching = self.batching._replace(weights=parts["weights"])
         if isinstance(self.data, DataLoader):
             self._require_defaults("with a DataLoader, which has its own. Set it there, or leave it out")
             return self._from_loader(context, Unshared(slicing.group) if slicing.gives_all_work else slicing)

@@ -28,6 +28,7 @@ from onward.metrics.trackers.sidecars import Ending
 from onward.run import ranks
 from onward.run.callback import Callback, Callbacks
 from onward.run.data_check import DataCheck
+from onward.run.exits import show_errors_briefly
 from onward.run.hub_kernels import drop_hub_kernels
 from onward.run.kill_plan import drill_directory, where_to_run
 from onward.run.run_log import RunLog, SilentRunLog
@@ -55,6 +56,7 @@ class RunContext:
         self.callbacks = callbacks
         self.spec = spec
         self.group = group = join()
+        show_errors_briefly()
         mute(not group.is_rank_zero)
         script = spec.task.script_seed if spec.task else script_seed()
         named = script.given if spec.seed is None and script.is_binding else spec.seed
@@ -84,7 +86,7 @@ class RunContext:
             )
             self.seed = RunSeed.choose(spec.seed, script, restorer.newest)
             if not spec.task:
-                self.seed.remake_splits(script, spec.location)
+                self.seed.remake_splits(script)
             threads = group.share(
                 "the start", spec.threads or restorer.earlier("threads", torch.get_num_threads())
             )[0]
@@ -105,7 +107,7 @@ class RunContext:
         self.metrics = MetricReducer(group, manifest.log.window if manifest else {}, self.log.write_row)
         writer = Writer(group, folder, lock, self.log, stager, spec.saving.keep, manifest, not spec.task)
         self.checkpointer = Checkpointer(group, spec.saving, restorer, writer)
-        self.data_check = DataCheck(group, restorer)
+        self.data_check = DataCheck(group, restorer, tracked.found)
         if lock:
             lock.step = lambda: self.state.position.step
         _open[folder.key] = self
@@ -136,7 +138,7 @@ class RunContext:
             checkpointer.restorer.restore_loop(len(ends))
         self._take_state(checkpointer.restorer, ends)
         checkpointer.needs_same_processes = False
-        self.data_check = DataCheck(self.group, checkpointer.restorer)
+        self.data_check = DataCheck(self.group, checkpointer.restorer, self.tracked.found)
         seeds.set_now(state.moment)
         if ends:
             self.log.begin_later_loop(len(ends), state.position.step)

@@ -4,7 +4,12 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
+from functools import cache
+from traceback import walk_tb
+from types import FrameType, TracebackType
 
+from onward.checkpoint.users_code import is_users_code
+from onward.distributed.launch import is_first_to_tell
 from onward.errors import OnwardError
 from onward.metrics.progress import say
 from onward.run.stops import Stopped
@@ -48,3 +53,22 @@ class Exit:
                 say(str(last))
             sys.stdout.flush()
             os._exit(last.exit_status if isinstance(last, OnwardError) else int(last.code or 1))
+
+
+@cache
+def show_errors_briefly() -> None:
+    """Have an uncaught `OnwardError` show its message and the user's line, not Onward's insides."""
+    show = sys.excepthook
+
+    def brief(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if not isinstance(error, OnwardError):
+            return show(kind, error, traceback)
+        if is_first_to_tell(error):
+            places = [f"{f.f_code.co_filename}:{n}: " for f, n in walk_tb(traceback) if _is_users(f)]
+            print(*places[-1:], error, sep="", file=sys.stderr)
+
+    sys.excepthook = brief
+
+
+def _is_users(frame: FrameType) -> bool:
+    return is_users_code(frame.f_code, frame.f_globals)

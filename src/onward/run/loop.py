@@ -118,8 +118,7 @@ class Loops:
         context, state, identity = self._context, self._state, {"slices": spec.slices, **spec.source.identity}
         if spec.data.data is None and (steps is None or epochs is not None or self._epoch_awaits_batches):
             raise OnwardError("A loop with no data set has no epochs. Use `run.batches(steps=N)` on its own.")
-        if not context.spec.task:  # whose data is in its identity from the start
-            context.data_check.follow(spec.data.dataset, state.is_replaying)
+        context.data_check.follow(spec.data.dataset, state.is_replaying)
         until_step = None if steps is None else state.first_step + steps
         self._note_length(spec, self._until_epoch or epochs, until_step)
         if self._epoch_awaits_batches:

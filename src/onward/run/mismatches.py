@@ -34,6 +34,10 @@ class Mismatch(NamedTuple):
             causes.append(
                 "The data has changed, or is read in another order (from a set, or a directory listing)."
             )
+            causes.append(
+                "The top of the epoch chooses the data with the model, whose weights have moved on since. "
+                "Choose it at the end of the epoch before."
+            )
         causes += ["The command has other arguments than before."] * (ARGUMENTS in edited)
         causes += [f"{each}." for each in lost if not each.is_sure]
         if not causes:

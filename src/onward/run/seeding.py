@@ -37,14 +37,19 @@ class RunSeed:
             )
         return cls(was, origin)
 
-    def remake_splits(self, script: ScriptSeed, folder: object) -> None:
+    @property
+    def was_left_to_chance(self) -> bool:
+        """Whether the script may have drawn from a generator without a seed, at the run's first start."""
+        origin = self.origin
+        return bool(origin and (origin.torch_seed or origin.numpy_entropy or origin.random_state))
+
+    def remake_splits(self, script: ScriptSeed) -> None:
         """Give a script that set no seed the splits that it made at the run's first start."""
         now, first = script.unseeded.torch_seed, self.origin.torch_seed if self.origin else None
         if now is not None and first is not None and now != first and (count := remake_splits(now, first)):
             say(
                 f"The script split its data with no seed, so {count} Subset{'s' * (count > 1)} got "
-                "the indices of the first start back. If the script has computed anything from them by now, "
-                f"put onward.repeat_draws({str(folder)!r}) at its top."
+                "the indices of the first start back."
             )
 
     def begin(self, script: ScriptSeed, is_named: bool) -> None:

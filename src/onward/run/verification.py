@@ -10,6 +10,7 @@ import xxhash
 from torch.nn.parameter import is_lazy
 
 from onward.checkpoint.discovery.interpreter import stack
+from onward.checkpoint.identity import unseeded_hint
 from onward.checkpoint.tracked import WAITING
 from onward.checkpoint.users_code import is_users_code, source_digests
 from onward.checkpoint.witness import Observation, Witness, WitnessFile, describe_batch, sampled_digest
@@ -103,7 +104,9 @@ class WitnessCallback(LoopCallback):
             seen.state = context.tracked.sampled_digests()
             seen.has_moved = WAITING in seen.state or _last_weights(context) != self._last_weights
         if self._file and context.state.position.step == self._until - _STEPS + 1:
-            seen.values |= {f"`{name}`\n": text for name, text in context.tracked.found.digests(True).items()}
+            found = context.tracked.found
+            texts = {name: f"#{sampled_digest(each)}" for name, each in found.heavy_tensors().items()}
+            seen.values |= {f"`{name}`\n": text for name, text in (texts | found.digests(True)).items()}
 
     def before_stop(self, context: RunContext) -> None:
         self._settle(context)
@@ -184,7 +187,11 @@ class WitnessCallback(LoopCallback):
         else:
             assert checkpointer.saved is not None
             unseen = context.tracked.found.changes.unseen_names()
-            raise OnwardError(mismatch.refusal(context.folder, checkpointer.saved.step, edited, lost, unseen))
+            refusal = mismatch.refusal(context.folder, checkpointer.saved.step, edited, lost, unseen)
+            newest = checkpointer.restorer.newest
+            raise OnwardError(
+                refusal + (unseeded_hint(context.folder, newest) if newest and not edited else "")
+            )
         context.log.note_inexact(mismatch.step, reason)
 
     def _excuses(self, context: RunContext, witness: Witness) -> list[str]:
@@ -217,7 +224,11 @@ class WitnessCallback(LoopCallback):
             first, last = self._witness.steps.get(steps[0]), steps[-1]
             which = f"steps {steps[0]} to {last}" if len(steps) > 1 else f"step {last}"
             which = which if first and first.state is not None else f"the batch of {which}"
-            say(f"{context.folder}: verified. Computed again, {which} came out as before, bit for bit.")
+            lost = [f"`{each.name}`" for each in context.tracked.found.lost.values() if each.is_sure]
+            doubt = f" Later ones may differ, since {lost[0]} did not come back." if lost else ""
+            say(
+                f"{context.folder}: verified. Computed again, {which} came out as before, bit for bit.{doubt}"
+            )
 
 
 def _last_weights(context: RunContext) -> str:

@@ -96,7 +96,7 @@ class InstanceEncoder(Encoder):
         was_inside, self._is_inside = self._is_inside, self.keeps_functions
         # A scheduler puts a wrapper of `step` among its optimizer's attributes.
         attributes = [
-            [key, self.encode(item, (*path, key))]
+            [key, _as_static_method(value, item) or self.encode(item, (*path, key))]
             for key, item in attributes_of(value).items()
             if not (isinstance(value, Optimizer) and isinstance(item, FunctionType))
         ]
@@ -133,7 +133,10 @@ class InstanceDecoder(Decoder):
         self.note_built(built)
         counterparts = dict(attributes_of(built))
         for key, node in attributes:
-            set_attribute(built, key, self.decode(node, counterparts.get(key)))
+            if isinstance(node, dict) and "$static" in node:
+                set_attribute(built, key, _static_methods(kind)[node["$static"]])
+            else:
+                set_attribute(built, key, self.decode(node, counterparts.get(key)))
         if base not in (object, SimpleNamespace):
             base.clear(built)
             base.__init__(built, self.decode(items))
@@ -141,6 +144,17 @@ class InstanceDecoder(Decoder):
 
     def note_built(self, built: Any) -> None:
         """Learn of an object before its attributes, which may refer to it."""
+
+
+def _static_methods(kind: type) -> dict[str, Any]:
+    """Give those of a scheduler, which may have chosen its curve from among them."""
+    members = vars(kind).items() if issubclass(kind, LRScheduler) else ()
+    return {name: member.__func__ for name, member in members if isinstance(member, staticmethod)}
+
+
+def _as_static_method(owner: Any, item: Any) -> dict[str, str] | None:
+    methods = _static_methods(type(owner)) if isinstance(item, FunctionType) else {}
+    return next(({"$static": name} for name, method in methods.items() if method is item), None)
 
 
 def name_of(kind: type) -> str:

@@ -88,6 +88,8 @@ class FoundEncoder(InstanceEncoder):
             return {"$defaulting": [self._factory(value.default_factory), self._pairs(value, path)]}
         if (state := generator_state(value)) and (kind := _kind_of_generator(value)):
             return {"$generator": [kind, self.encode(state.get(), path)]}
+        if name := lambdas.name_of(value):
+            return {"$lambda": name}
         return super().encode_other(value, path)
 
     def _new(self, value: Any, path: tuple[Any, ...], may_be_a_view: bool = True) -> Any:

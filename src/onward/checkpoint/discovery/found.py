@@ -8,23 +8,29 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from onward.checkpoint.codec.instances import Classes
 from onward.checkpoint.codec.values import Decoder, Encoder
 from onward.checkpoint.discovery import nodes
 from onward.checkpoint.discovery.changes import Change, Changes
-from onward.checkpoint.discovery.codec import FoundDecoder, FoundEncoder
+from onward.checkpoint.discovery.codec import FoundDecoder, FoundEncoder, TooLarge
 from onward.checkpoint.discovery.edits import FirstValues
 from onward.checkpoint.discovery.graph import DATA, TRACKED, Graph
 from onward.checkpoint.discovery.kinds import is_same
-from onward.checkpoint.discovery.nodes import ABSENT, Scope, Slots
+from onward.checkpoint.discovery.nodes import ABSENT, Node, Scope, Slots
 from onward.checkpoint.discovery.pieces import Limit, Lost, Piece, PieceWriter
+from onward.checkpoint.discovery.renames import Variables, follow_renames, variables_of
 from onward.checkpoint.manifest import FOUND, state_digest
 from onward.checkpoint.tensor_files import describe, new_tensor
+from onward.data.contents import digest_of as digest_of_data
 
 _AT_A_SAVE, _AT_AN_EPOCH = Limit(400 * 10**6, 10**6), Limit(4 * 10**6, 20_000)
+_OF_DATA = Limit(100 * 10**6, 20_000)
+_PLAIN_DATA = (Subset, TensorDataset, ConcatDataset, Tensor, np.ndarray, list)
 _EPOCH_PREFIX = "epoch start/"
 _MISFITS = (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError)
 
@@ -49,6 +55,8 @@ class FoundState:
         self._too_large: dict[Limit, set[str]] = {_AT_A_SAVE: set(), _AT_AN_EPOCH: set()}
         self._sees_stack = sees_stack
         self._is_same_count = True
+        self._variables: Variables = {}  # at the latest save
+        self._epochs_data: dict[str, Any] = {}
         self.changes: Changes
         self.first_values = FirstValues(named, sees_stack)
         self.ignored: list[str] = []
@@ -79,6 +87,9 @@ class FoundState:
         writer = self._write(encoder, _AT_A_SAVE, with_epochs_variables=True)
         state: dict[str, Any] = {"pieces": writer.pieces if writer else []}
         state["lost"] = [list(lost) for lost in writer.lost] if writer else []
+        state["variables"] = self._variables if state["pieces"] else {}
+        if data := self._encode_epochs_data(encoder):
+            state["epoch_data"] = data
         names = (piece["name"] for piece in state["pieces"] if piece["kind"] != "steady")
         self.stored_names = [] if self.is_at_the_end else list(dict.fromkeys(names))
         if any(map(self._reshapes_a_model, state["pieces"])):
@@ -105,8 +116,49 @@ class FoundState:
         self._epoch_start = _EpochStart(writer.pieces, tensors, sorted(writer.too_large))
 
     def end_epoch(self) -> None:
-        self._epoch_start = None
+        self._epoch_start, self._epochs_data = None, {}
         self.changes.forget_epoch()
+
+    def hold_epochs_data(self, parts: Mapping[str, Any]) -> None:
+        """Store what the top of the epoch has made to train on. It may have chosen that with the model."""
+        known = self._graph.nodes if self._graph else {}
+        self._epochs_data = {n: p for n, p in parts.items() if type(p) in _PLAIN_DATA and id(p) not in known}
+
+    def restore_epochs_data(self, parts: dict[str, Any], stored: Any, source: Decoder) -> None:
+        """Put what the interrupted epoch began with into `parts`. A data set is filled in place."""
+        assert self._graph is not None
+        decoder = FoundDecoder(source, self._graph, self._classes, stored.get("epoch_data"))
+        for name, node in stored.get("epoch_data", {}).items():
+            now = digest_of_data(live := parts.get(name))
+            with suppress(*_MISFITS):
+                if type(live) in _PLAIN_DATA and type(first := decoder.decode(node, live)) is type(live):
+                    parts[name] = first
+            if digest_of_data(parts.get(name)) != now:
+                note = f"The top of this epoch now makes other {name}. It goes on from its stored value."
+                self.first_values.notes.append(note)
+
+    def _encode_epochs_data(self, target: Encoder) -> dict[str, Any]:
+        if self._graph is None or not self._epochs_data:
+            return {}
+        encoder = FoundEncoder(target, self._graph, self._classes, [])
+        encoder.prefix, (encoder.most_bytes, encoder.most_items) = "epoch data/", _OF_DATA
+        with suppress(TooLarge), encoder.undone_on(TooLarge):
+            return {name: encoder.encode(part, (name,)) for name, part in self._epochs_data.items()}
+        self._epochs_data = {}
+        return {}
+
+    def variables(self) -> list[Node]:
+        """List the objects that the user's variables and attributes held when the loop began."""
+        found = self._graph.nodes.values() if self._graph else ()
+        return [node for node in found if not node.unit and not self.changes.is_ignored(node.label)]
+
+    def heavy_tensors(self) -> dict[str, list[Tensor]]:
+        """Give the tensors that are known to change in each module and optimizer that nobody named."""
+        found: dict[str, list[Tensor]] = {}
+        for change, _ in self.changes.known.values():
+            if (unit := change.node.unit) and isinstance(change.node.value, Tensor):
+                found.setdefault(unit.label, []).append(change.node.value)
+        return found
 
     def take_over(self, stored: Any, is_same_count: bool, differs_by_process: bool) -> None:
         """Learn from a checkpoint what could not be stored, and compare the first values."""
@@ -114,6 +166,8 @@ class FoundState:
         self._is_same_count = is_same_count
         self.lost |= {str(fields[0]): Lost(*fields) for fields in stored["lost"]}
         with self._graph.stack(may_leave=True):
+            self._variables = stored.get("variables", {})
+            self._follow_renames(stored["pieces"])
             for piece in stored["pieces"] if is_same_count or not differs_by_process else ():
                 with suppress(*_MISFITS):
                     if piece["first"] and (change := self._place_of(piece)):
@@ -182,6 +236,7 @@ class FoundState:
             changes = self.changes.since_the_start(scopes, is_light=limit is _AT_AN_EPOCH)
             changes += self.changes.of_the_epoch(scopes) if with_epochs_variables else []
             writer.write(changes, self._too_large[limit])
+            self._variables = variables_of(scopes) if limit is _AT_A_SAVE else self._variables
         self._too_large[limit] |= writer.too_large
         is_final = limit is _AT_A_SAVE
         self.lost |= {
@@ -193,13 +248,24 @@ class FoundState:
         assert self._graph is not None
         decoder = FoundDecoder(source, self._graph, self._classes, pieces)
         with self._graph.stack(may_leave=True):
+            self._follow_renames(list(filter(is_wanted, pieces)))
             for piece in filter(is_wanted, pieces):
                 try:
                     if (change := self._place_of(piece)) and piece["label"] not in self.first_values.edited:
                         self._put(change, piece, decoder)
                 except _MISFITS as error:
-                    fault = f"was not put back, since the script no longer has a place for it ({error!r})"
-                    self.lost[piece["name"]] = Lost(piece["name"], None, fault, "", True)
+                    why = "" if isinstance(error, LookupError) else f" ({error})"
+                    fault = f"was not put back, since the script no longer has a place for it{why}"
+                    cure = "If it was renamed or moved, undo that."
+                    self.lost[piece["name"]] = Lost(piece["name"], None, fault, cure, True)
+
+    def _follow_renames(self, pieces: list[Piece]) -> None:
+        assert self._graph is not None
+        for news in follow_renames(self._graph, self._variables, pieces):
+            if isinstance(news, Lost):
+                self.lost[news.name] = news
+            else:
+                self.first_values.notes.append(news)
 
     def _put(self, change: Change, piece: Piece, decoder: FoundDecoder) -> None:
         node = change.node
@@ -219,7 +285,7 @@ class FoundState:
     def _place_of(self, piece: Piece) -> Change | None:
         """Find where a piece belongs now. None if the script has no more use for it."""
         assert self._graph is not None
-        path = tuple(piece["path"])
+        path = self._graph.present(tuple(piece["path"]))
         if self.changes.is_ignored(piece["label"]):
             return None
         try:
@@ -237,6 +303,8 @@ class FoundState:
             raise TypeError(f"it is in a {type(node.value).__name__} now")
         if isinstance(node, Scope) and path[-1] not in node.live:
             return None
+        if piece["first"] and path[-1] not in node.first and not isinstance(node, Scope):
+            raise LookupError  # the object began with this attribute, and no longer does
         return Change(piece["kind"], node, path[-1])
 
     def _is_in_a_model(self, piece: Piece) -> bool:

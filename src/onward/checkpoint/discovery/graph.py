@@ -54,6 +54,8 @@ class Graph:
         self.roots: dict[str, Node] = {}
         self.codes: dict[CodeType, None] = {}
         """The user's code that the loop can run."""
+        self.renamed: dict[Path, str] = {}
+        """The present names of a checkpoint's scopes and variables, where those have changed."""
         self._named = {id(value) for value in named.values()}
         self._owned = {id(value) for value in owned}
         self._classes = classes
@@ -112,10 +114,15 @@ class Graph:
 
     def resolve(self, path: Path) -> Node:
         """Find the node at a path, or raise `LookupError`."""
+        path = self.present(path)
         node = self.roots[str(path[0])]
         for key in path[1:]:
             node = self.nodes[id(node.first[key])]
         return node
+
+    def present(self, path: Path) -> Path:
+        """Spell a stored path with today's names."""
+        return (*(self.renamed.get(path[: at + 1], key) for at, key in enumerate(path[:2])), *path[2:])
 
     def is_in_named_module(self, node: Node) -> bool:
         return bool(

@@ -123,7 +123,8 @@ class PieceWriter:
             return
         first = change.node.first.get(change.key)
         is_first_use = change.kind == "slot" and not isinstance(change.node, Scope) and first is None
-        is_sure = is_simulator(cause) or not (change.kind == "epoch" or is_first_use or callable(cause))
+        is_remade = change.kind == "epoch" or is_first_use or (callable(cause) and cause is change.value)
+        is_sure = is_simulator(cause) or not is_remade
         self._lose(change, change.label, f"{holds} a {kind}, which cannot be stored", _GIVE_IT, is_sure)
 
     def _lose(self, change: Change, name: str, fault: str, cure: str, is_sure: bool = True) -> None:
