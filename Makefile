@@ -7,6 +7,7 @@ TORCH ?= torch==2.13.0
 # What depends most on Python's version: processes, signals, pickling, annotations and stored runs.
 CORE := $(addprefix tests/, test_run.py test_seeds.py test_cli.py test_formats.py \
 	data/test_loading.py data/test_workers.py run/test_health.py run/test_identity.py run/test_stops.py \
+	run/test_found_state.py run/test_found_cases.py run/test_public_scripts.py run/test_several_loops.py \
 	checkpoint/test_values.py checkpoint/test_manifest.py distributed/test_team.py recipes/test_tables.py \
 	trainer/test_config.py trainer/test_identity.py trainer/test_kills.py)
 

@@ -75,6 +75,7 @@ def mixture(kind, weights=(3, 1), size=None):
 def train(folder, data, kill_at=None, accept_changes=False, **loading):
     objects, Indexed.reads = toy.parts(), 0
     with onward.Run(folder, save_every=1, threads=1, accept_changes=accept_changes, **objects) as run:
+        run.ignore("reads")
         for ids in run.batches(data, 4, **loading):
             if run.step == kill_at:
                 internals.settle(run)

@@ -76,11 +76,9 @@ def test_a_wrapped_model_resumes_exactly_on_three_processes(track):
 
 @pytest.mark.slow
 def test_without_the_ordered_sum_ddp_would_not_resume_exactly():
-    together(3, wrapped, "whole", keep_hook=False).ok()
     together(3, wrapped, "run", 3, keep_hook=False).killed()
-    together(3, wrapped, "run", keep_hook=False).ok()
 
-    assert tensors("run") != tensors("whole")
+    assert "step 3 was computed again, and after it" in together(3, wrapped, "run", keep_hook=False).err
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -145,7 +146,7 @@ def test_a_killed_run_stays_one_mlflow_run_with_each_step_once(server):
     assert {"key": "optimizer.lr", "value": "0.01"} in run["data"]["params"]
     assert server.history("train/loss") == logged("run")
     assert len(server.history("train/odd name ___/_../x")) == len(server.history("train/bad")) == 12
-    assert resumed.err == "run: resuming from step 6.\n"
+    assert re.fullmatch(r"run: resuming from step 6\.\nrun: verified\..*\n", resumed.err)
     assert_same_run("run", "untracked")
 
 
@@ -297,7 +298,7 @@ def test_a_killed_run_stays_one_offline_wandb_run_with_each_step_once(wandb_serv
     (file,) = files()
     assert file.name == first.name
     assert [(row["_step"], row["train/loss"]) for row in history_in(file)] == logged("run")
-    assert resumed.err == "run: resuming from step 6.\n"
+    assert re.fullmatch(r"run: resuming from step 6\.\nrun: verified\..*\n", resumed.err)
 
 
 def test_an_unknown_or_missing_tracker_is_refused_before_anything_is_written():

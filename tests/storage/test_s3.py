@@ -150,7 +150,9 @@ def test_an_own_loop_killed_between_and_inside_saves_equals_a_local_run(place, w
     call(train, place, "step-00000012/manifest.json").killed()  # the log in the bucket is now ahead
     call(train, place, "step-00000016/optimizer.safetensors").killed()
     assert len(list(Path("scratch").glob("onward-logs-*"))) == 1
-    assert call(train, place, workers=2).ok().err == f"{place}: resuming from step 12.\n"
+    resuming, verified = call(train, place, workers=2).ok().err.splitlines()
+    assert resuming == f"{place}: resuming from step 12."
+    assert verified.startswith(f"{place}: verified. Computed again, steps 13 to 15")
 
     download(place, "copy")
     assert starts("copy") == [0, 4, 8, 12]
@@ -574,7 +576,7 @@ def test_the_parts_are_waited_for_while_a_live_server_joins_them(place, relay, m
 @pytest.mark.slow
 def test_a_killed_run_leaves_no_old_versions_in_a_versioned_bucket(versioned, whole):
     call(train, versioned, "step-00000012/manifest.json").killed()
-    assert call(train, versioned).ok().err == f"{versioned}: resuming from step 8.\n"
+    assert call(train, versioned).ok().err.startswith(f"{versioned}: resuming from step 8.\n")
 
     assert hidden(versioned) == {}
     assert open_folder(versioned).names("checkpoints") == open_folder(whole).names("checkpoints")

@@ -13,7 +13,7 @@ from processes import Process, command, onward
 from runs import EXAMPLES, contents
 
 SCRIPT = """
-import os, time
+import itertools, os, time
 import numpy as np, torch, onward
 
 began, pid = time.time(), os.getpid()  # differ at each start, and do no harm
@@ -22,13 +22,12 @@ model = torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
 rng = np.random.default_rng(0)
-tracked = dict(model=model, optimizer=optimizer, scheduler=scheduler, rng=rng)
-run = onward.Run("runs/mine", threads=1, **tracked)
+run = onward.Run("runs/mine", threads=1, model=model, optimizer=optimizer)
 np.savez("data.npz", rows=torch.randn(40, 2))
 with np.load("data.npz") as closed_by_now:
     rows = torch.tensor(closed_by_now["rows"])
-average = torch.optim.swa_utils.AveragedModel(model)  # forgotten, and of no effect on what is tracked
-seen, loss = 0, None
+average = torch.optim.swa_utils.AveragedModel(model)
+seen, loss, counter = 0, None, itertools.count(1)
 for inputs in run.batches(rows, batch_size=4, epochs=3):
     seen += 1
     loss = (model(inputs) - rng.normal()).square().mean()
@@ -76,7 +75,6 @@ def test_a_sound_script_passes_and_nothing_is_left(scratch):
 
     assert "Exact. After 2 kills" in outcome.out
     assert re.search(r"SIGKILL in step \d+\.\n.*\nKill 2: SIGKILL as step \d+ was saved", outcome.out)
-    assert outcome.out.count("not tracked") == outcome.out.count("`average` (AveragedModel) is not") == 1
     assert min(resumed_at(outcome.out)) > 0  # though the script's own interval never saves
     assert not Path("runs").exists()
     assert not list(scratch.glob("onward-drill-*"))
@@ -95,27 +93,14 @@ def test_a_config_is_drilled_without_touching_its_run():
 
 
 @pytest.mark.slow
-def test_an_untracked_scheduler_is_named():
-    said = diagnosis({"scheduler=scheduler, ": ""})
-
-    assert f"first difference is at step {resumed_at(said)[0] + 1}:" in said
-    assert re.search(r"killed\n  optimizer\.lr ", said)
-    assert "is deterministic, but" in said
-    assert (
-        "`scheduler` (LambdaLR) starts afresh at the restart. Track it: Run(..., scheduler=scheduler)" in said
-    )
-
-
-@pytest.mark.slow
-def test_an_untracked_counter_is_named(scratch):
-    outcome = drill({"    loss.backward()": "    (loss / seen).backward()"})
+def test_state_that_cannot_be_stored_is_named(scratch):
+    outcome = drill({"    loss.backward()": "    (loss / next(counter)).backward()"})
 
     (step,) = resumed_at(outcome.out)
     assert outcome.status == 1
     assert f"first difference is at step {step + 1}:" in outcome.out
-    assert re.findall(r"^`(?!average).*", outcome.out, re.MULTILINE) == [
-        f"`seen` goes from {step} to 0 at the restart. Keep it in run.state."
-    ]
+    assert "is deterministic, but" in outcome.out
+    assert re.search(r"`counter` \(train.py:\d+\) is an iterator", outcome.out)
     assert str(next(scratch.glob("onward-drill-*"))) in outcome.out
 
 
@@ -123,8 +108,8 @@ def test_an_untracked_counter_is_named(scratch):
 @pytest.mark.parametrize(
     ("line", "row"),
     [
-        ("run.log(seen=seen)", r"the logged `seen` +\d+ +1"),
-        ("seen == 1 and run.keep('best')", "kept as best +step 1 "),
+        ("run.log(seen=next(counter))", r"the logged `seen` +\d+ +1"),
+        ("next(counter) == 1 and run.keep('best')", "kept as best +step 1 "),
     ],
 )
 def test_a_difference_outside_the_state_is_found(line, row):
@@ -132,13 +117,12 @@ def test_a_difference_outside_the_state_is_found(line, row):
 
 
 @pytest.mark.slow
-def test_an_unseeded_generator_is_told_from_untracked_state():
-    said = diagnosis({"default_rng(0)": "default_rng()", ", rng=rng": ""})
+def test_an_unseeded_generator_is_told_from_lost_state():
+    said = diagnosis({"default_rng(0)": "default_rng()"})
 
     assert "first difference is at step 1:" in said
     assert "not deterministic: two undisturbed runs differ" in said
-    assert "`rng` (Generator) is not seeded" in said
-    assert "untracked" not in said
+    assert "`rng` differs between the two" in said
 
 
 def test_a_folder_that_is_new_at_each_start_is_no_pass():

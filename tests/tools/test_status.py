@@ -130,9 +130,8 @@ def test_the_command_that_it_gives_resumes_the_run(runs):
     assert re.search(r"\nresume +onward train 'my run'$", cli("status", "my run"))
     found = status("own; run")
     assert (found["reached"], found["last_step"]) == (6, 12)
-    subprocess.run(
-        f"export PYTHONPATH={Path(toy.__file__).parent}; {found['resume']}", shell=True, check=True, cwd="/"
-    )
+    path = f"{Path(toy.__file__).parent}:$PYTHONPATH"
+    subprocess.run(f"export PYTHONPATH={path}; {found['resume']}", shell=True, check=True, cwd="/")
     assert_same_run("own; run", "twin")
 
 

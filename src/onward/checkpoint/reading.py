@@ -95,9 +95,10 @@ class Checkpoint:
             start -= piece.size
 
     def verify(self, only: str | None = None) -> None:
-        """Read every byte, or those of one object."""
+        """Read every byte, or those of one object's tensors."""
         with self:
-            self.verify_headers()
+            if not only:
+                self.verify_headers()
             for stored in [self.manifest.objects[only]] if only else self.manifest.all_objects():
                 for name, entry in stored.all_tensors():
                     for piece in entry.stored_as:

@@ -128,7 +128,10 @@ def describe_batch(batch: Any) -> Batch:
             running.update(f"{leaf.dtype}{list(leaf.shape)}".encode())
             running.update(raw_bytes(leaf))
             flat = torch.view_as_real(leaf).reshape(-1) if leaf.is_complex() else leaf.reshape(-1)
-            numbers.append(flat[:: len(flat) // _PROJECTED | 1].cpu().double().numpy())
+            sample = flat[:: len(flat) // _PROJECTED | 1].cpu()
+            numbers.append(
+                (sample if sample.dtype is torch.float64 else sample.float()).numpy().astype(float)
+            )
         else:
             running.update(leaf.encode(errors="replace"))
     values = np.nan_to_num(np.concatenate(numbers), nan=0, posinf=0, neginf=0).clip(-1e100, 1e100)

@@ -35,7 +35,7 @@ class RunLog:
         self._first_step = restorer.newest.step if restorer.newest else 0
         self._log: MetricsLog | None = None
         self._held: list[Callable[[], None]] | None = None
-        self.is_open = False
+        self.is_open = self.inexact_since_start = False
         self.unlike_machines = unlike_machines
         self._opened_at = time.monotonic()
         self._reached = reached
@@ -65,6 +65,7 @@ class RunLog:
         if not self.is_open:
             with explained(self._folder, "write to"):
                 self._write_run_file()
+                (self._folder.local / EVENTS).touch()  # so that closing cannot fail for the lack of it
                 self.is_open = True
                 self._report_start()
         if not self.is_held:
@@ -202,6 +203,7 @@ class RunLog:
     def _go_on_inexactly(self, reason: str) -> None:
         say(f"{self._folder} goes on from the right state, but is no longer bit-exact: {reason}.")
         self._record_inexact(self._first_step, reason)
+        self.inexact_since_start = True
 
     def _record_inexact(self, step: int, reason: str) -> None:
         self.event("inexact", step, reason=reason)

@@ -192,7 +192,8 @@ class WitnessCallback(LoopCallback):
             raise OnwardError(
                 refusal + (unseeded_hint(context.folder, newest) if newest and not edited else "")
             )
-        context.log.note_inexact(mismatch.step, reason)
+        if not (excuses and context.log.inexact_since_start):  # which has said as much
+            context.log.note_inexact(mismatch.step, reason)
 
     def _excuses(self, context: RunContext, witness: Witness) -> list[str]:
         """List the reasons for which equal bytes are not due."""
