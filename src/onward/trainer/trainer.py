@@ -57,7 +57,7 @@ def train(what: Task | str | os.PathLike[str], /, *, accept_changes: bool = Fals
         asked = train_config.settings.seed if "seed" in train_config.settings.model_fields_set else None
         stored = group.on_rank_zero("the start", lambda: newest_manifest(train_config.settings.dir))
         seed = RunSeed.choose(asked, script, stored)
-        seed.remake_splits(script, train_config.settings.dir)
+        seed.remake_splits(script)
         if seed.value != train_config.settings.seed:
             train_config = _train_config(what, settings | {"seed": seed.value})
         return Trainer(train_config, script).train(accept_changes, began)
