@@ -3,6 +3,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("commands", "drilling", "processes", "runs")
 
+import internals  # noqa: E402
 import processes  # noqa: E402
 from onward import script_seeds  # noqa: E402
 
@@ -10,6 +11,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+internals.save_no_sooner_than(600)  # or which checkpoints a test finds would depend on the clock
 
 
 @pytest.fixture(autouse=True, scope="session")

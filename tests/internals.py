@@ -76,6 +76,19 @@ def set_storage_timeout(run, seconds):
     run._context.folder.storage._connection._seconds = seconds
 
 
+def save_no_sooner_than(seconds):
+    """Set the shortest interval that a run chooses by itself."""
+    from onward.checkpoint import cadence
+
+    cadence.SHORTEST_SECONDS = seconds
+
+
+def spot_check_every(steps):
+    from onward.trainer.optim import checks
+
+    checks.SPOT_CHECK_EVERY, checks._TIME_SHARE = steps, 1
+
+
 def save_even_without_news():
     """Make a run save again at once what it has restored."""
     from onward.checkpoint.checkpointer import Checkpointer

@@ -8,6 +8,7 @@ from importlib import import_module
 
 from pydantic import BaseModel
 
+import internals
 import onward
 
 for name in (
@@ -44,6 +45,8 @@ for module in [module for name, module in sys.modules.items() if name.startswith
     for model in vars(module).values():
         if isinstance(model, type) and issubclass(model, BaseModel) and model is not BaseModel:
             model.model_rebuild()
+
+internals.save_no_sooner_than(600)
 
 for finalizer in weakref.finalize._registry:  # or each fork would unregister torch's operators as it ends
     finalizer.atexit = False

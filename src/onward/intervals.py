@@ -17,12 +17,15 @@ class Interval(NamedTuple):
     epochs: int = 0
     seconds: float = 0.0
 
-    def is_due(self, step: int, epoch: int, batch_index: int, elapsed: float = 0.0) -> bool:
+    def is_due(self, step: int, epoch: int, batch_index: int) -> bool:
+        """Tell for steps or epochs. A time is never due by these."""
         if self.steps:
             return step % self.steps == 0
-        if self.epochs:
-            return batch_index == 0 and epoch % self.epochs == 0
-        return elapsed >= self.seconds
+        return bool(self.epochs) and batch_index == 0 and epoch % self.epochs == 0
+
+    def __str__(self) -> str:
+        count, unit = (self.steps, "step") if self.steps else (self.epochs, "epoch")
+        return f"{count} {unit}{'s' * (count > 1)}" if count else f"{self.seconds:g} s"
 
 
 def parse_interval(name: str, value: int | float | str, *, may_be_time: bool = False) -> Interval:

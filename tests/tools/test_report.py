@@ -138,7 +138,7 @@ def test_several_runs_with_their_marks_settings_times_and_samples(report):
         "task\tSampled\tToy",
         "optimizer.lr\t0.1\t0.02",
     ]
-    lost = [row.locator("i.spent-5").bounding_box()["width"] for row in page.locator("#time .bar").all()]
+    lost = [row.locator("i.spent-7").bounding_box()["width"] for row in page.locator("#time .bar").all()]
     assert lost[0] > 0 == lost[1]
     assert page.locator("figure img").evaluate_all("all => all.map(image => image.naturalWidth)") == [16] * 4
     assert contents("runs") == before

@@ -11,7 +11,7 @@ import pytest
 import toy
 from commands import cli, status
 from onward.tools.log_search import rows_at
-from onward.tools.pace import seconds_a_step, seconds_by_activity
+from onward.tools.pace import seconds_a_step
 from processes import Process, call, command, onward, script
 from runs import assert_same_run, checkpoint, contents, events, metrics, saved, to_line
 from trainer.toy import trained
@@ -189,25 +189,7 @@ def test_a_slow_writer_does_not_change_the_pace(before, step, lease):
     assert seconds_a_step([event("start", 0, 0), *before, late], lease) == 0.2
 
 
-@pytest.mark.parametrize(
-    "ending",
-    [
-        [event("save", 50, 100, write_seconds=30)],
-        [event("save", 50, 100, write_seconds=30), event("finish", 50, 100)],
-        [event("fail", 20, 100), event("save", 50, 50, write_seconds=40)],
-    ],
-)
-def test_the_wait_for_a_slow_writer_is_not_counted_as_training(ending):
-    assert seconds_by_activity([event("start", 0, 0), *ending])["training"] == 20
-
-
-def test_a_start_with_no_readable_time_is_left_out_of_the_times():
-    edited = {"event": "start", "step": 0}
-
-    assert seconds_by_activity([edited, event("start", 10, 0), event("finish", 30, 100)])["training"] == 20
-
-
-def test_the_pace_and_the_times_follow_from_the_events():
+def test_the_pace_follows_from_the_events():
     events = [
         event("start", 0, 0),
         event("save", 10, 100, stall_seconds=1),
@@ -217,7 +199,6 @@ def test_the_pace_and_the_times_follow_from_the_events():
     ]
 
     assert seconds_a_step(events) == 0.2
-    assert list(seconds_by_activity(events).values()) == [24, 3, 0, 3, 30 * 30 / 200]
 
 
 def test_a_length_in_epochs_gives_the_last_step(runs):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from onward.checkpoint import cadence
 from onward.checkpoint.frozen import LeavingOut
 from onward.checkpoint.manifest import Manifest, Progress
 from onward.checkpoint.restorer import Restorer
@@ -14,8 +15,8 @@ from onward.data.plan import Position
 from onward.distributed.group import Group
 from onward.errors import OnwardError
 from onward.intervals import Interval
+from onward.metrics.account import Account, uptime
 
-_USUAL_INTERVAL = Interval(seconds=600)
 _FREE_SAVING_SECONDS, _SAVING_SHARE = 1.0, 0.05
 
 
@@ -31,7 +32,10 @@ class SavePolicy:
 class Checkpointer:
     """Saves the state when that is due. Its `restorer` reads checkpoints, and its `writer` writes them."""
 
-    def __init__(self, group: Group, policy: SavePolicy, restorer: Restorer, writer: Writer) -> None:
+    def __init__(
+        self, group: Group, policy: SavePolicy, restorer: Restorer, writer: Writer, account: Account
+    ) -> None:
+        self._account = account
         self._group = group
         self._every = policy.every
         self.restorer = restorer
@@ -40,7 +44,8 @@ class Checkpointer:
         self.saved = newest.progress if newest else None
         """Where the loop stood at the newest save."""
         self._saved_at = self._opened_at = time.monotonic()
-        self._seconds_unsaved = 0.0
+        self._is_time = False
+        """Whether an interval of time, given or chosen, is over."""
         self._names: set[str] = set()
         self.ranking: dict[str, int] | None = None
         """The trainer's "best" names with their steps. Each save replaces all such names with these."""
@@ -58,13 +63,20 @@ class Checkpointer:
         if may_change:
             self.writer.keeper.note(name)
 
-    def requests(self) -> tuple[float, set[str]]:
+    def requests(self) -> tuple[bool, set[str]]:
         """Tell what this process knows that may make a save due."""
-        return time.monotonic() - self._saved_at, self._names
+        elapsed, every = time.monotonic() - self._saved_at, self._every
+        if every or elapsed < cadence.SHORTEST_SECONDS or self.writer.is_busy:
+            return bool(every and 0 < every.seconds <= elapsed), self._names
+        account, writer = self._account, self.writer
+        interval, _ = cadence.choose_interval(
+            writer.cost, uptime(account.seconds), account.failures, writer.is_local
+        )
+        return elapsed >= interval, self._names
 
-    def agree(self, requests: Collection[tuple[float, set[str]]]) -> None:
+    def agree(self, requests: Collection[tuple[bool, set[str]]]) -> None:
         """Take every process's names and rank 0's clock, so that all decide alike."""
-        (self._seconds_unsaved, *_), names = zip(*requests, strict=True)
+        (self._is_time, *_), names = zip(*requests, strict=True)
         self._names.update(*names)
 
     def has_news(self, is_first_boundary: bool) -> bool:
@@ -77,8 +89,8 @@ class Checkpointer:
         return bool(self._names or is_unrecorded or self.is_urgent)
 
     def is_step_due(self, at: Position) -> bool:
-        every, is_new = self._every or _USUAL_INTERVAL, self.saved is None or self.saved.step != at.step
-        return is_new and every.is_due(at.step, at.epoch, at.batch_index, self._seconds_unsaved)
+        every, is_new = self._every, self.saved is None or self.saved.step != at.step
+        return is_new and (self._is_time or bool(every and every.is_due(at.step, at.epoch, at.batch_index)))
 
     def is_epoch_due(self, at: Position) -> bool:
         """Decide for a run that can save only between epochs."""
@@ -91,7 +103,7 @@ class Checkpointer:
             return self._group.broadcast(self.writer.stalled_seconds <= allowed, 0)
         if self._every.steps:
             return at.step // self._every.steps > self.saved.step // self._every.steps
-        return self._every.is_due(at.step, at.epoch, 0, self._seconds_unsaved)
+        return self._is_time or self._every.is_due(at.step, at.epoch, 0)
 
     def save(self, progress: Progress, describe: Callable[[dict[str, int]], Manifest]) -> None:
         """Begin a save. `describe` makes the manifest from the names, once the state has been copied."""
@@ -101,7 +113,7 @@ class Checkpointer:
         )
         self._names.clear()
         self.is_urgent = False
-        self.saved, self._saved_at, self._seconds_unsaved = progress, time.monotonic(), 0.0
+        self.saved, self._saved_at, self._is_time = progress, time.monotonic(), False
 
     def kept_if_saved(self, step: int) -> dict[str, int]:
         """Give the names that a save would now hold. Only rank 0 knows them."""

@@ -1,17 +1,23 @@
 """A private copy of the tracked state, which the writer can take its time over."""
 
+import ctypes
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from threading import Thread
 
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
 
 from onward.checkpoint.codec.shards import address
-from onward.checkpoint.division import Key
+from onward.checkpoint.division import Key, share_of
 from onward.checkpoint.frozen import Frozen
 from onward.checkpoint.manifest import FOUND, TensorEntry
 from onward.checkpoint.tracked import Captured, Tracked
+from onward.errors import OnwardError
+
+_WORTH_PREPARING = 2**17  # bytes
 
 
 @dataclass
@@ -42,6 +48,35 @@ class StateStager:
         self.tracked = tracked
         self.frozen = frozen
         self._buffers: dict[tuple[str, str], Tensor] = {}
+        self._preparing: Thread | None = None
+
+    def prepare(self, rank: int, processes: int) -> None:
+        """Make the buffers that the optimizers' state will need. Touching new memory takes long."""
+        if self._preparing and self._preparing.is_alive():
+            return
+        with suppress(OnwardError):  # which the save reports
+            objects = {name: self.tracked.capture(name) for name in self.tracked.parts}
+            tensors = {
+                (owner, name): t for owner, each in objects.items() for name, t in each.tensors.items()
+            }
+            whole = {
+                key: (t.nbytes, "") for key, t in tensors.items() if key[1] not in objects[key[0]].shards
+            }
+            share = share_of(rank, dict(whole.items()), [set() for _ in range(processes)])
+            wanted = {
+                key: (tensor.shape, tensor.dtype, tensor.is_cuda)
+                for key, tensor in tensors.items()
+                if key[0] in self.tracked.optimizers and (key in share or key not in whole)
+                if tensor.nbytes >= _WORTH_PREPARING and key not in self._buffers
+            }
+            if wanted:
+                self._preparing = Thread(target=self._make, args=(wanted,), name="onward-buffers")
+                self._preparing.start()
+
+    def _make(self, wanted: dict[tuple[str, str], tuple[torch.Size, torch.dtype, bool]]) -> None:
+        for key, (shape, dtype, is_pinned) in wanted.items():
+            buffer = self._buffers[key] = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=is_pinned)
+            ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)  # on this thread alone, unlike zero_()
 
     def look(self, step: int) -> Snapshot:
         """All that there is to write. Its tensors are still the live ones."""
@@ -66,6 +101,8 @@ class StateStager:
     def copy(self, snapshot: Snapshot, share: Collection[Key] | None) -> None:
         """Put copies in the place of this process's share of the tensors, and drop the rest."""
         live = {}
+        if self._preparing:
+            self._preparing.join()
         for owner, captured in snapshot.objects.items():
             for name, tensor in captured.tensors.items():
                 shard = captured.shards.get(name)
@@ -101,6 +138,8 @@ class StateStager:
         }
 
     def close(self) -> None:
+        if self._preparing:
+            self._preparing.join()
         self._buffers = {}
 
 

@@ -213,6 +213,10 @@ class Tracked:
         """How many each optimizer has taken in this start."""
         return self._gradients.steps_by_optimizer.copy()
 
+    @property
+    def steps_of_all_optimizers(self) -> int:
+        return self._gradients.optimizer_steps
+
     def parameters(self) -> list[Tensor]:
         return [parameter for parameter in self.named_parameters() if parameter.requires_grad]
 

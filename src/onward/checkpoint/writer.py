@@ -4,13 +4,15 @@ One save is under way at a time, so the copy's buffers can be reused. A failure 
 Each process writes a part, and process 0 writes the manifest once all have.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from onward.checkpoint import writing
+from onward.checkpoint.cadence import SaveCost
 from onward.checkpoint.division import Key, Written, complete, differences, outline, share_of
 from onward.checkpoint.health import Finding, find_nonfinite, judge
 from onward.checkpoint.keeping import Keeper
@@ -33,6 +35,13 @@ class Log(Protocol):
     def sync(self) -> None: ...
 
     def event(self, event: str, step: int, **details: Any) -> None: ...
+
+
+class _Stall(NamedTuple):
+    """How long a save has held training up, and how much of that went to waiting for the one before."""
+
+    seconds: float
+    waited: float
 
 
 class Writer:
@@ -64,6 +73,8 @@ class Writer:
         self.last = last
         """The manifest of the newest checkpoint. Up to date after `wait`, in process 0."""
         self.longest_seconds = self.stalled_seconds = 0.0
+        self.cost = SaveCost()
+        self.is_local = folder.is_local
         self.fault = last.fault if last and last.is_poisoned() else None
         """Why training cannot go on from the newest save, if so. Also up to date only in process 0."""
 
@@ -73,12 +84,13 @@ class Writer:
         """`describe` is called once the state is known to be storable, so a refusal writes nothing."""
         began = time.monotonic()
         self.wait()
+        waited = time.monotonic() - began
         snapshot = self._group.on_each("a save", partial(self._stager.look, step))
         self.keeper.add_changed(snapshot, names)
         self._stager.copy(snapshot, self._divide(snapshot))
         manifest = describe()
         manifest.frozen_in = self._stager.frozen.holder
-        arguments = (manifest, snapshot, replaces_best, stall := time.monotonic() - began)
+        arguments = (manifest, snapshot, replaces_best, _Stall(stall := time.monotonic() - began, waited))
         self.stalled_seconds += stall
         self._done.clear()
         threading.Thread(target=self._write, args=arguments, name="onward-writer", daemon=True).start()
@@ -107,6 +119,14 @@ class Writer:
             writing.commit(self._folder, manifest)
         self.last = manifest
 
+    @property
+    def is_busy(self) -> bool:
+        return not self._done.is_set()
+
+    def prepare(self) -> None:
+        """Have the buffers of the next save made on a thread."""
+        self._stager.prepare(self._group.rank, self._group.size)
+
     def wait(self) -> None:
         self._done.wait()
         self.check()
@@ -134,7 +154,7 @@ class Writer:
         snapshot.own = differing[group.rank]
         return share_of(group.rank, of_rank_zero, differing)
 
-    def _write(self, manifest: Manifest, snapshot: Snapshot, replaces_best: bool, stall: float) -> None:
+    def _write(self, manifest: Manifest, snapshot: Snapshot, replaces_best: bool, stall: _Stall) -> None:
         optimizers = self._stager.tracked.optimizers
         began, writers, step = time.monotonic(), self._group.writers or self._group, manifest.step
 
@@ -168,7 +188,7 @@ class Writer:
         snapshot: Snapshot,
         reports: list[tuple[dict[str, Written], list[Finding]]],
         replaces_best: bool,
-        stall: float,
+        stall: _Stall,
         began: float,
     ) -> None:
         complete(manifest, snapshot.objects, [part for part, _ in reports])
@@ -189,7 +209,11 @@ class Writer:
         writing.commit(self._folder, manifest)
         self.last = manifest
         size = sum(file.size for file in manifest.files.values())
-        timings = {"stall_seconds": round(stall, 4), "write_seconds": round(time.monotonic() - began, 4)}
+        # The writer takes its share of the processors from training.
+        cost = stall.seconds - stall.waited + time.thread_time() / (os.cpu_count() or 1)
+        self.cost = SaveCost(cost, time.monotonic() - began, size)
+        seconds = {"stall": stall.seconds, "write": self.cost.write_seconds, "cost": cost}
+        timings = {f"{name}_seconds": round(value, 4) for name, value in seconds.items()}
         self._log.event("save", manifest.step, bytes=size, **timings)
         writing.clear_old(self._folder, manifest, self._keep)
 

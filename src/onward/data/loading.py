@@ -67,7 +67,8 @@ class Loader:
         if self.workers:
             with map_in_workers(self._in_worker, requests, self.workers) as loaded:
                 yield from loaded
-        elif self._is_only_tensors(self.dataset):  # no code of the user's runs, so there is nothing to seed
+        elif self._is_only_tensors(self.dataset) or self._is_only_rows(self.dataset):
+            # No code of the user's runs, so there is nothing to seed.
             for request in requests:
                 yield {
                     index: self._fetch(self.dataset, examples) for index, examples in request.slices.items()
@@ -102,6 +103,11 @@ class Loader:
             with self.generators.seeded(self.seed, request.purpose, request.number, index):
                 batches[index] = self._fetch(self.dataset, examples)
         return batches
+
+    def _is_only_rows(self, dataset: Any) -> bool:
+        if type(dataset) is Subset:
+            return self._is_only_rows(dataset.dataset)
+        return self.collate is None and type(dataset) in (list, tuple)
 
     def _is_only_tensors(self, dataset: Any) -> bool:
         if type(dataset) is Subset:

@@ -58,6 +58,11 @@ class Cursor:
         of_a_mixture = getattr(self._stream, "seed_own_generators", None)
         self._generators = OwnGenerators(of_a_mixture(spared) if of_a_mixture else [self._stream], spared)
 
+    @property
+    def has_state(self) -> bool:
+        """Whether its place is in the stream's own state, which a failed read leaves half moved."""
+        return self._has_state or _is_stateful(self._rows)
+
     def resume(self, state: dict[str, Any] | None) -> None:
         self._pass, self._rows, self._sizes, self._saved = None, None, [], state
 

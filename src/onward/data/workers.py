@@ -1,5 +1,6 @@
 """Runs loader workers, which leave signals to their parent and never outlive it."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from multiprocessing import resource_tracker
 from types import ModuleType
 from typing import Any
@@ -27,6 +29,8 @@ from onward.errors import OnwardError
 # Schedulers and terminals signal the whole process group. A worker that died of it would take the
 # parent down before it has saved.
 _LEFT_TO_PARENT = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+SHOW_STACK = signal.SIGUSR2
+_awaited: tuple[int, int] | None = None
 
 
 @dataclass
@@ -103,9 +107,27 @@ def map_in_workers(
     # Also runs at exit, where multiprocessing would send SIGTERM and wait for ever.
     stop_workers = weakref.finalize(loader, setattr, should_exit, "value", 1)
     try:
-        yield map(_unpacked, results)
+        yield _in_order(results)
     finally:
         stop_workers()
+
+
+def awaited_worker() -> tuple[int, int] | None:
+    """Give the number and the pid of the worker whose result is being waited for."""
+    return _awaited
+
+
+def _in_order(results: Any) -> Iterator[Any]:
+    global _awaited
+    for worker in cycle([(number, each.pid) for number, each in enumerate(results._workers)]):
+        _awaited = worker
+        try:
+            packed = next(results, None)
+        finally:
+            _awaited = None
+        if packed is None:
+            return
+        yield _unpacked(packed)
 
 
 def show_dataset(dataset: Any) -> int:
@@ -181,6 +203,7 @@ def _unpacked(packed: bytes) -> Any:
 
 def _start_worker(should_exit: Any, _number: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_PARENT)
+    faulthandler.register(SHOW_STACK, 2, all_threads=False)
     threading.Thread(target=_exit_when_unneeded, args=(should_exit,), daemon=True).start()
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from onward.distributed.group import Group, all_gather
+from onward.distributed.marks import Marks
 from onward.distributed.ordered_sum import Span, sum_rows
 
 BUCKET_BYTES = 16 * 2**20
@@ -40,8 +41,11 @@ class Exchange:
     All ranks must give the same `parameters`, by number, in the order in which they will be ready.
     """
 
-    def __init__(self, group: Group, spans: list[list[Span]], parameters: dict[int, Tensor]) -> None:
+    def __init__(
+        self, group: Group, spans: list[list[Span]], parameters: dict[int, Tensor], marks: Marks
+    ) -> None:
         self._group = group
+        self._marks = marks
         self._parameters = parameters
         self._rows = len(spans[group.rank])
         self._pipeline = Pipeline(spans)
@@ -77,6 +81,7 @@ class Exchange:
                 place.fill_(complex(-0.0, -0.0) if place.is_complex() else -0.0)
             else:
                 place.copy_(gradient)
+                self._marks.add(number, row, gradient)
         bucket.filled += 1
         while self._unsent and self._unsent[0].filled == len(self._unsent[0].offsets):
             full = self._unsent.pop(0)

@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -99,6 +100,27 @@ class Group:
         with self.connected():
             dist.gather_object(value, values or None, 0, self.channel)
         return values
+
+    def pass_on(self, value: T) -> T:
+        """Send a value to the next rank, and return that of the one before."""
+        received = [value]
+        if self.size > 1:
+            send = partial(dist.send_object_list, [value], (self.rank + 1) % self.size, self.channel)
+            receive = partial(dist.recv_object_list, received, (self.rank - 1) % self.size, self.channel)
+            with self.connected():
+                for work in (receive, send) if self.rank % 2 else (send, receive):
+                    work()
+        return received[0]
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Let rank 0 work as if it were the only one."""
+        others = self.size, self.writers
+        self.size, self.writers = 1, None
+        try:
+            yield
+        finally:
+            self.size, self.writers = others
 
     @contextmanager
     def connected(self) -> Iterator[None]:

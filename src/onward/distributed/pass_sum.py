@@ -11,6 +11,7 @@ from torch import Tensor
 
 from onward.distributed.exchange import Exchange
 from onward.distributed.group import Group
+from onward.distributed.marks import Marks
 from onward.distributed.ordered_sum import Gradients, OrderedSum, Subtree, add, spans_by_process
 from onward.errors import OnwardError
 
@@ -27,7 +28,10 @@ class Holding(NamedTuple):
 class PassSum:
     """Sums dense and sparse gradients apart, under the parameters' numbers, and joins them at the end."""
 
-    def __init__(self, group: Group, parameters: list[Tensor], slices: int, overlaps: bool) -> None:
+    def __init__(
+        self, group: Group, parameters: list[Tensor], slices: int, overlaps: bool, marks: Marks
+    ) -> None:
+        self._marks = marks
         self._group = group
         self._parameters = parameters
         self._spans = spans_by_process(slices, group.size)
@@ -114,7 +118,7 @@ class PassSum:
 
     def _exchange_for(self, used: int) -> Exchange:
         last_first = reversed(list(enumerate(self._parameters)))  # as a backward pass reaches them
-        return Exchange(self._group, self._spans, {n: p for n, p in last_first if used >> n & 1})
+        return Exchange(self._group, self._spans, {n: p for n, p in last_first if used >> n & 1}, self._marks)
 
     def _send_early(self, index: int, number: int, parameter: Tensor) -> None:
         assert self._exchange is not None

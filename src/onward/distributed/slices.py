@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from onward import seeds
 from onward.distributed.buffers import Buffers, Changes
 from onward.distributed.group import Group
-from onward.distributed.ordered_sum import cut
+from onward.distributed.marks import Marks
+from onward.distributed.ordered_sum import OrderedSum, Subtree, cut
 from onward.distributed.pass_sum import PassSum
 from onward.errors import OnwardError, OnwardWarning
 
@@ -64,10 +65,12 @@ class Step:
         self._counts = self._counted(count) if count else list(map(len, data.examples))
         if not all(0 <= value < float("inf") for value in self._counts):
             raise OnwardError(f"count gave {self._counts} at step {number + 1}. Each must be 0 or more.")
+        self.size = sum(map(len, self._examples))
         self._passes = 0
         self._slice: int | None = None
         self._is_stand_in = False
         self._sum: PassSum | None = None
+        self.marks = Marks()
         self.notes: dict[int, Any] = {}
         """By slice, for the trainer. After a pass, every process has those of all slices."""
 
@@ -77,6 +80,34 @@ class Step:
 
     def all_examples(self) -> list[int]:
         return [example for part in self._examples for example in part]
+
+    @property
+    def batches(self) -> dict[int, Any]:
+        """This process's, by slice."""
+        return self._batches
+
+    def again(self, batches: dict[int, Any]) -> None:
+        """Go back to before the first pass, with these batches, and mark the gradients exactly."""
+        self._batches, self._passes, self.notes, self.marks = batches, 0, {}, Marks(is_exact=True)
+
+    def marks_of_others(self, batches: dict[int, Any], backward: Callable[[Any, float], object]) -> Marks:
+        """Compute another process's slices as that would, with `backward(batch, weight)`, and sum nothing."""
+        parameters, total, marks = self._shared.all_parameters(), OrderedSum(), Marks(is_exact=True)
+        at_start = Buffers(self._shared.modules.values())
+        for index, batch in sorted(batches.items()):
+            seeds.seed_globals(self._seed, "step", self._number, 0, index)
+            backward(batch, self._counts[index])
+            at_start.put_back()
+            gradients = {
+                n: p.grad for n, p in enumerate(parameters) if p.grad is not None and not p.grad.is_sparse
+            }
+            total.add(Subtree(index, 1, gradients))
+            for parameter in parameters:
+                parameter.grad = None
+        for row, subtree in enumerate(total.subtrees):
+            for number, gradient in subtree.gradients.items():
+                marks.add(number, row, gradient)
+        return marks
 
     def seed_before(self) -> None:
         seeds.seed_globals(self._seed, "before slices", self._number)
@@ -111,7 +142,11 @@ class Step:
             return
         marks = self._shared.marks()
         parameters, slices = self._shared.all_parameters(), len(self._examples)
-        self._sum = None if mode == "sharded" else PassSum(self._group, parameters, slices, mode == "shares")
+        self._sum = (
+            None
+            if mode == "sharded"
+            else PassSum(self._group, parameters, slices, mode == "shares", self.marks)
+        )
         at_start = Buffers(() if is_alone else self._shared.modules.values())
         watched = (
             [] if is_alone or mode == "sharded" else [p for p in parameters if not nn.parameter.is_lazy(p)]

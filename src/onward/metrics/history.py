@@ -41,9 +41,9 @@ def _table_of(is_entry: Callable[[Any], bool]) -> Callable[[Any], bool]:
 _IS_SOUND: dict[str, Callable[[Any], bool]] = {
     "event": lambda value: isinstance(value, str),
     "time": _is_time,
-    **dict.fromkeys(("step", "reached", "origin"), _is_step),
-    **dict.fromkeys(("stall_seconds", "write_seconds"), _is_duration),
-    "seconds": _table_of(_is_duration),
+    **dict.fromkeys(("step", "reached", "origin", "failures", "bytes"), _is_step),
+    **dict.fromkeys(("stall_seconds", "write_seconds", "cost_seconds"), _is_duration),
+    **dict.fromkeys(("seconds", "account"), _table_of(_is_duration)),
     "changes": _table_of(_is_change),
     "dropped": _table_of(lambda _: True),
 }
@@ -64,7 +64,7 @@ def sound_events(rows: Iterable[dict[str, Any]]) -> list[Event]:
 
 def last_turn(events: Iterable[Event]) -> Event:
     """Return the event with which the run last began or ended, or {}. A save may be logged after it."""
-    kinds = ("start", "loop", "stop", "fail", "finish", "fork")
+    kinds = ("start", "loop", "stop", "fail", "hang", "finish", "fork")
     turns = [event for event in events if event["event"] in kinds]
     return turns[-1] if turns else {}
 

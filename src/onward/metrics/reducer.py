@@ -5,7 +5,7 @@ them as the step ends would hang whenever it ends in an exception.
 """
 
 import pickle
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from itertools import takewhile
@@ -35,6 +35,8 @@ class MetricReducer:
         self._others: dict[str, Window] = {}
         self._ended: tuple[int, bool] | None = None
         self._held_back: list[tuple[int, str, Window]] = []
+        self.has_all_values = True
+        """Whether rank 0 had all that the others had logged, at the last sync."""
         self.latest: dict[str, dict[str, Any]] = {}
         """The last row of each split."""
         self.step_rows: list[tuple[str, dict[str, Any]]] = []
@@ -65,6 +67,11 @@ class MetricReducer:
         else:
             self._write(step, split, window)
 
+    def drop_after(self, step: int) -> None:
+        """Forget what a step has logged that is computed again, or has failed."""
+        for window in (self._train, *self._others.values()):
+            window.entries = [entry for entry in window.entries if entry.step <= step]
+
     def end_step(self, step: int, ends_window: bool) -> None:
         self._ended = step, ends_window
         if self._group.size == 1:
@@ -75,7 +82,9 @@ class MetricReducer:
         if self._group.is_rank_zero:
             return {}
         windows = dict(self._others)
-        if with_open_window or (self._ended and self._ended[1]):
+        # Sent at once, so that rank 0 can save alone. Reading a number from a GPU would cost a sync.
+        is_free = not any(hasattr(entry.value, "item") for entry in self._train.entries)
+        if is_free or with_open_window or (self._ended and self._ended[1]):
             windows["train"] = self._train
         outbox = {
             split: [e._replace(value=fetched(e.value)) for e in w.entries] for split, w in windows.items()
@@ -84,7 +93,8 @@ class MetricReducer:
             window.entries.clear()
         return outbox
 
-    def settle(self, outboxes: Iterable[Outbox]) -> None:
+    def settle(self, outboxes: Sequence[Outbox]) -> None:
+        self.has_all_values = all("train" in outbox for outbox in outboxes[1:])
         for outbox in outboxes if self._group.is_rank_zero else ():
             for split, entries in outbox.items():
                 self._window(split).entries += entries
@@ -110,7 +120,7 @@ class MetricReducer:
                 notes.set(keys[self._group.rank], pickle.dumps(self.outbox()))
                 if self._group.is_rank_zero:
                     notes.wait(keys, _LAST_CALL)
-                    self.settle(map(pickle.loads, notes.multi_get(keys)))
+                    self.settle(list(map(pickle.loads, notes.multi_get(keys))))
 
     def _window(self, split: str) -> Window:
         return self._train if split == "train" else self._others.setdefault(split, Window())

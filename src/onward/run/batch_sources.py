@@ -16,12 +16,14 @@ from onward.distributed.ordered_sum import cut
 from onward.distributed.slices import Sliced
 from onward.seeds import Moment
 
+Load = Callable[[], tuple[Planned, Sliced] | None]
+
 
 class Upcoming(NamedTuple):
     """The next step, whose batch is not loaded yet."""
 
     position: Position
-    load: Callable[[], tuple[Planned, Sliced] | None]
+    load: Load
     """Called after the boundary, since data may read tracked state. None where a stream has just ended."""
 
 
@@ -35,6 +37,7 @@ class BatchSource(ABC):
     """What decides the batches."""
     place: Place | None = None
     """Holds the place, where the position alone does not tell it."""
+    loads_in_workers = False
     draws_ahead = False
     """Whether the user's code chooses an epoch's examples before its first boundary."""
 
@@ -87,6 +90,7 @@ class IndexedSource(BatchSource):
         self._loader = loader
         self._slicing = slicing
         self.identity = self._plan.identity
+        self.loads_in_workers = loader.workers > 0
 
     def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps:
         plan = self._plan.steps(start, until_epoch)

@@ -76,11 +76,14 @@ def before_step(context: RunContext, is_epoch: bool = False) -> None:
     if is_due(state.position) or context.stops.is_agreed or checkpointer.has_news(state.is_before_first_step):
         save(context)
     if context.stops.is_agreed:
+        context.account.switch("saving")
         checkpointer.writer.wait()
         if is_epoch or state.is_before_first_step:
             stop(context)
         state.phase = Phase.WITNESSING
         return
+    if state.position.step == state.began_at + 1:  # when the optimizers have their state
+        checkpointer.writer.prepare()
     state.phase = Phase.RUNNING
     context.callbacks.call("after_boundary", context)
 
@@ -102,7 +105,8 @@ def at_end(context: RunContext) -> None:
         stop(context)
     if checkpointer.saved != state.progress(ended=True) or checkpointer.has_news(state.is_before_first_step):
         save(context, ended=True)
-    checkpointer.writer.wait()
+    with context.account.of("saving"):
+        checkpointer.writer.wait()
     sync(context, "the end")
     if context.stops.is_agreed:  # by a signal during that save, and whatever follows the loop must not begin
         stop(context)
@@ -113,6 +117,11 @@ def at_end(context: RunContext) -> None:
 def save(context: RunContext, ended: bool = False) -> None:
     if context.state.is_at_an_earlier_end:  # which a restart needs, and goes on from
         return
+    with context.account.of("saving"):
+        _save(context, ended)
+
+
+def _save(context: RunContext, ended: bool) -> None:
     context.callbacks.call("on_save", context)
     context.data_check.before_save()
     progress, checkpointer, log = context.state.progress(ended), context.checkpointer, context.log
@@ -126,7 +135,7 @@ def save(context: RunContext, ended: bool = False) -> None:
             hyperparameters=checkpointer.restorer.hyperparameters.built,
             environment=log.environment,
             inexact=log.inexact,
-            processes=context.group.size,
+            processes=checkpointer.restorer.processes,
             is_scored_at_end=bool(context.spec.task and context.spec.task.has_test_split),
             needs_same_processes=checkpointer.needs_same_processes,
             seed_origin=context.seed.origin,
@@ -150,6 +159,7 @@ def _arrive(context: RunContext, is_last: bool) -> None:
         if not (restorer.manifest or checkpointer.needs_same_processes):
             ranks.start_alike(context.group, context.tracked)
         context.log.begin_training()
+        state.began_at = state.position.step
     seeds.set_now(state.moment)  # or it would be the last step's, unless the run has just resumed
     context.callbacks.call("on_boundary", context, is_last)
     if context.callbacks.runs_users_code("on_log"):  # which may have called finish() in one process

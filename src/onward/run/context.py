@@ -11,6 +11,7 @@ from weakref import WeakSet
 import torch
 
 from onward import seeds
+from onward.checkpoint.cadence import latest_cost
 from onward.checkpoint.checkpointer import Checkpointer
 from onward.checkpoint.frozen import frozen_for
 from onward.checkpoint.layout import explained, require_run_or_empty
@@ -22,6 +23,7 @@ from onward.data.plan import Position
 from onward.distributed.group import Group, PeerLost
 from onward.distributed.launch import join
 from onward.errors import OnwardError, headline
+from onward.metrics.account import Account
 from onward.metrics.progress import mute, say
 from onward.metrics.reducer import MetricReducer
 from onward.metrics.trackers.sidecars import Ending
@@ -53,6 +55,7 @@ class RunContext:
 
     def __init__(self, run: Run, spec: RunSpec, objects: Mapping[str, Any], callbacks: Callbacks) -> None:
         self.run = run
+        self.account = Account()
         self.callbacks = callbacks
         self.spec = spec
         self.group = group = join()
@@ -100,13 +103,13 @@ class RunContext:
         self._take_state(restorer, [])
         if manifest:
             stager.frozen.resume(manifest)
-        reached = lock.earlier.get("step", 0) if lock else 0
-        self.log = (RunLog if lock else SilentRunLog)(
-            folder, restorer, not spec.task, unlike_machines, reached
-        )
+        self.log = (RunLog if lock else SilentRunLog)(folder, restorer, spec, unlike_machines, self.account)
+        if lock:
+            self.log.read_history(lock.earlier)
         self.metrics = MetricReducer(group, manifest.log.window if manifest else {}, self.log.write_row)
         writer = Writer(group, folder, lock, self.log, stager, spec.saving.keep, manifest, not spec.task)
-        self.checkpointer = Checkpointer(group, spec.saving, restorer, writer)
+        writer.cost = latest_cost(self.log.earlier_events)
+        self.checkpointer = Checkpointer(group, spec.saving, restorer, writer, self.account)
         self.data_check = DataCheck(group, restorer, tracked.found)
         if lock:
             lock.step = lambda: self.state.position.step

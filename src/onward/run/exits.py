@@ -62,8 +62,8 @@ def show_errors_briefly() -> None:
 
     def brief(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         if not isinstance(error, OnwardError):
-            return show(kind, error, traceback)
-        if is_first_to_tell(error):
+            show(kind, error, traceback)
+        elif is_first_to_tell(error):
             places = [f"{f.f_code.co_filename}:{n}: " for f, n in walk_tb(traceback) if _is_users(f)]
             print(*places[-1:], error, sep="", file=sys.stderr)
 

@@ -50,6 +50,7 @@ class LoaderSource(BatchSource):
         self._cut = [self._copies, self.identity["batch_size"], accumulate]
         self._stored: dict[str, Any] | None = None
         self.place = self
+        self.loads_in_workers = loader.workers > 0
 
     def resume(self, state: dict[str, Any] | None) -> None:
         self._stored = state if state and "epoch" in state else None

@@ -4,7 +4,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +21,8 @@ from onward.metrics.metrics_log import loggable
 from onward.metrics.progress import say
 from onward.metrics.window import fetched
 from onward.run import boundary
-from onward.run.batch_sources import BatchSource
+from onward.run.awaiting import await_batch
+from onward.run.batch_sources import BatchSource, Load
 from onward.run.choosing_sources import DataSpec
 from onward.run.context import RunContext
 from onward.run.exits import Exit
@@ -156,7 +157,7 @@ class Loops:
                 boundary.before_step(context)  # the callbacks, and a save if one is due or a stop asked for
                 if state.ended_for_good:
                     return
-                if (loaded := self._load(load)) is None:  # a stream's epoch has ended
+                if (loaded := self._load(spec, load)) is None:  # a stream's epoch has ended
                     self._count(Planned(position, [], ends_epoch=True), is_step=False)
                     continue
                 planned, data = loaded
@@ -200,13 +201,17 @@ class Loops:
                 lost.name: lost for lost in catch_up(iterator, done, progress, found.changes.source)
             }
 
-    def _load(self, load: Callable[[], tuple[Planned, Sliced] | None]) -> tuple[Planned, Sliced] | None:
+    def _load(self, spec: LoopSpec, load: Load) -> tuple[Planned, Sliced] | None:
         """Load the next batch. In a run that has saved for a stop, it or its step is the witness."""
         context = self._context
         is_stopping, loaded = self._state.phase is Phase.WITNESSING, None
-        with suppress(*[Exception] * is_stopping):  # the signal may have reached the loader's workers too
-            if loaded := load():
+        try:
+            loaded = await_batch(context, spec.data, spec.source, load)
+            if loaded:
                 context.callbacks.call("on_batch", context, loaded[1])
+        except Exception:
+            if not is_stopping:  # when the signal may have reached the loader's workers too
+                raise
         if is_stopping:
             wishes = context.group.share("the stop", (bool(loaded), context.stops.has_time_for_a_witness))
             has_batch, has_time = map(all, zip(*wishes, strict=True))
@@ -338,6 +343,8 @@ class Loops:
         context.tracked.begin_epoch(state.is_replaying)
         state.epoch_begun = self._epoch_awaits_batches = True
         self._optimizer_steps = context.tracked.optimizer_steps()
+        if not state.position.examples:  # so the whole epoch may be the user's own
+            context.account.switch("training")
         context.seed_code("epoch start", state.position.epoch, *state.salt)
         state.was_interrupted, self._handled_before = False, sys.exception()
 
@@ -382,6 +389,7 @@ class Loops:
         try:
             yield from self._each_step(spec, self._state.position.epoch + 1, None)
         finally:
+            self._context.account.switch("validating")
             self._context.seed_code("epoch end", self._state.position.epoch, *self._state.salt)
 
     def _all_epochs(self, spec: LoopSpec, epochs: int | None, steps: int | None) -> Loop:
@@ -432,8 +440,9 @@ class Loops:
                 self._end_after_a_break()
             raise
         finally:
-            context.stops.stop_listening()
             context.callbacks.call("after_loop", context)
+            context.stops.stop_listening()
+            context.account.switch("validating")
             seeds.set_now(state.moment)
             context.seed.leave_to_script(len(state.loop_ends))
 

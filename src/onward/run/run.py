@@ -40,6 +40,7 @@ from onward.run.named import NamedObjects
 from onward.run.spec import RunSpec, TaskSpec
 from onward.run.tracker_callback import TrackerCallback
 from onward.run.verification import WitnessCallback
+from onward.run.watchdog import WatchdogCallback
 
 
 class Run:
@@ -90,6 +91,7 @@ class Run:
                 raise OnwardError(f"`{name}` is a list of callbacks. Give each under a keyword of its own.")
         trackers, drill = checked_trackers(trackers), drill_directory()
         callbacks = [
+            WatchdogCallback(),
             DiscoveryCallback(),
             WitnessCallback(refuses=not drill),
             *([TrackerCallback(trackers)] if trackers and not drill else []),

@@ -10,6 +10,7 @@ from typing import Any
 
 from onward.checkpoint.layout import RUN_FILE, read_run_file
 from onward.checkpoint.manifest import FORMAT
+from onward.intervals import Interval
 from onward.redaction import redacted_command
 from onward.storage.folder import Folder
 
@@ -17,7 +18,9 @@ from onward.storage.folder import Folder
 class RunFile:
     """Writes run.json."""
 
-    def __init__(self, folder: Folder, is_own_loop: bool) -> None:
+    def __init__(self, folder: Folder, is_own_loop: bool, save_every: Interval | None) -> None:
+        self.is_own_loop = is_own_loop
+        self._save_every = save_every and str(save_every)
         self._folder = folder
         self._command = _command() if is_own_loop else None
         self.id = ""
@@ -30,6 +33,7 @@ class RunFile:
         known = {key: identity.get(key) for key in ("seed", "slices", "threads", "data")}
         fields = {"format": FORMAT, "onward": version("onward"), "id": self.id, **known}
         fields |= {"length": self.length, "command": self._command, "environment": environment}
+        fields["save_every"] = self._save_every
         self._folder.write(RUN_FILE, [json.dumps(fields, indent=2).encode(), b"\n"])
 
 

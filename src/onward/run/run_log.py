@@ -1,6 +1,7 @@
 """Everything that a run writes besides its checkpoints. The folder is untouched until there is cause."""
 
 import json
+import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,24 +13,33 @@ from onward.checkpoint.layout import DAMAGED, explained
 from onward.checkpoint.manifest import LogMark
 from onward.checkpoint.reading import directory_of
 from onward.checkpoint.restorer import Restorer
+from onward.metrics.account import Account, repeated_failure
 from onward.metrics.events import write_event
+from onward.metrics.history import Event, sound_events
 from onward.metrics.jsonl import EVENTS, METRICS, read_rows
 from onward.metrics.metrics_log import MetricsLog
 from onward.metrics.progress import say
 from onward.redaction import masked, redacted
 from onward.run.environment import describe_environment, reasons_for_inexactness
 from onward.run.run_file import RunFile
+from onward.run.spec import RunSpec
 from onward.storage.folder import Folder
+from onward.storage.lease import Lease
+
+_HISTORY_BYTES = 2**16
+_is_first_run = True
 
 
 class RunLog:
     """Writes the metrics, the events, run.json and the samples. The first write reports the start."""
 
     def __init__(
-        self, folder: Folder, restorer: Restorer, is_own_loop: bool, unlike_machines: list[str], reached: int
+        self, folder: Folder, restorer: Restorer, spec: RunSpec, unlike_machines: list[str], account: Account
     ) -> None:
-        """`reached` is the last step that a killed start is known to have done."""
-        self.run_file = RunFile(folder, is_own_loop)
+        self.run_file = RunFile(folder, not spec.task, spec.saving.every)
+        self.account = account
+        self._account_at_save: dict[str, Any] = {}
+        self.earlier_events: list[Event] = []
         self._folder = folder
         self._restorer = restorer
         self._first_step = restorer.newest.step if restorer.newest else 0
@@ -38,9 +48,20 @@ class RunLog:
         self.is_open = self.inexact_since_start = False
         self.unlike_machines = unlike_machines
         self._opened_at = time.monotonic()
-        self._reached = reached
+        self._reached = 0
         self.environment: dict[str, Any] = {}
         self.inexact = list(restorer.newest.inexact) if restorer.newest else []
+
+    def read_history(self, lease: Lease) -> None:
+        """Learn how the earlier starts have ended. `lease` is what a killed one has left."""
+        self.earlier_events = sound_events(read_rows(self._folder.local / EVENTS, _HISTORY_BYTES))
+        self._reached, alive, log = (
+            lease.get("step", 0),
+            lease.get("renewed", 0.0),
+            self._folder.local / METRICS,
+        )
+        alive = max(alive, log.stat().st_mtime if self._folder.is_local and log.exists() else 0.0)
+        self.account.carry_on(self.earlier_events, self._first_step, alive, _began(self.account, alive))
 
     @property
     def is_held(self) -> bool:
@@ -127,6 +148,7 @@ class RunLog:
         self.release()
         log = self._opened()
         self.flush()
+        self._account_at_save = self.account.fields()
         return LogMark(length=log.length, checksum=log.checksum, window=window)
 
     def sync(self) -> None:
@@ -135,6 +157,8 @@ class RunLog:
     def event(self, event: str, step: int, **details: Any) -> None:
         if not self.is_open:
             self.open()
+        if event in ("start", "stop", "fail", "hang", "leave", "finish", "save"):
+            details |= self._account_at_save if event == "save" else self.account.fields()
         with explained(self._folder, "write the events of"):
             write_event(self._folder.local, event, step, **details)
 
@@ -186,6 +210,8 @@ class RunLog:
         self._reached = max([self._reached, *(each for each in logged if isinstance(each, int))])
         lost = {"reached": self._reached} if self._reached > step else {}
         self.event("start", step, resumed=manifest is not None, processes=self._restorer.processes, **lost)
+        if failure := repeated_failure(self.earlier_events, max(step, self._reached)):
+            say(_way_on(self._folder, *failure, is_own_loop=self.run_file.is_own_loop))
         for damaged, fault in self._restorer.damaged.items():
             self._set_aside(damaged, fault)
         if manifest and not manifest.progress.ended:
@@ -216,6 +242,32 @@ class RunLog:
         self._folder.move(directory_of(step), f"{DAMAGED}/{name}")
         say(f"Damaged checkpoint: {fault}. It is now in {self._folder.where(f'{DAMAGED}/{name}')}.")
         self.event("damage", step, fault=fault, moved_to=f"{DAMAGED}/{name}")
+
+
+def _began(account: Account, last_alive: float) -> float:
+    """Give the time at which this start began. A script's first run begins with its process."""
+    import psutil
+
+    global _is_first_run
+    is_first, _is_first_run = _is_first_run, False
+    opened, born = time.time() - (time.monotonic() - account.since), psutil.Process().create_time()
+    if hasattr(time, "CLOCK_BOOTTIME"):  # psutil adds a time of boot in whole seconds
+        born += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+    is_its_own = is_first and hasattr(sys.modules["__main__"], "__file__") and born > last_alive - 1
+    return float(min(born, opened)) if is_its_own else opened
+
+
+def _way_on(folder: Folder, step: int, cause: str, is_own_loop: bool) -> str:
+    cure = (
+        "Mend the script or the data"
+        if is_own_loop
+        else "Mend the data, or pass the step over with skip_steps"
+    )
+    return (
+        f"{folder}: the last three starts have all failed at step {step} ({cause}), so another is not likely "
+        f"to help. `onward replay` shows a step's examples. {cure}, and accept the change. If memory has run "
+        "out, use more slices."
+    )
 
 
 class SilentRunLog(RunLog):

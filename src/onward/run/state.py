@@ -40,6 +40,8 @@ class LoopState:
     """An exception has left a loop, and no step or epoch has begun since."""
     loop_ends: list[int] = field(default_factory=list)
     """The last step of each earlier loop of the run."""
+    began_at: int = 0
+    """The step at which this start has entered the loop."""
     is_past: bool = False
     """A later loop has saved, so this one and the code after it only run again."""
 

@@ -25,6 +25,10 @@ class Stopped(SystemExit):
     """The run has saved and stops. Left alone, it ends the process with 128 plus the signal's number."""
 
 
+class Overdue(BaseException):
+    """Ends the wait for a batch. Not an Exception, which a data set might catch."""
+
+
 class Stops:
     """Notes a stop signal, or that the time limit is near."""
 
@@ -37,6 +41,9 @@ class Stops:
         self._forgoes_witness = False
         self._interrupts = 0
         self._their_handlers: dict[signal.Signals, Any] = {}
+        self._is_interrupting = False
+        self.may_interrupt: Callable[[], bool] | None = None
+        """Set while a batch is awaited."""
         self.signal: Signals | None = None
         self.is_agreed = False
         """All processes know of the signal."""
@@ -58,6 +65,19 @@ class Stops:
         # Twice, since the last save may have to wait for one that is under way.
         if self.signal is None and now + self._longest_wait + 2 * longest_save >= self._deadline:
             self.signal = signal.SIGALRM
+
+    def is_wanted_now(self, longest_save: float) -> bool:
+        """Tell, on any thread, whether a signal has come or the time is up."""
+        if self.signal is None and self._clock() + 2 * longest_save >= self._deadline:
+            self.signal = signal.SIGALRM
+        return self.signal is not None
+
+    def interrupt(self) -> bool:
+        """From another thread, have `Overdue` raised in the main one, if that awaits a batch and may stop."""
+        if can := self.may_interrupt is not None and signal.getsignal(signal.SIGUSR1) == self._note:
+            self._is_interrupting = True
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
+        return can
 
     def forgo_witness(self) -> None:
         """Rule out a witness step, since a stop has cut work short that a resume would do first."""
@@ -92,6 +112,11 @@ class Stops:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
+        if number == signal.SIGUSR1 and self._is_interrupting:
+            self._is_interrupting = False
+            if self.may_interrupt and self.may_interrupt():
+                raise Overdue
+            return
         # Only Ctrl-C escalates. SLURM sends SIGTERM twice as a matter of course.
         self._interrupts += number == signal.SIGINT
         if number == signal.SIGINT and self.is_urgent:
@@ -108,6 +133,10 @@ def slurm_seconds_left() -> float | None:
     """Give the time until the job's end. One that has passed was put off since, and is not known."""
     end = os.environ.get("SLURM_JOB_END_TIME", "")
     return left if end.isdecimal() and (left := int(end) - time.time()) > 0 else None
+
+
+def is_restarted_by_others() -> bool:
+    return launch.is_under_torchrun() or bool(_slurm_job() or os.environ.get("KUBERNETES_SERVICE_HOST"))
 
 
 def requeue_slurm_job() -> None:

@@ -133,7 +133,7 @@ class WitnessCallback(LoopCallback):
     def _record_from(self, context: RunContext, step: int) -> None:
         self._until = step + _STEPS if context.checkpointer.witness else 0
         if self._file:
-            environment = describe_environment() | {"is_deterministic": _is_deterministic(context)}
+            environment = describe_environment() | {"is_deterministic": is_deterministic(context)}
             self._witness = Witness(
                 environment=environment, processes=context.group.size, sources=self._sources
             )
@@ -205,7 +205,7 @@ class WitnessCallback(LoopCallback):
         reasons += [
             reason.partition(", ")[2] for reason in context.log.inexact if "deterministic kernel" in reason
         ]
-        if not (witness.environment.get("is_deterministic") and _is_deterministic(context)):
+        if not (witness.environment.get("is_deterministic") and is_deterministic(context)):
             reasons.append("deterministic kernels are turned off")
         counts = {witness.processes, manifest.processes, context.group.size}
         if len(counts) > 1 and (manifest.needs_same_processes or manifest.differs_by_process):
@@ -243,7 +243,7 @@ def _last_weights(context: RunContext) -> str:
     )
 
 
-def _is_deterministic(context: RunContext) -> bool:
+def is_deterministic(context: RunContext) -> bool:
     is_serial = torch.get_num_threads() == 1 and not torch.cuda.is_initialized()
     on_mps = any(parameter.is_mps for parameter in context.tracked.all_parameters()[:1])
     return not on_mps and (is_serial or torch.are_deterministic_algorithms_enabled())

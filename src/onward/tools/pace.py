@@ -1,6 +1,5 @@
-"""Estimates from a run's events: how long a step takes, where the run ends, and where its time went."""
+"""Estimates from a run's events: how long a step takes, and where the run ends."""
 
-from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -8,8 +7,6 @@ from typing import Any, NamedTuple
 from onward.checkpoint.manifest import Manifest
 from onward.metrics.history import Event
 from onward.storage.lease import Lease
-
-ACTIVITIES = ("training", "validating", "sampling", "saving", "lost to kills")
 
 
 class _Timestamp(NamedTuple):
@@ -39,31 +36,6 @@ def seconds_a_step(events: list[Event], live: Lease | None = None) -> float | No
         if furthest.step > first.step:
             return (furthest.time - first.time) / (furthest.step - first.step)
     return None
-
-
-def seconds_by_activity(events: list[Event]) -> dict[str, float]:
-    """Add up where the run's time went. What kills lost is the steps that were redone, at the run's pace."""
-    seconds: Counter[str] = Counter()
-    steps = redone = 0
-    for start in _by_start(events):
-        if spent := _seconds_of(start):
-            seconds.update(spent)
-            steps += max(event["step"] for event in start) - start[0]["step"]
-            redone += max(0, start[0].get("reached", 0) - start[0]["step"])
-    lost = redone * seconds.total() / steps if steps else 0.0
-    return {activity: float(seconds[activity]) for activity in ACTIVITIES[:-1]} | {ACTIVITIES[-1]: lost}
-
-
-def _seconds_of(start: list[Event]) -> dict[str, float]:
-    if timings := [event for event in start if event["event"] == "timing" and "seconds" in event]:
-        return dict(timings[-1]["seconds"])
-    # A loop of the user's own logs no timings, only its saves.
-    seen, saving = list(_timestamps(start)), sum(event.get("stall_seconds", 0) for event in start)
-    if not seen:
-        return {}
-    # Once it has arrived at its last step, the loop only waits for the writer.
-    first, arrival = seen[0], max(seen, key=lambda each: (each.step, -each.time))
-    return {"training": max(0.0, arrival.time - first.time - saving), "saving": saving}
 
 
 def _by_start(events: list[Event]) -> list[list[Event]]:

@@ -9,9 +9,11 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import IO, Any
 
+from onward.checkpoint.cadence import choose_interval, latest_cost
 from onward.checkpoint.layout import CONFIG, FORKING, read_run_file, runs_in
 from onward.checkpoint.manifest import FOUND, Manifest
 from onward.checkpoint.reading import readable, saved_steps
+from onward.metrics.account import goodput, latest_seconds, uptime
 from onward.metrics.history import Event, last_turn, sound_events
 from onward.metrics.jsonl import EVENTS, METRICS
 from onward.metrics.progress import aligned, format_values
@@ -61,6 +63,7 @@ def status_of(folder: Folder) -> Status:
         reached = max(reached, holder["step"], *(row["step"] for row in rows[-1:]))
     last_step = reached if state == "finished" else last_step_of(facts.get("length"), newest)
     pace = seconds_a_step(events, holder if is_live else None)
+    seconds = latest_seconds(events)
     kept, found = newest.kept if newest else {}, newest and newest.objects.get(FOUND)
     return {
         "dir": str(folder),
@@ -72,6 +75,12 @@ def status_of(folder: Folder) -> Status:
         "reached": reached,
         "last_step": last_step,
         "seconds_left": round(max(0, last_step - reached) * pace, 1) if pace and last_step else None,
+        "goodput": goodput(seconds),
+        "seconds": seconds,
+        "save_every": _save_interval(folder, facts, events, newest),
+        "suspects": [
+            event["reason"] for event in events if event["event"] == "suspect" and "reason" in event
+        ],
         "checkpoints": whole,
         "damaged": sorted(set(saved) & set(saved_steps(folder)) - set(whole)),
         "kept": kept,
@@ -88,6 +97,20 @@ def status_of(folder: Folder) -> Status:
         "bytes": folder.bytes_used(),
         "resume": _resume_command(folder, facts, newest),
     }
+
+
+def _save_interval(
+    folder: Folder, facts: dict[str, Any], events: list[Event], newest: Manifest | None
+) -> dict[str, str] | None:
+    if given := facts.get("save_every"):
+        return {"interval": str(given), "reason": "as given"}
+    if not (seconds := latest_seconds(events)):
+        return None
+    if newest and newest.progress.epoch and not newest.progress.examples:
+        return {"interval": "1 epoch", "reason": "the loop can save only between epochs"}
+    failures = max(event.get("failures", 0) for event in events)
+    interval, reason = choose_interval(latest_cost(events), uptime(seconds), failures, folder.is_local)
+    return {"interval": f"{interval:.0f} s", "reason": reason}
 
 
 def _verified(events: list[Event]) -> bool | None:
@@ -109,7 +132,7 @@ def _state(events: list[Event], finished: bool, is_live: bool, was_held: bool) -
     turn, reason = last.get("event"), last.get("reason")
     if is_live and not (finished and turn == "finish"):
         return "live", None
-    if turn in ("stop", "fail"):
+    if turn in ("stop", "fail", "hang"):
         return "stopped" if turn == "stop" else "failed", str(reason)
     if finished:
         return "finished", None
@@ -157,11 +180,14 @@ def format_status(status: Status | list[Status]) -> str:
         "state": state_of(status),
         "step": progress_of(status),
         "time left": _time_left(status),
+        **_time(status),
         "epoch": status["epoch"],
         **{split: format_values(row) for split, row in status["metrics"].items()},
         "best": f"step {best.pop('step')}" if best else None,
         **{f"  {split}": format_values(values) for split, values in best.items()},
         **_checkpoints(status),
+        "saves every": status["save_every"] and "{interval} ({reason})".format(**status["save_every"]),
+        "suspect": "; ".join(map(str, status["suspects"][-3:])) or None,
         "damaged": ", ".join(map(str, status["damaged"])) or None,
         "unhealthy": status["unhealthy"] if status["unhealthy"] != status["reason"] else None,
         "last healthy": status["last_healthy"],
@@ -215,6 +241,16 @@ def progress_of(status: Status) -> str:
 def _time_left(status: Status) -> str | None:
     is_known = status["seconds_left"] is not None and status["reached"] != status["last_step"]
     return str(timedelta(seconds=round(min(status["seconds_left"], 1e12)))) if is_known else None
+
+
+def _time(status: Status) -> dict[str, str]:
+    if status["goodput"] is None:
+        return {}
+    total = sum(status["seconds"].values())
+    shares = ", ".join(
+        f"{name} {each / total:.1%}" for name, each in status["seconds"].items() if each >= total / 2000
+    )
+    return {"goodput": f"{status['goodput']:.1%} of {timedelta(seconds=round(total))}", "  time": shares}
 
 
 def _size(status: Status) -> str:

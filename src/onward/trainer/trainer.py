@@ -89,12 +89,11 @@ class Trainer:
         self._best_tracker = best_tracker = BestTracker(settings)
         needs_loss = needs_train_loss(parts, best_tracker)
         self._update = update = Update(group, parts.objective, parts.optimizer_groups, settings, needs_loss)
-        timing = TimingCallback()
-        validation = ValidationCallback(group, parts, settings, best_tracker, update, timing)
+        validation = ValidationCallback(group, parts, settings, best_tracker, update)
         if not is_replay:
             check = partial(require_effect_in_training, train_config, parts, validation.is_wanted)
             group.on_rank_zero("the settings", check)
-        sampling = SamplingCallback(parts, settings, timing)
+        sampling = SamplingCallback(parts, settings)
         self._carried = Carried(parts, settings, update.scaler)
         patience, milestones = settings.eval.patience, settings.checkpoint.milestones
         kept_at = Moments.of(None, milestones) if isinstance(milestones, list) else Moments.of(milestones)
@@ -107,7 +106,7 @@ class Trainer:
             None if patience is None else EarlyStoppingCallback(best_tracker, patience),
             sampling if sampling.is_wanted else None,
             MilestoneCallback(kept_at) if milestones else None,
-            timing,
+            TimingCallback(),
             FilesCallback(parts, group.is_rank_zero),
         ]
         self.callbacks: list[LoopCallback] = list(filter(None, in_order))

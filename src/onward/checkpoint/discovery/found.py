@@ -147,6 +147,36 @@ class FoundState:
         self._epochs_data = {}
         return {}
 
+    def has_changes(self) -> bool:
+        return bool(self._stored_changes())
+
+    def may_be_changed_by(self, used: Mapping[str, Any], also: Collection[Any] = ()) -> bool:
+        """Tell whether the code of these objects can reach anything that has changed, or is in `also`."""
+        changes = self._stored_changes()
+        if not (changes or also):
+            return False
+        reach = Graph(used, Classes(()), (), sees_stack=False)
+        reached = {
+            *reach.nodes,
+            *(id(root.value) for root in reach.roots.values() if not isinstance(root, Scope)),
+        }
+        names = {(scope.path[0], name) for scope in reach.scopes() for name in scope.first}
+        # What is passed over, as a Run is, has no node.
+        reached |= {
+            id(each)
+            for node in (*reach.nodes.values(), *reach.roots.values())
+            for each in node.first.values()
+        }
+        return any(id(each) in reached for each in also) or any(
+            id(change.node.value) in reached or change.path in names for change in changes
+        )
+
+    def _stored_changes(self) -> list[Change]:
+        assert self._graph is not None
+        with self._graph.stack(may_leave=False) as scopes:
+            changes = self.changes.since_the_start(scopes, is_light=False)
+            return [change for change in changes if not self.changes.is_cache(change)]
+
     def variables(self) -> list[Node]:
         """List the objects that the user's variables and attributes held when the loop began."""
         found = self._graph.nodes.values() if self._graph else ()

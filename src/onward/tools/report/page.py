@@ -18,11 +18,11 @@ from onward.checkpoint.reading import readable
 from onward.errors import OnwardError
 from onward.inference.outputs import OutputFile
 from onward.inference.staging import writing
+from onward.metrics.account import ACTIVITIES
 from onward.metrics.history import Event, changes_in, events_of
 from onward.metrics.jsonl import METRICS
 from onward.metrics.progress import format_values
 from onward.storage.folder import Folder, open_folder
-from onward.tools.pace import ACTIVITIES, seconds_by_activity
 from onward.tools.report.curves import MOST_CURVES, read_curves
 from onward.tools.status import Status, progress_of, state_of, status_of
 
@@ -149,7 +149,7 @@ def _facts_of(folder: Folder) -> Facts:
         status,
         {key: _shown(value) for key, value in settings.items()},
         [*_restarts(events), *map(_change, changes), *best],
-        seconds_by_activity(events),
+        status["seconds"],
         _samples(folder),
     )
 

@@ -1,9 +1,7 @@
 """Tells the user what a run has read, how far it is, and where its time goes."""
 
-import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 from onward.metrics.progress import Progress, say
 from onward.run.callback import LoopCallback
@@ -34,23 +32,15 @@ class ProgressCallback(LoopCallback):
 class TimingCallback(LoopCallback):
     """Records at each save where the time of this start has gone, and how much it has got through."""
 
-    def __init__(self) -> None:
-        self._seconds = dict.fromkeys(("validating", "sampling"), 0.0)
-
     def before_loop(self, context: RunContext) -> None:
-        self._seen_before, self._began = _seen(context), time.monotonic()
-
-    @contextmanager
-    def of(self, activity: str) -> Iterator[None]:
-        began = time.monotonic()
-        try:
-            yield
-        finally:
-            self._seconds[activity] += time.monotonic() - began
+        self._seen_before, self._seconds_before = _seen(context), context.account.seconds
 
     def on_save(self, context: RunContext) -> None:
-        others = self._seconds | {"saving": context.checkpointer.writer.stalled_seconds}
-        training = max(1e-9, time.monotonic() - self._began - sum(others.values()))
+        spent: dict[str, float] = {
+            name: each - self._seconds_before[name] for name, each in context.account.seconds.items()
+        }
+        others = {name: spent[name] for name in ("validating", "sampling", "saving")}
+        training = max(1e-9, spent["training"] + spent["waiting for data"])
         done = Counter(seen := _seen(context))
         done.subtract(self._seen_before)
         rates = {f"{name}_per_second": round(done[name] / training, 2) for name in seen}

@@ -15,7 +15,7 @@ from onward.errors import OnwardError
 from onward.intervals import Moments
 from onward.run.callback import LoopCallback
 from onward.run.context import RunContext
-from onward.trainer.callbacks.reporting import TimingCallback
+from onward.run.rescue import saving_on_failure
 from onward.trainer.config.settings import Settings
 from onward.trainer.devices import autocast
 from onward.trainer.evaluation import evaluating
@@ -26,11 +26,10 @@ from onward.trainer.train_state import TrainState
 class SamplingCallback(LoopCallback):
     """Makes samples when they are due. They leave no mark in the state, so their timing may change freely."""
 
-    def __init__(self, parts: TrainState, settings: Settings, timing: TimingCallback) -> None:
+    def __init__(self, parts: TrainState, settings: Settings) -> None:
         self._parts = parts
         self._seed = settings.seed
         self._moments = Moments.of(settings.samples.every, settings.samples.at)
-        self._timing = timing
         can_sample = type(parts.objective.task).sample is not Task.sample
         self.is_wanted = can_sample and bool(self._moments.every or self._moments.at)
 
@@ -40,7 +39,7 @@ class SamplingCallback(LoopCallback):
         if is_due and context.stops.is_agreed:
             context.stops.forgo_witness()
         elif is_due:
-            with self._timing.of("sampling"):
+            with saving_on_failure(context), context.account.of("sampling"):
                 self._sample(context, at.step)
 
     def _sample(self, context: RunContext, step: int) -> None:

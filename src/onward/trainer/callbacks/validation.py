@@ -14,9 +14,9 @@ from onward.metrics.progress import format_values, say
 from onward.run.boundary import should_stop
 from onward.run.callback import LoopCallback
 from onward.run.context import RunContext
+from onward.run.rescue import saving_on_failure
 from onward.run.run import Run
 from onward.trainer.callbacks.best import TRAIN_LOSS, BestTracker
-from onward.trainer.callbacks.reporting import TimingCallback
 from onward.trainer.config.settings import Settings
 from onward.trainer.evaluation import Evaluation
 from onward.trainer.optim.groups import OptimizerGroup, carried_plateaus, forget_plateau_records
@@ -59,13 +59,11 @@ class ValidationCallback(LoopCallback):
         settings: Settings,
         best_tracker: BestTracker,
         update: Update,
-        timing: TimingCallback,
     ) -> None:
         self._parts = parts
         self._moments = Moments.of(settings.eval.every, settings.eval.at)
         self._best_tracker = best_tracker
         self._update = update
-        self._timing = timing
         self._needs_train_loss = needs_train_loss(parts, best_tracker)
         has_plateaus = any(group.watches_for_plateaus for group in parts.optimizer_groups)
         self._evaluations = {}
@@ -105,7 +103,7 @@ class ValidationCallback(LoopCallback):
             return
         if is_last or latest is None or self._moments.include(at.step, at.epoch, at.batch_index):
             self._update.require_finite_so_far()
-            with self._timing.of("validating"):
+            with context.account.of("validating"):
                 self._validate(context)
 
     def _forget_outdated(self, context: RunContext) -> None:
@@ -120,7 +118,10 @@ class ValidationCallback(LoopCallback):
         """A validation cut short by a stop leaves no mark, so the resumed run does it first."""
         run = context.run
         rows: dict[str, dict[str, Any]] = {"valid": {}}
-        with self._parts.average.in_place() if self._parts.average else nullcontext():
+        with (
+            saving_on_failure(context),
+            self._parts.average.in_place() if self._parts.average else nullcontext(),
+        ):
             for split, evaluation in self._evaluations.items():
                 if (scores := evaluation.scores(partial(should_stop, context))) is None:
                     return

@@ -83,8 +83,8 @@ class EvalSettings(Section):
 class CheckpointSettings(Section):
     """`checkpoint.*`: when to save, and which checkpoints to keep."""
 
-    every: Annotated[Interval, checked_by(parse_interval, "checkpoint.every", may_be_time=True)] = "10min"
-    """Steps, epochs or time between saves."""
+    every: Annotated[Interval, checked_by(parse_interval, "checkpoint.every", may_be_time=True)] | None = None
+    """Steps, epochs or time between saves. By default it follows a save's cost and the run's failures."""
     keep: Positive = 3
     """How many of the newest stay, besides the best and milestones."""
     milestones: (

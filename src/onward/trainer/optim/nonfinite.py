@@ -64,13 +64,15 @@ class LateWatch:
             raise not_finite("gradient" if is_norm else "loss", steps[place].step, steps[place].examples)
 
 
+def listed(examples: list[int]) -> str:
+    more = f" and {len(examples) - _SHOWN_EXAMPLES} more" * (len(examples) > _SHOWN_EXAMPLES)
+    return ", ".join(map(str, examples[:_SHOWN_EXAMPLES])) + more
+
+
 def not_finite(what: str, finished: int, examples: list[int]) -> RunFailure:
-    listed = ", ".join(map(str, examples[:_SHOWN_EXAMPLES]))
-    if len(examples) > _SHOWN_EXAMPLES:
-        listed += f" and {len(examples) - _SHOWN_EXAMPLES} more"
     return RunFailure(
         f"The {what} of step {finished + 1} is not finite. "
         "That step has not reached the weights or a checkpoint.\n"
-        f"The step's examples, counted from 0: {listed}.\n"
+        f"The step's examples, counted from 0: {listed(examples)}.\n"
         "Mend the data, lower optimizer.lr, or add nonfinite=skip to pass over such steps."
     )

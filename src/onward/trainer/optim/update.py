@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any, NamedTuple
 
@@ -11,19 +11,21 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from onward.distributed.buffers import Buffers
 from onward.distributed.group import Group
 from onward.distributed.slices import Step
 from onward.errors import OnwardError
 from onward.metrics.window import IfFinite
 from onward.run.callback import LoopCallback
 from onward.run.context import RunContext
+from onward.run.rescue import rescue
 from onward.run.run import TaskRun
 from onward.trainer.config.settings import Settings
 from onward.trainer.objective import Objective, with_total
+from onward.trainer.optim.checks import Checks
 from onward.trainer.optim.groups import OptimizerGroup
 from onward.trainer.optim.nonfinite import LateWatch, not_finite
 from onward.trainer.optim.skips import Skips
+from onward.trainer.optim.undoing import Undoing
 
 
 def syncs_are_costly(device: torch.device) -> bool:
@@ -39,6 +41,16 @@ class Outcome(NamedTuple):
     loss: float
     """Not known where the numbers are looked at late."""
     has_moved: bool
+
+
+class _Gradients(NamedTuple):
+    """What a step's passes have found. The gradients themselves are in `.grad`."""
+
+    own_losses: list[Tensor]
+    counts: Counter[str]
+    norms: dict[OptimizerGroup, Tensor]
+    loss: float
+    norm: Tensor
 
 
 class Update(LoopCallback):
@@ -60,6 +72,8 @@ class Update(LoopCallback):
         self.outcome = Outcome([], 0, math.nan, has_moved=False)
         """That of the latest step."""
         self._skips_nonfinite = settings.nonfinite == "skip"
+        self._undoing = Undoing(objective, self._skips_nonfinite)
+        self._checks = Checks(objective, self._undoing)
         self.scaler = torch.GradScaler(objective.device.type) if settings.precision == "fp16" else None
         if self.scaler:  # it sets itself up on first use, which a process with no slice never gets to
             self.scaler.scale(torch.zeros((), device=objective.device))
@@ -76,19 +90,22 @@ class Update(LoopCallback):
             run.log("skipped", examples=examples)
             self.outcome = Outcome(examples, 0, math.nan, has_moved=False)
             return
-        # A forward pass that is not finite also poisons batch norm's statistics.
-        buffers = Buffers([self._objective.model]) if self._skips_nonfinite else None
-        own_losses, counts = self._backward(run, step)
-        if self._may_draw or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
-            step.seed_after()
-        norms = {group: norm for group in self._groups if (norm := self._norm(group)) is not None}
-        run.context.callbacks.call("on_gradients", run.context, step)
-        loss = sum(step.notes[index][0] for index in sorted(step.notes))
-        norm = reduce(add, norms.values()) if norms else torch.zeros(())
+        context = run.context
+        try:
+            own_losses, counts, norms, loss, norm = self._checked_gradients(run, step)
+            context.callbacks.call("on_gradients", context, step)
+            has_moved = bool(self._watch) or (math.isfinite(loss) and math.isfinite(norm))
+            is_bad = not has_moved and not (self.scaler and math.isfinite(loss))  # an overflow is routine
+            if is_bad and not self._skips_nonfinite:
+                raise not_finite("gradient" if math.isfinite(loss) else "loss", run.step, examples)
+        except Exception:
+            if self._ranks.is_rank_zero and self._undoing.is_possible(context):
+                self._undoing.undo(context)
+                rescue(context)
+            raise
 
         if self._watch:
             self._watch.note(run.step, examples, own_losses, norm)
-        has_moved = bool(self._watch) or (math.isfinite(loss) and math.isfinite(norm))
         if has_moved:
             for group, own_norm in norms.items():
                 run.log(
@@ -96,16 +113,48 @@ class Update(LoopCallback):
                     **{group.column("grad_norm"): IfFinite(own_norm) if self._watch else own_norm},
                 )
                 self._step(group, lrs[group], own_norm)
-        elif not (self.scaler and math.isfinite(loss)):  # an overflow is routine
-            if buffers is None:
-                raise not_finite("gradient" if math.isfinite(loss) else "loss", run.step, examples)
-            buffers.put_back()
+        elif is_bad:
+            self._undoing.put_back_buffers()  # the forward pass has poisoned batch norm's statistics
             run.state["skipped_steps"] = run.state.get("skipped_steps", 0) + 1
             run.log("skipped", loss=loss, examples=examples)
         if self.scaler and norms:  # it raises on a step with nothing to learn from
             self.scaler.update()
         self._with_gradients = list(norms)
         self.outcome = Outcome(examples, max(counts.values(), default=0), loss, has_moved)
+
+    def _checked_gradients(self, run: TaskRun, step: Step) -> _Gradients:
+        is_spot_check = self._checks.is_spot_check(run.context)
+        self._undoing.begin(step, studies=is_spot_check)
+        if is_spot_check:
+            step.again(step.batches)
+        found = self._gradients(run, step)
+        self._undoing.after_passes(step)
+        # Where the numbers are looked at late, they are not known before the update.
+        suspicion = (
+            None if self._watch else self._checks.suspicion(found.loss, float(found.norm), bool(self.scaler))
+        )
+        if not (suspicion or is_spot_check):
+            return found
+
+        def compute_again() -> None:
+            nonlocal found
+            if self.scaler and found.norms:  # so that it unscales once more
+                self.scaler.update(self.scaler.get_scale())
+            found = self._gradients(run, step)
+
+        backward = partial(self._backward_slice, step, found.counts)
+        self._checks.check(run.context, step, suspicion, compute_again, backward)
+        return found
+
+    def _gradients(self, run: TaskRun, step: Step) -> _Gradients:
+        own_losses, counts = self._backward(run, step)
+        if self._may_draw or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+            step.seed_after()
+        norms = {group: norm for group in self._groups if (norm := self._norm(group)) is not None}
+        loss = sum(step.notes[index][0] for index in sorted(step.notes))
+        return _Gradients(
+            own_losses, counts, norms, loss, reduce(add, norms.values()) if norms else torch.zeros(())
+        )
 
     def on_boundary(self, context: RunContext, is_last: bool) -> None:
         while self._with_gradients:  # only now, so that `on_step_end` has seen them
@@ -157,21 +206,11 @@ class Update(LoopCallback):
             step.seed_before()
             for own in step.of_all_slices(objective.counts):
                 counts.update(own)
-        examples, losses = len(step.all_examples()), []
+        examples, losses = step.size, []
         for batch in step.each_slice("sharded" if objective.is_sharded else "shares"):
             (_, index), weight = step.place()
-            share, loss = weight / examples, objective.compute(batch)
-            if isinstance(loss, Tensor):
-                terms, extras, named = {"loss": loss if share == 1 else loss * share}, {}, []
-            else:
-                terms = {name: term / max(1, counts.get(name, examples)) for name, term in loss.terms.items()}
-                extras, named = dict(loss.log), list(terms)
-            values: dict[str, Any] = with_total(terms)
-            if (total := values["loss"]).requires_grad:
-                if objective.is_sharded:  # FSDP takes the mean over the processes
-                    total = total * (self._ranks.size if weight else 0)
-                with step.sending():
-                    (self.scaler.scale(total) if self.scaler else total).backward()
+            share = weight / examples
+            values, extras, named = self._backward_slice(step, counts, batch, weight)
             if not weight:
                 continue
             losses.append(values["loss"].detach())
@@ -192,3 +231,22 @@ class Update(LoopCallback):
                 f"Return onward.Loss({{{min(unused)!r}: the sum over those items}}), or drop the count."
             )
         return losses, counts
+
+    def _backward_slice(
+        self, step: Step, counts: Counter[str], batch: Any, weight: float
+    ) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+        """Give the slice's share of each term, what else it logs, and the names of its terms."""
+        objective, examples = self._objective, step.size
+        share, loss = weight / examples, objective.compute(batch)
+        if isinstance(loss, Tensor):
+            terms, extras, named = {"loss": loss if share == 1 else loss * share}, {}, []
+        else:
+            terms = {name: term / max(1, counts.get(name, examples)) for name, term in loss.terms.items()}
+            extras, named = dict(loss.log), list(terms)
+        values: dict[str, Any] = with_total(terms)
+        if (total := values["loss"]).requires_grad:
+            if objective.is_sharded:  # FSDP takes the mean over the processes
+                total = total * (self._ranks.size if weight else 0)
+            with step.sending():
+                (self.scaler.scale(total) if self.scaler else total).backward()
+        return values, extras, named
