@@ -137,9 +137,12 @@ def report(
 def replay(
     run: RunFolder,
     step: Annotated[int, Option(min=1, metavar="N", help="The step, counted from 1 as in the log.")],
-    overrides: Annotated[
+    words: Annotated[
         list[str] | None,
-        Argument(metavar="[KEY=VALUE]...", help="For what has moved, such as task.train=FILE or device=cpu."),
+        Argument(
+            metavar="[KEY=VALUE]... | -- COMMAND...",
+            help="For what has moved, such as task.train=FILE or device=cpu. For your own loop, its command.",
+        ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
@@ -147,9 +150,9 @@ def replay(
     with _printing_to_standard_error():
         from onward.metrics.jsonl import to_line
         from onward.tools.replay import replay_step
-        from onward.trainer.config.trees import parse_overrides
 
-        found = replay_step(run, step, parse_overrides(overrides or []))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the command is ended too
+        found = replay_step(run, step, words or [], is_command="--" in sys.argv)
     print(to_line({"confirmed": found.confirmed, **asdict(found)}).decode().strip() if as_json else found)
     if found.confirmed is False:
         raise Exit(1)

@@ -29,7 +29,6 @@ from onward.run.callback import Callback, Callbacks
 from onward.run.choosing_sources import DataSpec
 from onward.run.context import RunContext
 from onward.run.discovery_callback import DiscoveryCallback
-from onward.run.drill_callback import DrillCallback
 from onward.run.importing import require_no_import_under_way
 from onward.run.iterator import LoopIterator
 from onward.run.kept_weights import load_kept
@@ -37,6 +36,7 @@ from onward.run.kernels import KernelCallback
 from onward.run.kill_plan import drill_directory, run_name
 from onward.run.loop import Loops, LoopSpec
 from onward.run.named import NamedObjects
+from onward.run.replay_callback import agents
 from onward.run.spec import RunSpec, TaskSpec
 from onward.run.tracker_callback import TrackerCallback
 from onward.run.verification import WitnessCallback
@@ -96,7 +96,7 @@ class Run:
             *self._trainers_callbacks,
             *(value for value in tracked.values() if isinstance(value, Callback)),
             *([KernelCallback()] if deterministic else []),
-            *([DrillCallback(drill, run_name(dir))] if drill else []),
+            *(agents(drill, run_name(dir)) if drill else []),
         ]
         claim(
             type(self._task.task).__module__ if self._task else sys._getframe(1).f_globals.get("__name__", "")

@@ -41,7 +41,7 @@ def training_rows_around(path: Path, step: int) -> tuple[Row | None, Row | None]
     if not path.is_file():
         return None, None
     with open(path, "rb") as log:
-        offset, reach, before = _offset_of(log, step), 2**12, list[Row]()
+        offset, reach, before = offset_of(log, step), 2**12, list[Row]()
         after = next(filter(_is_training, _rows_from(log, offset)), None)
         while not before and reach < 2 * offset + 2**13:
             rows = takewhile(lambda row: row["step"] < step, _rows_from(log, max(0, offset - reach)))
@@ -53,7 +53,7 @@ def _is_training(row: Row) -> bool:
     return row.get("split") == "train"
 
 
-def _offset_of(log: IO[bytes], step: int) -> int:
+def offset_of(log: IO[bytes], step: int) -> int:
     return bisect_left(range(log.seek(0, os.SEEK_END)), True, key=lambda at: _is_reached(log, at, step))
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from onward.errors import OnwardError
 from onward.metrics.jsonl import read_rows
 from onward.run.kill_plan import DRILL_VARIABLE, TRACE, KillPlan
+from onward.run.replay_plan import ReplayPlan
 
 Row = dict[str, Any]
 _OUTPUT = "output.txt"
@@ -56,7 +57,7 @@ class Start:
         return "\n".join(f"  {line}".rstrip() for line in lines[-_SHOWN_LINES:])
 
 
-def start(command: Sequence[str], directory: Path, order: KillPlan) -> Start:
+def start(command: Sequence[str], directory: Path, order: KillPlan | ReplayPlan) -> Start:
     directory.mkdir(parents=True)
     order.write(directory)
     began = time.monotonic()
@@ -71,9 +72,10 @@ def start(command: Sequence[str], directory: Path, order: KillPlan) -> Start:
                 start_new_session=True,  # so that the kill takes the whole command and nothing else
             )
         except OSError as error:
+            tool = "drill" if isinstance(order, KillPlan) else "replay RUN --step N"
             raise OnwardError(
                 f"Cannot run {shlex.join(command)}: {error.strerror}. Give the whole command, as in "
-                "`onward drill -- python train.py`."
+                f"`onward {tool} -- python train.py`."
             ) from None
     try:
         return Start(directory, process.wait(), time.monotonic() - began)

@@ -1,13 +1,11 @@
 """Makes the trainer halt at a step, and looks into one step on the way."""
 
 import copy
-import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch.nn.parameter import is_lazy
 from torch.utils.data import default_collate
 
@@ -16,6 +14,7 @@ from onward.checkpoint.identity import VALIDATION_CONTENTS, changes_between, tab
 from onward.data.streams import is_stream
 from onward.distributed.slices import Sliced, Step
 from onward.errors import OnwardError
+from onward.metrics.gradient_norms import norms_by_layer
 from onward.run import boundary
 from onward.run.callback import LoopCallback
 from onward.run.context import RunContext
@@ -90,12 +89,7 @@ class ReplayCallback(LoopCallback):
         if not self._is_scored:
             self._note_examples(step.all_examples(), scores=True)
             step.seed_after()
-        norms = self._findings.gradient_norms
-        for name, parameter in self._parts.model.named_parameters():
-            if parameter.grad is not None:
-                layer, gradient = name.rpartition(".")[0] or name, parameter.grad.cpu()
-                own = torch.linalg.vector_norm(gradient.to(torch.promote_types(gradient.dtype, torch.double)))
-                norms[layer] = math.hypot(norms.get(layer, 0.0), float(own))
+        self._findings.gradient_norms = norms_by_layer(self._parts.model.named_parameters())
 
     def _collate_and_keep(self, examples: Any) -> Any:
         if seeds.now().step + 1 == self._findings.step and isinstance(examples, list):

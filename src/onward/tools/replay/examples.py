@@ -1,15 +1,15 @@
 """Names a step's examples, and scores each of them alone."""
 
 import reprlib
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset, Subset, default_collate
+from torch.utils.data import default_collate
 
+from onward.data.descriptions import own_description
 from onward.trainer.evaluation import evaluating
 from onward.trainer.objective import Objective
 
@@ -20,14 +20,8 @@ _brief.maxstring = _brief.maxother = 100
 
 def describe(dataset: Any, number: int, example: Any) -> str:
     """In the data set's own words if it has any."""
-    if hasattr(dataset, "describe"):
-        return str(dataset.describe(number))
-    if isinstance(dataset, Subset):
-        return describe(dataset.dataset, int(dataset.indices[number]), example)
-    if isinstance(dataset, ConcatDataset):
-        part = bisect_right(dataset.cumulative_sizes, number)
-        return describe(dataset.datasets[part], number - [0, *dataset.cumulative_sizes][part], example)
-    return _outline(example)
+    own = own_description(dataset, number)
+    return _outline(example) if own is None else own
 
 
 def loss_alone(objective: Objective, example: Any) -> float | None:

@@ -56,7 +56,8 @@ class Findings:
         return self.row.is_equal if self.row else None
 
     def __str__(self) -> str:
-        parts = [self._summary(), self._neighbours(), self._examples(), self._gradients()]
+        gradients = gradient_table("Gradient norms, before clipping:", self.gradient_norms)
+        parts = [self._summary(), self._neighbours(), self._examples(), gradients]
         return "\n\n".join(filter(None, parts))
 
     def _summary(self) -> str:
@@ -84,17 +85,17 @@ class Findings:
 
     def _examples(self) -> str:
         rows = [
-            ("-" if each.loss is None else f"{each.loss:.6g}", str(each.number), _cut(each.description))
+            ("-" if each.loss is None else f"{each.loss:.6g}", str(each.number), cut(each.description))
             for each in sorted(self.examples, key=lambda each: _rank(each.loss or 0.0))
         ]
         heading = "Its examples, each scored alone in eval mode, with the weights before the step:"
         return f"{heading}\n{aligned([('loss', 'example', ''), *rows], '  ')}"
 
-    def _gradients(self) -> str:
-        rows = [(f"{norm:.6g}", layer) for layer, norm in self.gradient_norms.items()]
-        total = (f"{math.hypot(*self.gradient_norms.values()):.6g}", "(all)")
-        table = aligned([("norm", "layer"), *rows, total], "  ")
-        return f"Gradient norms, before clipping:\n{table}" if rows else ""
+
+def gradient_table(heading: str, norms: dict[str, float]) -> str:
+    rows = [(f"{norm:.6g}", layer) for layer, norm in norms.items()]
+    total = (f"{math.hypot(*norms.values()):.6g}", "(all)")
+    return f"{heading}\n{aligned([('norm', 'layer'), *rows, total], '  ')}" if rows else ""
 
 
 def _rank(loss: float) -> float:
@@ -102,5 +103,5 @@ def _rank(loss: float) -> float:
     return -math.inf if math.isnan(loss) else -loss
 
 
-def _cut(text: str) -> str:
+def cut(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."

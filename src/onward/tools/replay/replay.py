@@ -1,7 +1,7 @@
 """Trains a copy of a checkpoint up to the step, logging every step, and compares that with the run's log."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -15,7 +15,7 @@ from onward.inference.opening import damage_explained
 from onward.inference.overrides import keys_under
 from onward.inference.staging import writing
 from onward.inference.trust import require_code_outside
-from onward.metrics.history import changes_in, config_at, events_of, last_turn, origin_of, undone_since
+from onward.metrics.history import Event, changes_in, config_at, events_of, last_turn, origin_of, undone_since
 from onward.metrics.jsonl import METRICS, is_number, read_rows
 from onward.metrics.progress import hushed
 from onward.storage.folder import Folder, open_folder
@@ -24,9 +24,11 @@ from onward.tools.copying import copy_checkpoint, while_kept
 from onward.tools.log_search import training_rows_around
 from onward.tools.replay.callback import ReplayCallback
 from onward.tools.replay.findings import Findings, Row
+from onward.tools.replay.script import replay_script
+from onward.tools.replay.script_findings import ScriptFindings
 from onward.trainer.config.setting_types import flattened
 from onward.trainer.config.train_config import config_from_tree, stored_config
-from onward.trainer.config.trees import merged
+from onward.trainer.config.trees import merged, parse_overrides
 from onward.trainer.trainer import Trainer
 from onward.trainer.unused import refuse_unused
 
@@ -42,29 +44,36 @@ _IN_SCRATCH = {
 }
 
 
-def replay_step(location: str, step: int, overrides: Mapping[str, Any]) -> Findings:
-    """`step` is counted from 1, as in the log."""
+def replay_step(
+    location: str, step: int, words: Sequence[str], is_command: bool
+) -> Findings | ScriptFindings:
+    """`step` is counted from 1, as in the log. `words` are an own loop's command, or else overrides."""
     if join().size > 1:
         raise OnwardError("A replay runs in one process, however many trained. Give it without torchrun.")
-    ignored = keys_under([*flattened(_IN_SCRATCH), "dir", "steps", "epochs"], flattened(overrides))
-    refuse_unused((key, "a replay trains a scratch copy, in one process and up to --step") for key in ignored)
     folder = open_folder(location)
     require_run(folder)
-    if folder.size(CONFIG) is None:
-        raise OnwardError(
-            f"A loop of your own made {folder}, so only your script can compute its steps. "
-            "Branch it with `onward fork`, and run the script on the fork."
-        )
     folder.fetch_logs()
-    config, events = stored_config(location), events_of(folder)
+    events = events_of(folder)
     before, holding = training_rows_around(folder.local / METRICS, step)
-    origin = origin_of(events)
-    first, last = (before["step"] if before else origin) + 1, holding["step"] if holding else step
-    reached = max(first - 1, *saved_steps(folder), *(event["step"] for event in events), 0)
+    steps = [*saved_steps(folder), *(event["step"] for event in events)]
+    reached = max(before["step"] if before else origin_of(events), *steps, 0)
     # A run that is killed is so in a step that it has not told of.
     has_ended = last_turn(events).get("event", "start") not in ("start", "loop")
     if not holding and step > reached + (not has_ended):
         raise OnwardError(f"{folder} has got as far as step {reached}. Give a --step from 1 to that.")
+    if folder.size(CONFIG) is None:
+        return replay_script(folder, events, step, words if is_command else [])
+    if is_command and words:
+        raise OnwardError(f"The trainer made {folder}, so a replay needs no command. Leave out the --.")
+    return _replay_task(folder, events, step, parse_overrides(list(words)))
+
+
+def _replay_task(folder: Folder, events: list[Event], step: int, overrides: Mapping[str, Any]) -> Findings:
+    ignored = keys_under([*flattened(_IN_SCRATCH), "dir", "steps", "epochs"], flattened(overrides))
+    refuse_unused((key, "a replay trains a scratch copy, in one process and up to --step") for key in ignored)
+    location, config, origin = folder.location, stored_config(folder.location), origin_of(events)
+    before, holding = training_rows_around(folder.local / METRICS, step)
+    first, last = (before["step"] if before else origin) + 1, holding["step"] if holding else step
 
     changes, checkpoints = changes_in(events), list(readable(folder))
     # Only the step's own data can be expected to be there, so the replay crosses no change of it.
