@@ -156,17 +156,11 @@ class FoundState:
         if not (changes or also):
             return False
         reach = Graph(used, Classes(()), (), sees_stack=False)
-        reached = {
-            *reach.nodes,
-            *(id(root.value) for root in reach.roots.values() if not isinstance(root, Scope)),
-        }
+        # What is passed over, as a Run is, has no node. A class is a root.
+        holders = (*reach.nodes.values(), *reach.roots.values())
+        reached = {id(each) for node in holders for each in node.first.values()}
+        reached |= {id(node.value) for node in holders if not isinstance(node, Scope)}
         names = {(scope.path[0], name) for scope in reach.scopes() for name in scope.first}
-        # What is passed over, as a Run is, has no node.
-        reached |= {
-            id(each)
-            for node in (*reach.nodes.values(), *reach.roots.values())
-            for each in node.first.values()
-        }
         return any(id(each) in reached for each in also) or any(
             id(change.node.value) in reached or change.path in names for change in changes
         )
