@@ -159,6 +159,7 @@ class _Found(_Part):
     pieces: list[_FoundPiece]
     lost: list[Annotated[list[str | bool | None], Field(min_length=5, max_length=5)]]
     variables: dict[str, dict[str, str]] = {}
+    handed_on: list[dict[str, Any]] = []
     epoch_start: _FoundAtEpochStart | None = None
 
 

@@ -88,6 +88,7 @@ class Tracked:
         self.found = FoundState(self.objects, self._classes, sees_stack=self._is_own_loop)
         self.found.ignored += ignored
         self._found_optimizers: dict[str, Optimizer] = {}
+        self._found_parameters: dict[Tensor, str] = {}  # which may be given to an optimizer later
 
         # In the order of restoring. Optimizers follow schedulers, since loading one may set the rate.
         self.parts: dict[str, Part] = {name: ModuleState(name, m) for name, m in self.modules.items()}
@@ -96,7 +97,9 @@ class Tracked:
                 self.parts[name] = OptimizerState(name, value, self._owned_parameters)
             elif name not in self.modules and name not in stateless:
                 self.parts[name] = self._generators.get(name) or object_state(name, value)
-        self._gradients = GradientState(self.named_parameters, self.optimizers.values())
+        self._gradients = GradientState(
+            lambda: self._found_parameters | self.named_parameters(), self.optimizers.values()
+        )
         self.stream = HeldState()
         """A stream's place. The stream itself arrives only with the loop, after the restore."""
         self._epoch_start = HeldState()
@@ -145,8 +148,9 @@ class Tracked:
         )
         groups = (each.param_groups for each in self.optimizers.values())
         self.found.begin(data, [self.state, *whole, *(item for each in groups for item in (each, *each))])
-        self._gradients.watch(found := self.found.optimizers())
-        self._found_optimizers = found
+        optimizers, parameters = self.found.optimizers(), self.found.parameters()
+        self._gradients.watch(optimizers, parameters)
+        self._found_optimizers, self._found_parameters = optimizers, parameters
 
     @property
     def has_optimizers(self) -> bool:

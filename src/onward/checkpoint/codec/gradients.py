@@ -43,17 +43,14 @@ class GradientState:
         """The found optimizers that have ever stepped in this run. Others may be left from an earlier one."""
         self._left_over: dict[Tensor, tuple[Tensor, int]] = {}
 
-    def watch(self, found: Mapping[str, Optimizer]) -> None:
-        """Follow optimizers that nobody named. The gradients that they have now are not the run's."""
-        named = set(self._parameters())
-        for name, optimizer in found.items():
+    def watch(self, optimizers: Mapping[str, Optimizer], parameters: Iterable[Tensor]) -> None:
+        """Follow what nobody named. The gradients that it has now are not the run's."""
+        found = set(parameters)
+        for name, optimizer in optimizers.items():
             self._hooks.append(innermost(optimizer).register_step_post_hook(partial(self._note_found, name)))
-            members = (
-                each for group in optimizer.param_groups for each in group["params"] if each not in named
-            )
-            self._left_over |= {
-                each: (each.grad, each.grad._version) for each in members if each.grad is not None
-            }
+            found.update(each for group in optimizer.param_groups for each in group["params"])
+        unnamed = found - self._parameters().keys()
+        self._left_over = {each: (each.grad, each.grad._version) for each in unnamed if each.grad is not None}
 
     def _own(self) -> Iterator[tuple[Tensor, str]]:
         for parameter, name in self._parameters().items():

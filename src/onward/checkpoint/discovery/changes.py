@@ -132,6 +132,16 @@ class Changes:
                 found.append(change._replace(kind="steady") if isinstance(value, ATOMS) else change)
         return [change for change in found if change.value is not self.data]
 
+    def handed_on(self, scopes: list[Scope]) -> list[dict[str, Any]]:
+        """Describe how the variables began that await a new value, as in `total = train_one_epoch(total)`."""
+        dead = (Change("slot", each, name) for each in scopes for name in each.first if name not in each.live)
+        firsts = ((change, self._spelled(change.node.first[change.key], change.key)) for change in dead)
+        return [
+            {"label": each.label, "path": list(each.path), "kind": "slot", "first": self.describe_first(each)}
+            for each, spelled in firsts
+            if spelled and not self.is_ignored(each.label)
+        ]
+
     def is_cache(self, change: Change) -> bool:
         """Tell a table in the data set that fills as examples are read."""
         node = change.node

@@ -6,6 +6,7 @@ began, or an object whose contents have changed. All else is a setting, and is n
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ from onward.data.contents import digest_of as digest_of_data
 _AT_A_SAVE, _AT_AN_EPOCH = Limit(400 * 10**6, 10**6), Limit(4 * 10**6, 20_000)
 _OF_DATA = Limit(100 * 10**6, 20_000)
 _PLAIN_DATA = (Subset, TensorDataset, ConcatDataset, Tensor, np.ndarray, list)
+_MOST_GRADIENTS = 2**22  # numbers. More are likely a teacher's, which nothing reads.
 _EPOCH_PREFIX = "epoch start/"
 _MISFITS = (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError)
 
@@ -56,6 +58,7 @@ class FoundState:
         self._sees_stack = sees_stack
         self._is_same_count = True
         self._variables: Variables = {}  # at the latest save
+        self._handed_on: list[Piece] = []
         self._epochs_data: dict[str, Any] = {}
         self.changes: Changes
         self.first_values = FirstValues(named, sees_stack)
@@ -83,11 +86,21 @@ class FoundState:
             if n.unit is n and isinstance(n.value, Optimizer) and id(n.value) not in named
         }
 
+    def parameters(self) -> dict[Tensor, str]:
+        """Give some tensors that gather gradients though no tracked module has them, the smallest first."""
+        found = self._graph.nodes.values() if self._graph else ()
+        leaves = [n for n in found if type(n) is nodes.Values and getattr(n.value, "requires_grad", False)]
+        leaves = sorted((node for node in leaves if node.value.is_leaf), key=lambda node: node.value.numel())
+        totals = accumulate(node.value.numel() for node in leaves)
+        return {n.value: n.label for n, total in zip(leaves, totals, strict=True) if total <= _MOST_GRADIENTS}
+
     def encode(self, encoder: Encoder) -> Any:
         writer = self._write(encoder, _AT_A_SAVE, with_epochs_variables=True)
         state: dict[str, Any] = {"pieces": writer.pieces if writer else []}
         state["lost"] = [list(lost) for lost in writer.lost] if writer else []
         state["variables"] = self._variables if state["pieces"] else {}
+        if self._handed_on and not self.is_at_the_end:
+            state["handed_on"] = self._handed_on
         if data := self._encode_epochs_data(encoder):
             state["epoch_data"] = data
         names = (piece["name"] for piece in state["pieces"] if piece["kind"] != "steady")
@@ -168,7 +181,8 @@ class FoundState:
         with self._graph.stack(may_leave=True):
             self._variables = stored.get("variables", {})
             self._follow_renames(stored["pieces"])
-            for piece in stored["pieces"] if is_same_count or not differs_by_process else ():
+            pieces = [*stored["pieces"], *stored.get("handed_on", ())]
+            for piece in pieces if is_same_count or not differs_by_process else ():
                 with suppress(*_MISFITS):
                     if piece["first"] and (change := self._place_of(piece)):
                         self.first_values.compare(piece, change, self.changes.describe_first(change))
@@ -236,7 +250,8 @@ class FoundState:
             changes = self.changes.since_the_start(scopes, is_light=limit is _AT_AN_EPOCH)
             changes += self.changes.of_the_epoch(scopes) if with_epochs_variables else []
             writer.write(changes, self._too_large[limit])
-            self._variables = variables_of(scopes) if limit is _AT_A_SAVE else self._variables
+            if limit is _AT_A_SAVE:
+                self._variables, self._handed_on = variables_of(scopes), self.changes.handed_on(scopes)
         self._too_large[limit] |= writer.too_large
         is_final = limit is _AT_A_SAVE
         self.lost |= {
