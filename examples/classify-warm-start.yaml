@@ -19,4 +19,4 @@ batch_size: 32
 optimizer: {lr: 3e-5, weight_decay: 0.01, clip: 1.0}
 schedule: {name: linear, warmup: 0.06}
 eval: {every: 500, best: accuracy}
-checkpoint: {every: 10min, keep: 2}
+checkpoint: {keep: 2}

@@ -18,4 +18,4 @@ precision: auto             # bf16 where the processor has instructions for it, 
 optimizer: {lr: 1e-4, weight_decay: 0.01, clip: 1.0}
 schedule: {name: linear, warmup: 0.06}
 eval: {every: 1epoch, best: f1_macro}
-checkpoint: {every: 10min, keep: 2}
+checkpoint: {keep: 2}

@@ -27,4 +27,4 @@ optimizer:
   groups: [{match: ["*.bias", "*.ln_*"], weight_decay: 0}]
 schedule: {name: linear, warmup: 0.002}
 eval: {every: 1epoch, best: accuracy}
-checkpoint: {every: 10min, keep: 2}
+checkpoint: {keep: 2}

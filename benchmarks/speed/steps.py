@@ -1,11 +1,13 @@
 """Step time of a tiny MLP, where all that counts is the runner's own work.
 
 All take batches of 64 in a shuffled order, step a fused AdamW on one thread, and write the loss to a file
-every 10 steps. Progress bars are off. The data is a TensorDataset, or else a list that is read row by row.
+every 10 steps. Progress bars are off. The data is a TensorDataset, or is read row by row: from a list, or
+from a class of the user's own.
 """
 
 import importlib.util
 import json
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +17,7 @@ import torch
 from measuring import device, in_turn, print_table, timing_steps
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 # Onward works out the order for 512 of these batches at once, so the timed steps hold exactly one such block.
 ROUNDS, STEPS, WARM_UP, BATCH, LOG_EVERY = 25, 1024, 512, 64, 10
@@ -150,10 +152,23 @@ def ignite(data: Any, folder: str) -> None:
         engine.run(DataLoader(data, BATCH, shuffle=True))
 
 
-def microseconds(train: Callable[[Any, str], None], is_tensors: bool) -> float:
+class Rows(Dataset):
+    def __init__(self, rows: list[Any]) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.rows[index]
+
+
+def microseconds(train: Callable[[Any, str], None], kind: str) -> float:
     torch.set_num_threads(1)
-    data = TensorDataset(torch.randn(STEPS * BATCH, 64), torch.randint(10, (STEPS * BATCH,)))
-    rows = data if is_tensors else list(zip(*(tensor.unbind() for tensor in data.tensors), strict=True))
+    rows: Any = TensorDataset(torch.randn(STEPS * BATCH, 64), torch.randint(10, (STEPS * BATCH,)))
+    if kind != "tensors":
+        rows = list(zip(*(tensor.unbind() for tensor in rows.tensors), strict=True))
+        rows = rows if kind == "a list" else Rows(rows)
     with tempfile.TemporaryDirectory() as folder, timing_steps(WARM_UP, STEPS) as times:
         train(rows, folder)
     return (times[1] - times[0]) / (STEPS - WARM_UP) * 1e6
@@ -166,8 +181,7 @@ if __name__ == "__main__":
         runners["Onward, trainer, compile=true"] = partial(trainer, compile=True)
     peers = {"ignite": ignite, "accelerate": accelerate, "transformers": hugging_face, "lightning": lightning}
     runners |= {name: train for name, train in peers.items() if importlib.util.find_spec(name)}
-    for is_tensors in (True, False):
-        results = in_turn(
-            {name: partial(microseconds, train, is_tensors) for name, train in runners.items()}, ROUNDS
-        )
-        print_table(results, f"\u00b5s a step, from {'tensors' if is_tensors else 'a list'}", "the bare loop")
+    for kind in ("tensors", "a list", "a class"):
+        contenders = {name: partial(microseconds, train, kind) for name, train in runners.items()}
+        results = in_turn(contenders, int(sys.argv[1]) if sys.argv[1:] else ROUNDS)
+        print_table(results, f"\u00b5s a step, from {kind}", "the bare loop")

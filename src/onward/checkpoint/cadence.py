@@ -24,11 +24,13 @@ class SaveCost(NamedTuple):
     """That training has lost to it."""
     write_seconds: float = 0.0
     bytes: int = 0
+    """That each process has written."""
 
 
 def latest_cost(events: list[Event]) -> SaveCost:
     save = next((event for event in reversed(events) if event["event"] == "save"), {})
-    return SaveCost(save.get("cost_seconds", 0.0), save.get("write_seconds", 0.0), save.get("bytes", 0))
+    share = save.get("bytes", 0) // (save.get("writers") or 1)
+    return SaveCost(save.get("cost_seconds", 0.0), save.get("write_seconds", 0.0), share)
 
 
 def choose_interval(cost: SaveCost, uptime: float, failures: int, is_local: bool) -> tuple[float, str]:

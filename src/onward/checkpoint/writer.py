@@ -211,10 +211,10 @@ class Writer:
         size = sum(file.size for file in manifest.files.values())
         # The writer takes its share of the processors from training.
         cost = stall.seconds - stall.waited + time.thread_time() / (os.cpu_count() or 1)
-        self.cost = SaveCost(cost, time.monotonic() - began, size)
+        self.cost = SaveCost(cost, time.monotonic() - began, size // len(reports))
         seconds = {"stall": stall.seconds, "write": self.cost.write_seconds, "cost": cost}
         timings = {f"{name}_seconds": round(value, 4) for name, value in seconds.items()}
-        self._log.event("save", manifest.step, bytes=size, **timings)
+        self._log.event("save", manifest.step, bytes=size, writers=len(reports), **timings)
         writing.clear_old(self._folder, manifest, self._keep)
 
     def _give_names(self, manifest: Manifest, refused: list[str], replaces_best: bool) -> None:

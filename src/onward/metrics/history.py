@@ -41,7 +41,7 @@ def _table_of(is_entry: Callable[[Any], bool]) -> Callable[[Any], bool]:
 _IS_SOUND: dict[str, Callable[[Any], bool]] = {
     "event": lambda value: isinstance(value, str),
     "time": _is_time,
-    **dict.fromkeys(("step", "reached", "origin", "failures", "bytes"), _is_step),
+    **dict.fromkeys(("step", "reached", "origin", "failures", "bytes", "writers"), _is_step),
     **dict.fromkeys(("stall_seconds", "write_seconds", "cost_seconds"), _is_duration),
     **dict.fromkeys(("seconds", "account"), _table_of(_is_duration)),
     "changes": _table_of(_is_change),

@@ -35,6 +35,6 @@ schedule: {name: linear, warmup: 0.1}         # warmup in steps, or below 1 a sh
 eval: {every: 1epoch, best: f1_macro}
 
 # These do not change the result, so they may differ when the run resumes.
-checkpoint: {every: 10min, keep: 3}
+checkpoint: {keep: 3}
 log: {every: 10}
 workers: 0

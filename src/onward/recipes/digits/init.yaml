@@ -15,6 +15,6 @@ schedule: {name: constant, warmup: 20}         # or linear, cosine, inverse_sqrt
 eval: {every: 50, best: accuracy}
 
 # These do not change the result, so they may differ when the run resumes.
-checkpoint: {every: 10min, keep: 3}
+checkpoint: {keep: 3}
 log: {every: 10}
 workers: 0

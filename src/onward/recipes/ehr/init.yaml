@@ -51,6 +51,6 @@ schedule: {name: linear, warmup: 0.01}        # warmup in steps, or below 1 a sh
 eval: {every: 1epoch, best: loss}             # to fine-tune: {every: 1epoch, best: roc_auc, patience: 20}
 
 # These do not change the result, so they may differ when the run resumes.
-checkpoint: {every: 10min, keep: 3}
+checkpoint: {keep: 3}
 log: {every: 100}
 workers: 0

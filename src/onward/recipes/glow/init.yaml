@@ -50,5 +50,5 @@ eval: {every: 1epoch}
 
 # These do not change the result, so they may differ when the run resumes.
 samples: {at: [1epoch, 10epochs], every: 50epochs}
-checkpoint: {every: 10min, keep: 3}
+checkpoint: {keep: 3}
 log: {every: 10}

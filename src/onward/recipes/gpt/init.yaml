@@ -54,6 +54,6 @@ precision: fp32             # or bf16
 # eval: {best: accuracy}
 
 # These do not change the result, so they may differ when the run resumes.
-checkpoint: {every: 10min, keep: 3}
+checkpoint: {keep: 3}
 samples: {every: 1epoch}
 log: {every: 10}

@@ -66,6 +66,6 @@ seed: 0
 freeze: []                  # backbone, to train the head alone
 
 # These do not change the result, so they may differ when the run resumes.
-checkpoint: {every: 10min, keep: 3}
+checkpoint: {keep: 3}
 log: {every: 10}
 workers: 0                  # processes that make the spectrograms

@@ -59,5 +59,5 @@ ema: null                   # such as 0.999, to validate and keep averaged weigh
 eval: {every: 1epoch, best: bleu, patience: null}
 
 # These do not change the result, so they may differ when the run resumes.
-checkpoint: {every: 10min, keep: 3}
+checkpoint: {keep: 3}
 log: {every: 10}
