@@ -12,8 +12,9 @@ import signal
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
 
@@ -132,6 +133,19 @@ class Outcomes(list):
         assert KILLED in self.statuses, self.err
         assert 0 not in self.statuses
         return self
+
+
+@contextmanager
+def preloading(*modules):
+    """Fork from a second server, which has also imported what only a few tests need."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload([*modules, "preloaded"])
+    with patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
+        try:
+            yield
+        finally:
+            end_all()
+            server._stop()
 
 
 def together(count, function, /, *args, **kwargs):
