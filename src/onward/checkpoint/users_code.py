@@ -45,7 +45,10 @@ def is_users_module(name: object) -> bool:
 
 def source_digests(also: Iterable[str]) -> dict[str, str]:
     """Give a digest of each of the user's imported files, and of the files in `also`, by their last names."""
-    files = {file for name in list(sys.modules) if (file := _file_of(name)) and is_users_module(name)}
+    packages = {name: package_of(name) for name in list(sys.modules)}
+    libraries = {each for each in set(packages.values()) if _file_of(each) and not is_users_module(each)}
+    names = (name for name, package in packages.items() if package not in libraries)
+    files = {file for name in names if (file := _file_of(name)) and is_users_module(name)}
     digests = {}
     for path in map(Path, sorted({*files, *also})):
         with suppress(OSError):

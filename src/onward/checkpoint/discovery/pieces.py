@@ -143,4 +143,7 @@ def _goes_with(change: Change, unfinished: list[nodes.Node]) -> bool:
         or not any(change.node is n for n in unfinished)
     ):
         return False
-    return type(change.value) is bool or not is_users_module(type(change.node.value).__module__)
+    is_counter = type(change.node.first.get(change.key)) in (int, float)
+    return type(change.value) is bool or not (
+        is_counter or is_users_module(type(change.node.value).__module__)
+    )
