@@ -1,4 +1,4 @@
-"""What a recipe may use beside `onward` itself. The built-in recipes import nothing else of Onward's."""
+"""What a recipe or an adapter may use beside `onward` itself. The built-in ones import nothing else."""
 
 import os
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from torch import nn
 from onward.checkpoint.layout import ASSETS, RUN_FILE, read_run_file
 from onward.errors import missing_extra, suggestion
 from onward.metrics.progress import printable, say
+from onward.run.adapting import is_drill, start_at
 from onward.storage.folder import open_folder
 from onward.trainer.caching import may_store
 from onward.trainer.config.setting_types import Listed, Section, Word
@@ -25,6 +26,7 @@ __all__ = [
     "Vocabulary",
     "Word",
     "evaluating",
+    "is_drill",
     "is_run",
     "json_list",
     "load_weights",
@@ -33,6 +35,7 @@ __all__ = [
     "printable",
     "read_asset",
     "say",
+    "start_at",
     "suggestion",
     "to_device",
 ]
