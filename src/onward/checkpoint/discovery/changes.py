@@ -53,6 +53,7 @@ class Changes:
         self._ignored = ignored
         self.source = Source(graph.codes)
         everything = [*graph.roots.values(), *graph.nodes.values()]
+        self._ranks = {id(node): rank for rank, node in enumerate(everything)}
         self._watched = [
             node for node in everything if type(node) is not Node and not isinstance(node, Scope)
         ]
@@ -119,7 +120,8 @@ class Changes:
         changes = (
             change for change, _ in self.known.values() if not (is_light and self.is_heavy(change.node))
         )
-        return [change for change in changes if self._counts(change)]
+        # Not in the order in which they first changed, which a restart does not know.
+        return sorted(filter(self._counts, changes), key=lambda change: self._ranks.get(id(change.node), -1))
 
     def of_the_epoch(self, scopes: list[Scope]) -> list[Change]:
         """List the variables that are live now, but were not at the head of the loop over the epochs."""
