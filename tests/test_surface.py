@@ -19,8 +19,8 @@ ROOT = Path(__file__).resolve().parents[1]
 RECIPES = ROOT / "src/onward/recipes"
 NAMES = "Callback Loss OnwardError Run Task generator load mix now repeat_draws seed train"
 TOOLKIT = (
-    "ASSETS Listed ReadFile Section Vocabulary Word evaluating is_drill is_run json_list load_weights "
-    "may_store missing_extra printable read_asset say start_at suggestion to_device"
+    "ASSETS DrivenRun Listed ReadFile Section Vocabulary Word evaluating is_drill is_run json_list "
+    "load_weights may_store missing_extra pass_over printable read_asset say start_at suggestion to_device"
 )
 TASK = (
     "callbacks collate counts data data_faults defaults export initialize inputs lengths loss metrics "

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from onward.checkpoint.discovery.kinds import pass_over
 from onward.checkpoint.layout import ASSETS, RUN_FILE, read_run_file
 from onward.errors import missing_extra, suggestion
 from onward.metrics.progress import printable, say
 from onward.run.adapting import is_drill, start_at
+from onward.run.driven import DrivenRun
 from onward.storage.folder import open_folder
 from onward.trainer.caching import may_store
 from onward.trainer.config.setting_types import Listed, Section, Word
@@ -20,6 +22,7 @@ from onward.trainer.warm_start.settings import InitSettings
 
 __all__ = [
     "ASSETS",
+    "DrivenRun",
     "Listed",
     "ReadFile",
     "Section",
@@ -32,6 +35,7 @@ __all__ = [
     "load_weights",
     "may_store",
     "missing_extra",
+    "pass_over",
     "printable",
     "read_asset",
     "say",

@@ -5,7 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -51,6 +51,18 @@ class _Row(NamedTuple):
     step: int
     place: tuple[int, int] = (0, -1)
     weight: float = 1.0
+
+
+@dataclass
+class Driver:
+    """Another library's trainer, which has code to run at each start, and decides when the epochs end."""
+
+    start: Callable[[], None] = lambda: None
+    """Runs once the search for state has begun. A resume undoes its effects on state."""
+    is_over: Callable[[], bool] = lambda: False
+    """Is asked before each epoch. Unlike after `finish`, a restart asks again, and so may go on."""
+    reachable: Mapping[str, Any] = field(default_factory=dict)
+    """Where to look for state, beside the tracked objects and the user's variables."""
 
 
 @dataclass
@@ -108,10 +120,10 @@ class Loops:
         if outermost and self._state.phase is not Phase.ENDED and not outermost.was_left():
             raise OnwardError(f"{message}.")
 
-    def epochs(self, until_epoch: int) -> LoopIterator[int]:
+    def epochs(self, until_epoch: int, driver: Driver | None = None) -> LoopIterator[int]:
         self.require_no_loop(_NESTED)
         self._until_epoch = until_epoch
-        return self._watched(self._epochs(until_epoch), lambda: until_epoch)
+        return self._watched(self._epochs(until_epoch, driver or Driver()), lambda: until_epoch)
 
     def start(self, spec: LoopSpec, epochs: int | None, steps: int | None) -> LoopIterator[Any]:
         epochs, steps = at_least(0, "epochs", epochs), at_least(0, "steps", steps)
@@ -308,16 +320,17 @@ class Loops:
             likely = spec.source.likely_last_step(self._state.position, epochs, steps)
             run_file.length = {"steps": steps, "epochs": epochs} if likely is None else {"steps": likely}
 
-    def _epochs(self, until_epoch: int) -> Loop:
+    def _epochs(self, until_epoch: int, driver: Driver) -> Loop:
         context, state, restorer = self._context, self._state, self._context.checkpointer.restorer
-        with self._whole_loop({}):
+        with self._whole_loop(driver.reachable):
+            driver.start()
             self._catch_up(self._loops[0], state.position.epoch)
             if state.is_replaying:
                 restorer.restore_again(is_top_of_epoch=state.epoch_begun)
                 state.phase = Phase.REPLAYING if state.epoch_begun else Phase.STARTING
             manifest = restorer.manifest
             had_no_batches = bool(manifest and not (manifest.progress.epoch_begun or manifest.progress.ended))
-            while state.position.epoch < until_epoch:
+            while state.position.epoch < until_epoch and not driver.is_over():
                 self.require_open()
                 self._require_room()
                 boundary.sync(context, "the next epoch", has_work_ahead=had_no_batches)

@@ -49,6 +49,13 @@ _PASSED_OVER_MODULES = (
 )
 _PLAIN = (SimpleNamespace, Namespace, UserDict, UserList)
 _GLOBAL_GENERATORS = (torch.default_generator, np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
+_machinery: set[type] = set()
+
+
+def pass_over(*kinds: type) -> None:
+    """Keep the search for state out of all objects of these classes, such as another library's trainer."""
+    _machinery.update(kinds)
+    _is_passed_over.cache_clear()
 
 
 def is_passed_over(value: Any) -> bool:
@@ -98,6 +105,8 @@ def is_same(a: Any, b: Any) -> bool:
 @cache
 def _is_passed_over(kind: type) -> bool:
     module = str(kind.__module__)
+    if not _machinery.isdisjoint(kind.__mro__):
+        return True
     if is_users_module(module):
         return hasattr(kind, "fileno") or any(
             package_of(base.__module__) in ("logging", "threading", "tqdm") for base in kind.__mro__
