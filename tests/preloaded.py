@@ -23,6 +23,8 @@ for name in (
     "transformers.models.auto.tokenization_auto",
     "transformers.models.bert.modeling_bert",
     "transformers.models.gpt2.modeling_gpt2",
+    "lightning",
+    "s3fs",  # which Lightning imports in each fit
     "sklearn.metrics",
     "sacrebleu",
     "scipy.signal",
