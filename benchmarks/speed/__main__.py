@@ -10,6 +10,7 @@ from pathlib import Path
 NAMES = (
     "steps",
     "distilbert",
+    "attached_lightning",
     "saves",
     "discovery",
     "restores",

@@ -92,6 +92,10 @@ class Regression(L.LightningModule):
         self.log("mean", self.train_mean, on_epoch=True)
         return loss
 
+    def on_train_epoch_start(self):
+        if self.current_epoch == JOB.get("new_optimizer_at"):
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
     def on_train_epoch_end(self):
         self.log("median", torch.stack(self.losses).median())
         self.losses.clear()

@@ -121,6 +121,7 @@ def test_two_processes():
         ),
         (USUAL | {"stream": 24}, [["valid", 0, 1], ["train", 1, 5]], [3, 3]),
         ({"fine_tuning": True, "save_every": 2}, [["train", 1, 4], ["train", 2, 4]], [8, 10]),
+        ({"new_optimizer_at": 1}, [["train", 1, 4], ["train", 2, 3]], [9, 15]),
         (
             {
                 "package": "pytorch_lightning",
@@ -135,7 +136,7 @@ def test_two_processes():
             [9],
         ),
     ],
-    ids=["gan", "gan on two", "limits", "stream", "fine-tuning", "pytorch_lightning"],
+    ids=["gan", "gan on two", "limits", "stream", "fine-tuning", "new optimizer", "pytorch_lightning"],
 )
 def test_other_jobs(job, kills, resumed_at):
     assert_survives(job, kills, resumed_at)

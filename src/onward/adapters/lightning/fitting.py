@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from pickle import UnpicklingError
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,7 @@ from torch import nn
 from onward import OnwardError
 from onward.adapters.lightning.checkpoint_files import CheckpointFiles
 from onward.adapters.lightning.internals import MODULE_PLUMBING, Internals
+from onward.adapters.lightning.optimizers import OptimizersInUse
 from onward.adapters.lightning.overrides import overridden
 from onward.adapters.lightning.refusals import checked_loader, require_supported_fit
 from onward.toolkit import DrivenRun, pass_over, say, start_at
@@ -37,21 +39,18 @@ class Fit:
         require_supported_fit(inside)
         if trainer.fit_loop.skip:
             return
-        loader, files, optimizers = (
-            checked_loader(trainer),
-            CheckpointFiles(inside, self._dir),
-            self._optimizers(),
-        )
+        loader, files = checked_loader(trainer), CheckpointFiles(inside, self._dir)
+        self._in_use = OptimizersInUse(trainer, inside.package.utilities.types.LRSchedulerConfig)
         pass_over(*self._machinery())
         with self._open({**self._tracked(), "trainer": inside.state, "checkpoint_files": files}) as run:
             self._run = run
             run.ignore(*MODULE_PLUMBING)
             source = self._checkpoint_to_take_over()
-            data = {"dataset": loader.dataset, "train_loader": loader}
+            roots = {"dataset": loader.dataset, "train_loader": loader, "in_use": self._in_use.mirror}
             with files.following(run), inside.copying_logs(self._log):
-                for _ in run.epochs_until(self._is_over, lambda: self._start(source), **data):
+                for _ in run.epochs_until(self._is_over, lambda: self._start(source), **roots):
                     self._epoch()
-                    optimizers = self._warn_if_replaced(optimizers)
+        self._in_use.put_back()
         trainer.fit_loop.on_run_end()
         self.has_ended = True
 
@@ -73,7 +72,7 @@ class Fit:
         if source:
             try:
                 step, self._batches_taken_over = self._inside.take_over(source)
-            except (OSError, EOFError, RuntimeError, KeyError) as error:
+            except (OSError, EOFError, RuntimeError, KeyError, UnpicklingError) as error:
                 raise OnwardError(
                     f"Lightning cannot go on from {source} ({type(error).__name__}: {error}). Name another "
                     "checkpoint in ckpt_path, or none to start from the beginning."
@@ -86,24 +85,32 @@ class Fit:
             run.state["counters"] = self._inside.counters()
         run.expect(self._likely_steps(), trainer.max_epochs if trainer.max_epochs > 0 else None)
         self._inside.begin_training()
+        self._in_use.note()
 
     def _epoch(self) -> None:
         inside, trainer, run = self._inside, self._trainer, self._run
+        self._in_use.put_back()
         # After a restart, run.state is as it was at the top of this epoch. The first step restores the rest.
         inside.begin_epoch(run.state["counters"], self._batches_taken_over)
         self._batches_taken_over = 0
+        self._in_use.note()
         if not inside.is_epoch_over:
             self._steps(trainer.accumulate_grad_batches)
         run.raise_pending()
         trainer.fit_loop.on_advance_end()
+        self._in_use.note()
         run.state["counters"] = inside.counters()
 
     def _steps(self, size: int) -> None:
         inside = self._inside
         for group in self._run.batches(checked_loader(self._trainer), accumulate=size):
-            for number, batch in enumerate(group, start=1):
-                if not inside.train_on(batch, is_known_as_last=number == len(group) < size):
-                    return
+            self._in_use.put_back()
+            last = len(group) if len(group) < size else None
+            goes_on = all(inside.train_on(batch, n == last) for n, batch in enumerate(group, start=1))
+            self._in_use.note()
+            if not goes_on:
+                return
+        self._in_use.put_back()
         inside.end_stream()
 
     def _log(self, values: Mapping[str, Any]) -> None:
@@ -133,18 +140,6 @@ class Fit:
             per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
             limits.append(trainer.max_epochs * per_epoch)
         return min(limits, default=None)
-
-    def _optimizers(self) -> list[Any]:
-        return [*self._trainer.optimizers, *(each.scheduler for each in self._trainer.lr_scheduler_configs)]
-
-    def _warn_if_replaced(self, before: list[Any]) -> list[Any]:
-        now = self._optimizers()
-        if list(map(id, now)) != list(map(id, before)):
-            say(
-                "Not saved: an optimizer or scheduler that a hook has replaced, so a resume from here on "
-                "will not be exact. Change it in place, as with add_param_group."
-            )
-        return now
 
     def _machinery(self) -> tuple[type, ...]:
         """List the classes whose objects only report, or whose state the adapter stores itself."""

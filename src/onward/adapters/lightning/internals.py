@@ -16,9 +16,10 @@ from onward import OnwardError
 from onward.adapters.lightning.overrides import overridden
 
 NEEDED = (
-    *("_run_stage", "_run_sanity_check", "_detect_anomaly", "_val_check_time_interval"),
+    *("_run_stage", "_run_sanity_check", "_detect_anomaly"),
     *("_signal_connector.register_signal_handlers", "_checkpoint_connector._select_ckpt_path"),
-    *("_checkpoint_connector._ckpt_path", "_logger_connector._first_loop_iter"),
+    *("_checkpoint_connector._restore_modules_and_callbacks", "_checkpoint_connector._ckpt_path"),
+    *("_checkpoint_connector._user_managed", "_logger_connector._first_loop_iter"),
     *("fit_loop._data_fetcher", "fit_loop.on_iteration_done", "fit_loop.epoch_loop._results"),
     *("fit_loop.epoch_loop._batches_that_stepped", "fit_loop.epoch_loop._should_check_val_epoch"),
     *("fit_loop.epoch_loop.val_loop._data_fetcher", "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch"),
@@ -69,6 +70,7 @@ class Internals:
         self.state = TrainerState(self)
         self.given_ckpt_path: Any = None
         self.resolve_ckpt_path: Callable[[], str | None] = lambda: None
+        self._loading_options: tuple[Any, ...] = ()  # fit()'s weights_only
 
     @property
     def start_method(self) -> str:
@@ -76,7 +78,7 @@ class Internals:
 
     @property
     def validates_by_the_clock(self) -> bool:
-        return self.trainer._val_check_time_interval is not None
+        return getattr(self.trainer, "_val_check_time_interval", None) is not None
 
     @property
     def slurm(self) -> Any:
@@ -94,6 +96,9 @@ class Internals:
             self.given_ckpt_path = ckpt_path or (trainer.ckpt_path if connector._user_managed else None)
             self.resolve_ckpt_path = lambda: select(stage, self.given_ckpt_path, **kwargs)
 
+        def note_options(path: None, *options: Any) -> None:
+            self._loading_options = options
+
         def run_stage() -> None:
             trainer.lightning_module.zero_grad()
             with torch.autograd.set_detect_anomaly(trainer._detect_anomaly):
@@ -101,7 +106,7 @@ class Internals:
 
         with (
             overridden(trainer, _run_stage=run_stage),
-            overridden(connector, _select_ckpt_path=put_off),
+            overridden(connector, _select_ckpt_path=put_off, _restore_modules_and_callbacks=note_options),
             overridden(trainer._signal_connector, register_signal_handlers=lambda: None),
         ):
             yield
@@ -190,7 +195,7 @@ class Internals:
     def take_over(self, path: str) -> tuple[int, int]:
         """Load Lightning's checkpoint, and give how many steps it has had, and batches of its epoch."""
         trainer, epochs, batches = self.trainer, self._fit.epoch_progress, self._epoch.batch_progress
-        trainer._checkpoint_connector.restore(path)
+        trainer._checkpoint_connector.restore(path, *self._loading_options)
         self._forget_the_restart()
         # It was saved from inside a hook, so the counters of that batch or that epoch are not level yet.
         done, epoch = batches.current.processed, epochs.current.processed

@@ -1,6 +1,7 @@
 """Refuses, by name, the set-ups whose resume would not be exact."""
 
 import inspect
+import signal
 from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
@@ -31,15 +32,17 @@ def require_supported_fit(inside: Internals) -> None:
         if isinstance(callback, callbacks.Timer) and callback.time_remaining() is not None:
             _refuse("max_time or a Timer", 'Give attach() a time_limit, such as "4h"')
         if isinstance(callback, callbacks.StochasticWeightAveraging):
-            _refuse("StochasticWeightAveraging, which replaces the scheduler", "Use WeightAveraging")
+            _refuse("StochasticWeightAveraging, which changes the loop", "Use WeightAveraging")
     if inside.validates_by_the_clock:
         _refuse("a val_check_interval that is a time", "Give it in batches")
     if trainer.reload_dataloaders_every_n_epochs > 1:
         _refuse("reload_dataloaders_every_n_epochs above 1", "Set it to 1")
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
         _refuse("a training_step that takes dataloader_iter", "Let it take a batch")
-    if (number := getattr(inside.slurm, "requeue_signal", None)) and number.name != "SIGUSR1":
-        _refuse(f"requeue_signal={number.name}", "Have SLURM send SIGUSR1")
+    if inside.slurm and inside.slurm.requeue_signal != signal.SIGUSR1:
+        _refuse(
+            f"requeue_signal={signal.Signals(inside.slurm.requeue_signal).name}", "Have SLURM send SIGUSR1"
+        )
 
 
 def checked_loader(trainer: Any) -> Any:
