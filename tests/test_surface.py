@@ -19,14 +19,14 @@ ROOT = Path(__file__).resolve().parents[1]
 RECIPES = ROOT / "src/onward/recipes"
 NAMES = "Callback Loss OnwardError Run Task attach generator load mix now repeat_draws seed train"
 TOOLKIT = (
-    "ASSETS Listed ReadFile Section Vocabulary Word evaluating is_drill is_run json_list load_weights "
-    "may_store missing_extra printable read_asset say start_at suggestion to_device"
+    "ASSETS DrivenRun Listed ReadFile Section Vocabulary Word evaluating is_drill is_run json_list "
+    "load_weights may_store missing_extra pass_over printable read_asset say start_at suggestion to_device"
 )
 TASK = (
     "callbacks collate counts data data_faults defaults export initialize inputs lengths loss metrics "
     "model predict reopen sample summary unused_fields vocabularies"
 )
-RUN = "batch_index batches close dir epoch epochs finish ignore keep log state step steps tracked"
+RUN = "batch_index batches close dir epoch epochs finish ignore keep load log state step steps track tracked"
 COMMANDS = "average check diff drill eval export fork init predict replay report status train"
 IDENTITY = """
     seed epochs steps epoch_size batch_size max_tokens slices threads precision

@@ -11,6 +11,7 @@ NAMES = (
     "steps",
     "distilbert",
     "attached_huggingface",
+    "attached_lightning",
     "saves",
     "discovery",
     "restores",
