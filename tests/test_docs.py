@@ -1,7 +1,8 @@
 """Follows each guide from top to bottom in an empty folder, and checks what the other pages only show.
 
 A block that begins with a file's name in a comment is saved as that file. Other Python is run as a script.
-The commands of an `sh` block are run, and those of a `bash` block are only checked.
+The commands of an `sh` block are run, and those of a `bash` block are only checked. A `py` block is an
+excerpt of a script that other tests run.
 """
 
 import re
@@ -66,9 +67,6 @@ def test_a_guide_can_be_followed(page, monkeypatch):
             Path(named[1]).write_text(block)
         elif language == "python":
             run_python(block)
-        elif language == "diff":
-            for other_side in "+-":
-                run_python("\n".join(line[1:] for line in block.splitlines() if line[:1] != other_side))
         elif language == "sh":
             for line in commands(block):
                 if not line.startswith(NEEDS_MORE):

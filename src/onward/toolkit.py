@@ -9,8 +9,7 @@ from onward.checkpoint.discovery.kinds import pass_over
 from onward.checkpoint.layout import ASSETS, RUN_FILE, read_run_file
 from onward.errors import missing_extra, suggestion
 from onward.metrics.progress import printable, say
-from onward.run.adapting import is_drill, start_at
-from onward.run.driven import DrivenRun
+from onward.run.adapting import DrivenRun, is_drill, start_at
 from onward.storage.folder import open_folder
 from onward.trainer.caching import may_store
 from onward.trainer.config.setting_types import Listed, Section, Word

@@ -296,3 +296,33 @@ def test_an_epoch_keeps_the_data_that_its_top_chose_with_the_model(choose):
     resumed, twin = resumed_and_twin(train)
 
     assert resumed == twin
+
+
+@pytest.mark.filterwarnings("ignore:The stream")
+def test_what_the_loop_sets_on_a_stream_comes_back_and_what_reading_counts_is_counted_again():
+    class Numbers:
+        def __init__(self):
+            self.scale, self.shift, self.given = 1, 0, 0
+
+        def set_shift(self, shift):
+            self.shift = shift
+
+        def __iter__(self):
+            for _ in range(20):
+                self.given += 1
+                yield self.given * self.scale + self.shift
+
+    def train(folder, stop_after):
+        stream, seen = Numbers(), []
+        with onward.Run(folder) as run:
+            for number in run.batches(stream, 1, epochs=1):
+                seen.append(int(number))
+                if run.step == 3:
+                    stream.scale = 10
+                    stream.set_shift(1000)
+                stop(run, stop_after)
+        return seen
+
+    resumed, twin = resumed_and_twin(train)
+
+    assert resumed == twin

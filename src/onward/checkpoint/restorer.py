@@ -94,8 +94,8 @@ class Restorer:
         """Give the parts of an epoch's data, as they were when that epoch first began."""
         checkpoint, found = self._checkpoint, self._tracked.found
         if is_replayed and checkpoint and FOUND in checkpoint.manifest.objects:
-            self._tracked.restore_found(checkpoint, partial(found.restore_epochs_data, parts))
-        found.hold_epochs_data(parts)
+            self._tracked.restore_found(checkpoint, partial(found.epochs_data.restore, parts))
+        found.epochs_data.hold(parts)
         return parts
 
     def check_first_values(self) -> None:

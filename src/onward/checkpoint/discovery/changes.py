@@ -6,6 +6,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from enum import Enum
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -188,12 +189,24 @@ class Changes:
         node, value = change.node, change.value
         if isinstance(node, Scope) and (change.key not in node.live or value is ABSENT):
             return False
-        if self.is_stream and self._is_in_data(node):  # whose place is stored apart
+        if self.is_stream and self._is_in_data(node) and not self._is_set_by_the_loop(change):
+            # Reading changes it, and a stream's place is stored apart.
             return False
         is_new = change.kind != "contents" and id(value) not in self._graph.nodes
         if is_new and (self.source.is_clock_reading(change.key, value) or is_remade_freely(value)):
             return False
         return not (self._ignored and self.is_ignored(change.label))
+
+    def _is_set_by_the_loop(self, change: Change) -> bool:
+        """Tell an attribute of a stream that only other code, or one of its setters, assigns."""
+        if change.kind != "slot" or change.key == "epoch":
+            return False
+        inside = takewhile(lambda each: each is not self.data, change.node.ancestors())
+        own = {base.__qualname__ for each in (*inside, self.data) for base in type(each).__mro__}
+        places = [code.co_qualname.rpartition(".") for code in self.source.codes_that_write(change.key)]
+        later = [(owner, name) for owner, _, name in places if name not in ("__init__", "__post_init__")]
+        is_setter = (owner not in own or name.startswith(("set_", "update")) for owner, name in later)
+        return bool(later) and all(is_setter)
 
     def _is_in_data(self, node: Node | None) -> bool:
         return (

@@ -22,6 +22,8 @@ from onward.checkpoint.discovery.nodes import Values
 from onward.checkpoint.manifest import DTYPES
 from onward.errors import OnwardError
 
+MISFITS = (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError)
+"""What a stored value raises where it does not fit the script."""
 _SHORT_LIST = 64
 _ALIGNMENT = 64  # elements, which is at least what any kernel looks at
 _BIT_GENERATORS = {kind.__name__: kind for kind in (np.random.PCG64, np.random.MT19937, np.random.Philox)}

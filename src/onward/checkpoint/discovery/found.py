@@ -9,17 +9,16 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from onward.checkpoint.codec.instances import Classes
 from onward.checkpoint.codec.values import Decoder, Encoder
 from onward.checkpoint.discovery import nodes
 from onward.checkpoint.discovery.changes import Change, Changes
-from onward.checkpoint.discovery.codec import FoundDecoder, FoundEncoder, TooLarge
+from onward.checkpoint.discovery.codec import MISFITS, FoundDecoder, FoundEncoder
 from onward.checkpoint.discovery.edits import FirstValues
+from onward.checkpoint.discovery.epochs_data import EpochsData
 from onward.checkpoint.discovery.graph import DATA, TRACKED, Graph
 from onward.checkpoint.discovery.kinds import is_same
 from onward.checkpoint.discovery.nodes import ABSENT, Node, Scope, Slots
@@ -27,14 +26,10 @@ from onward.checkpoint.discovery.pieces import Limit, Lost, Piece, PieceWriter
 from onward.checkpoint.discovery.renames import Variables, follow_renames, variables_of
 from onward.checkpoint.manifest import FOUND, state_digest
 from onward.checkpoint.tensor_files import describe, new_tensor
-from onward.data.contents import digest_of as digest_of_data
 
 _AT_A_SAVE, _AT_AN_EPOCH = Limit(400 * 10**6, 10**6), Limit(4 * 10**6, 20_000)
-_OF_DATA = Limit(100 * 10**6, 20_000)
-_PLAIN_DATA = (Subset, TensorDataset, ConcatDataset, Tensor, np.ndarray, list)
 _MOST_GRADIENTS = 2**22  # numbers. More are likely a teacher's, which nothing reads.
 _EPOCH_PREFIX = "epoch start/"
-_MISFITS = (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError)
 
 
 class _EpochStart(NamedTuple):
@@ -59,8 +54,8 @@ class FoundState:
         self._is_same_count = True
         self._variables: Variables = {}  # at the latest save
         self._handed_on: list[Piece] = []
-        self._epochs_data: dict[str, Any] = {}
         self.changes: Changes
+        self.epochs_data: EpochsData
         self.first_values = FirstValues(named, sees_stack)
         self.ignored: list[str] = []
         self.lost: dict[str, Lost] = {}
@@ -75,6 +70,7 @@ class FoundState:
         graph.add_variables()
         graph.add_root(DATA, data)
         self.changes = Changes(graph, self.ignored)
+        self.epochs_data = EpochsData(graph, self._classes, self.first_values.notes)
 
     def optimizers(self) -> dict[str, Optimizer]:
         """Give those that were there when the loop began, and that nobody named."""
@@ -101,7 +97,7 @@ class FoundState:
         state["variables"] = self._variables if state["pieces"] else {}
         if self._handed_on and not self.is_at_the_end:
             state["handed_on"] = self._handed_on
-        if data := self._encode_epochs_data(encoder):
+        if writer and (data := self.epochs_data.encode(encoder)):
             state["epoch_data"] = data
         names = (piece["name"] for piece in state["pieces"] if piece["kind"] != "steady")
         self.stored_names = [] if self.is_at_the_end else list(dict.fromkeys(names))
@@ -129,36 +125,9 @@ class FoundState:
         self._epoch_start = _EpochStart(writer.pieces, tensors, sorted(writer.too_large))
 
     def end_epoch(self) -> None:
-        self._epoch_start, self._epochs_data = None, {}
+        self._epoch_start = None
+        self.epochs_data.hold({})
         self.changes.forget_epoch()
-
-    def hold_epochs_data(self, parts: Mapping[str, Any]) -> None:
-        """Store what the top of the epoch has made to train on. It may have chosen that with the model."""
-        known = self._graph.nodes if self._graph else {}
-        self._epochs_data = {n: p for n, p in parts.items() if type(p) in _PLAIN_DATA and id(p) not in known}
-
-    def restore_epochs_data(self, parts: dict[str, Any], stored: Any, source: Decoder) -> None:
-        """Put what the interrupted epoch began with into `parts`. A data set is filled in place."""
-        assert self._graph is not None
-        decoder = FoundDecoder(source, self._graph, self._classes, stored.get("epoch_data"))
-        for name, node in stored.get("epoch_data", {}).items():
-            now = digest_of_data(live := parts.get(name))
-            with suppress(*_MISFITS):
-                if type(live) in _PLAIN_DATA and type(first := decoder.decode(node, live)) is type(live):
-                    parts[name] = first
-            if digest_of_data(parts.get(name)) != now:
-                note = f"The top of this epoch now makes other {name}. It goes on from its stored value."
-                self.first_values.notes.append(note)
-
-    def _encode_epochs_data(self, target: Encoder) -> dict[str, Any]:
-        if self._graph is None or not self._epochs_data:
-            return {}
-        encoder = FoundEncoder(target, self._graph, self._classes, [])
-        encoder.prefix, (encoder.most_bytes, encoder.most_items) = "epoch data/", _OF_DATA
-        with suppress(TooLarge), encoder.undone_on(TooLarge):
-            return {name: encoder.encode(part, (name,)) for name, part in self._epochs_data.items()}
-        self._epochs_data = {}
-        return {}
 
     def has_changes(self) -> bool:
         return bool(self._stored_changes())
@@ -207,7 +176,7 @@ class FoundState:
             self._follow_renames(stored["pieces"])
             pieces = [*stored["pieces"], *stored.get("handed_on", ())]
             for piece in pieces if is_same_count or not differs_by_process else ():
-                with suppress(*_MISFITS):
+                with suppress(*MISFITS):
                     if piece["first"] and (change := self._place_of(piece)):
                         self.first_values.compare(piece, change, self.changes.describe_first(change))
 
@@ -255,9 +224,7 @@ class FoundState:
         self._put_back(start["pieces"], decoder, bool)
         earlier = [piece["path"] for piece in start["pieces"]]
         for piece in filter(self._is_in_a_model, stored["pieces"] if stored.get("reshapes") else ()):
-            with suppress(
-                *_MISFITS
-            ):  # undo what `restore_models` has done, and this epoch did not begin with
+            with suppress(*MISFITS):  # undo what `restore_models` has done, and this epoch did not begin with
                 if not is_large(piece) and piece["path"] not in earlier and (change := self._place_of(piece)):
                     change.node.undo(change.key)
 
@@ -292,7 +259,7 @@ class FoundState:
                 try:
                     if (change := self._place_of(piece)) and piece["label"] not in self.first_values.edited:
                         self._put(change, piece, decoder)
-                except _MISFITS as error:
+                except MISFITS as error:
                     why = "" if isinstance(error, LookupError) else f" ({error})"
                     fault = f"was not put back, since the script no longer has a place for it{why}"
                     cure = "If it was renamed or moved, undo that."

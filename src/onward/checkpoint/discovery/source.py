@@ -30,6 +30,9 @@ class Source:
                     return f"{os.path.basename(code.co_filename)}:{line.number}"
         return None
 
+    def codes_that_write(self, name: Any) -> list[CodeType]:
+        return [code for code in self.codes if any(name in line.writes for line in lines_of(code))]
+
     def is_clock_reading(self, name: Any, value: Any) -> bool:
         """A sum may lie near the monotonic clock by chance, so the code must also take it from a clock."""
         if type(value) is not float:
