@@ -1,4 +1,4 @@
-"""Makes a Lightning `Trainer` resume exactly. README.md, beside this file, is the user's page."""
+"""Makes a Lightning `Trainer` resume exactly."""
 
 import os
 from collections.abc import Mapping
