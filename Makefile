@@ -16,8 +16,10 @@ CORE := $(addprefix tests/, test_run.py test_seeds.py test_cli.py test_formats.p
 demo: $(VENV)/demo-ready
 	$(BIN)/python scripts/demo.py
 
+# The tests start many interpreters, which should find bytecode. A third worker runs while the others wait.
 test: $(VENV)/dev-ready
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 test-quick: $(VENV)/dev-ready
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("commands", "drilling", "processes", "runs")
@@ -29,5 +30,6 @@ def alone(tmp_path, monkeypatch):
     monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(script_seeds, "_next", script_seeds.ScriptSeed(0))  # as in a script of its own
     script_seeds.note_generators()
+    torch.set_num_threads(1)  # as in the tests' processes. More would only wait for each other.
     yield
     processes.end_all()

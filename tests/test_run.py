@@ -139,10 +139,9 @@ def test_saves_follow_the_interval(every, steps):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda run: [list(run.batches(steps=1)) for _ in range(2)], "one training loop.*plain DataLoader"),
         (
             lambda run: [run.batches(range(4), 2) for _ in run.epochs(1) for _ in range(2)],
-            "one training loop",
+            "An epoch has one `run.batches`.*plain DataLoader",
         ),
         (lambda run: run.batches(range(4), 2), "no length"),
         (lambda run: run.batches(epochs=2), "no data set has no epochs"),

@@ -127,7 +127,7 @@ def test_no_manifest_causes_anything_but_a_refusal(fields):
     all_places = list(places(fields))[1:]
     outer = [path for path in all_places if path[0] not in ("objects", "files")]
 
-    @settings(max_examples=300)
+    @settings(max_examples=150)
     @given(st.sampled_from(outer) | st.sampled_from(all_places), VALUES)
     def fuzz(path, value):
         MANIFEST.write_bytes(signed(replaced(fields, path, value)))

@@ -231,7 +231,7 @@ BAD = [
     ({"dataset": []}, "is empty"),
     ({"dataset": {1, 2}}, "must have a length and an index"),
     ({"dataset": Stream(), "weights": [1] * 4}, "stream gives its examples in its own order"),
-    ({"dataset": DataLoader([1])}, r"Pass its \.dataset"),
+    ({"dataset": DataLoader([1])}, "batch_size has no effect with a DataLoader"),
     ({"dataset": "train.csv"}, "Read the file"),
     ({"dataset": {"train": [1], "test": [2]}}, "has the key 'train'"),
 ]

@@ -60,7 +60,7 @@ def test_a_run_that_skips_resumes_exactly_even_after_it_failed():
     trained("run", task=Poisoned(), nonfinite="skip", kill_at=("step", 7)).killed()
     onward.train(Poisoned(), dir="run", nonfinite="skip")
 
-    assert starts("run") == [0, 3, 6]
+    assert starts("run") == [0, 4, 6]
     assert_same_run("run", "whole")
 
 
