@@ -41,9 +41,7 @@ def test_the_interval_is_youngs_within_bounds(cost, uptime, failures, is_local, 
     assert reason in why
 
 
-def train(kill_at=None, fail_at=None, **options):
-    internals.save_no_sooner_than(0.1)
-
+def train(kill_at=None, **options):
     class Slow:
         def __len__(self):
             return 10
@@ -60,15 +58,22 @@ def train(kill_at=None, fail_at=None, **options):
                 if run.step == kill_at:
                     internals.settle(run)
                     die()
-                assert run.step != fail_at
             time.sleep(0.1)
 
 
 @pytest.mark.slow
 def test_a_run_saves_by_itself_and_status_says_how_often_and_why():
-    call(train).ok()
+    def until_saved_twice():
+        internals.save_no_sooner_than(0.1)
+        with onward.Run("run") as run:
+            for _ in run.batches(steps=2000):
+                time.sleep(0.02)
+                if len(events("run", "save")) > 2:
+                    run.finish()
 
-    assert len(events("run", "save")) > 2
+    call(until_saved_twice).ok()
+
+    assert 0 < events("run", "save")[1]["step"] < events("run", "save")[2]["step"] < 2000
     assert "saves every" in cli("status", "run")
     assert status("run")["save_every"]["reason"] != "as given"
 

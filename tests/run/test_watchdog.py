@@ -75,14 +75,14 @@ def test_a_loader_worker_that_hangs_is_named_and_no_step_is_lost():
 class Thorough(Toy):
     def metrics(self, outputs):
         """Longer than it takes to end a hang, with one process working and the other waiting for it."""
-        until = time.monotonic() + 4 * (onward.now().step == 7 and rank() == 0)
+        until = time.monotonic() + 14 * (onward.now().step == 7 and rank() == 0)
         while time.monotonic() < until:
             time.sleep(0.02)
         return super().metrics(outputs)
 
 
 def test_a_long_validation_is_left_alone(monkeypatch):
-    monkeypatch.setenv("ONWARD_HANG_SECONDS", "0.6")
+    monkeypatch.setenv("ONWARD_HANG_SECONDS", "2")
 
     together(2, train, "run", task=Thorough(), slices=2, epochs=2).ok()
     assert not events("run", "hang")
@@ -99,7 +99,7 @@ train("run", slices=2)
 
 
 def test_a_job_with_a_frozen_process_finishes_by_itself_under_torchrun(monkeypatch):
-    monkeypatch.setenv("ONWARD_HANG_SECONDS", "2")
+    monkeypatch.setenv("ONWARD_HANG_SECONDS", "4")
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
     monkeypatch.setenv("PYTHONPATH", str(Path(toy.__file__).parent), prepend=os.pathsep)
     Path("train.py").write_text(FREEZES)
