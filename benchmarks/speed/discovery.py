@@ -36,7 +36,7 @@ from onward.run.verification import WitnessCallback
 ROUNDS, BATCH, TOKENS, CLASSES = 3, 32, 32, 28
 CYCLE, WITNESSED = 6, 3  # steps from one save to the next, and how many of them the witness sees
 EPOCH = 3 * CYCLE - 1  # so that the second begins at a step that is neither saved nor witnessed
-SAVE_INTERVAL = 600  # the default, in seconds
+SAVE_INTERVAL = 60  # seconds, about what a run of this size chooses
 SCENES = {"A small data set": (1_000, 1), "A million objects and a 2 GB teacher": (1_000_000, 120)}
 ROWS = ("plain step", "witnessed step", "save", "epoch", "start")
 
@@ -195,7 +195,7 @@ def report(on: list[dict[str, float]], off: list[dict[str, float]]) -> None:
         print(f"| a checkpoint's {name}, bytes | {cell(off, name, 0)} | {cell(on, name, 0)} | |")
     shares = [added_share(*pair) for pair in zip(on, off, strict=True)]
     stalls = [ours["save"] - theirs["save"] for ours, theirs in zip(on, off, strict=True)]
-    print(f"\nAdded to training, with a save every 10 minutes: {spread(shares, 4)} %. The goal is 1 at most.")
+    print(f"\nAdded to training, with a save every minute: {spread(shares, 4)} %. The goal is 1 at most.")
     print(
         f"Added to a save's stall: {cell(on, 'added to save')} ms timed alone, and {spread(stalls, 2)} as "
         "the difference. The goal is 10 at most.\n",

@@ -181,7 +181,7 @@ def _main_hidden() -> Iterator[None]:
 
 @contextmanager
 def _signals_blocked() -> Iterator[None]:
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_PARENT)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_LEFT_TO_PARENT, SHOW_STACK})
     try:
         yield
     finally:
@@ -204,6 +204,7 @@ def _unpacked(packed: bytes) -> Any:
 def _start_worker(should_exit: Any, _number: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_PARENT)
     faulthandler.register(SHOW_STACK, 2, all_threads=False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {SHOW_STACK})  # which until now would have ended it
     threading.Thread(target=_exit_when_unneeded, args=(should_exit,), daemon=True).start()
 
 
