@@ -205,11 +205,23 @@ def test_the_length_is_the_whole_loops_also_after_a_restart():
                     if run.step == stop_at:
                         settle(run)
                         die()
-        return seen
+        return seen[-3:], bar.n
 
     call(lengths, 9).killed()
 
-    assert call(lengths).ok().value[-3:] == [(2, 6, 3), (2, 6, 4), (2, 6, 5)]
+    assert call(lengths).ok().value == ([(2, 6, 3), (2, 6, 4), (2, 6, 5)], 6)
+
+
+def test_the_length_may_be_taken_apart_and_the_batches_stand_in_for_the_loader():
+    loader, run = LOADERS["shuffled"](), onward.Run("run")
+    assert len(run.batches(loader, epochs=2)) == 12
+    for _ in run.epochs(2):
+        assert len(run.batches(loader)) == 6
+        batches = run.batches(loader)
+        assert sum(map(len, batches)) == len(batches.dataset)
+
+    assert run.step == 12
+    assert "loop_ends" not in manifest("run")["progress"]
 
 
 @pytest.mark.parametrize(
@@ -246,6 +258,9 @@ def test_what_would_be_passed_over_is_refused():
         onward.Run("a").batches(Prefetching(Noisy()), epochs=1)
     with pytest.raises(onward.OnwardError, match="batch_size has no effect with a DataLoader"):
         onward.Run("b").batches(DataLoader(Noisy()), 8, epochs=1)
+    for wrap in (tqdm, enumerate):
+        with pytest.raises(onward.OnwardError, match="Give the loader itself"):
+            onward.Run("b").batches(wrap(DataLoader(Noisy())), epochs=1)
     with pytest.raises(onward.OnwardError, match="gives no batch"):
         list(onward.Run("c").batches(DataLoader(Noisy(), 64, drop_last=True), epochs=1))
 

@@ -80,9 +80,11 @@ class Failing(Toy):
             self.calls = getattr(self, "calls", 0) + 1
         if "writes" in plan and model.training:
             model[0].weight.data.mul_(0.99)
-        if "step" in plan and step == 9 and model.training and len(loss.log["ids"]) and self.is_last_slice():
+        if "step" in plan and step == 9 and model.training and self.is_last_slice():
+            model.eval()
             raise torch.OutOfMemoryError
         if "score" in plan and step == 14 and not model.training:
+            model[0].weight.data[0, 0] += "swaps" in plan
             raise KeyError("label")
         if "dies" in plan and step == 9 and rank() == 1:
             die()
@@ -93,17 +95,16 @@ class Failing(Toy):
         return marker.exists() or marker.touch()
 
 
-def train_task(folder, plan="", **settings):
+def train_task(folder, plan="", ema=0.9):
     os.environ["PLAN"] = plan
     train(
         folder,
         task=Failing(),
         slices=2,
         epochs=3,
-        ema=0.9,
+        ema=ema,
         eval={"best": "loss"},
         checkpoint={"every": 1000},
-        **settings,
     )
 
 
@@ -122,6 +123,11 @@ def test_the_trainer_keeps_all_steps_before_a_failed_pass_or_validation():
 def test_a_pass_that_changes_state_is_never_saved_half_way(habit):
     assert "OutOfMemoryError" in call(train_task, "run", f"step {habit}").err
     assert 9 not in saved("run")
+
+
+def test_a_validation_that_fails_with_other_weights_in_place_is_not_saved():
+    assert "KeyError" in call(train_task, "run", "score swaps", ema=None).err
+    assert 14 not in saved("run")
 
 
 @pytest.mark.slow

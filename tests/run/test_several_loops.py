@@ -109,11 +109,14 @@ def test_damage_to_an_earlier_loops_end_is_never_trained_on():
 
 def folds(folder, kill_at=None, is_named=True):
     torch.manual_seed(0)
-    run, results = onward.Run(folder, save_every=2, keep=1), []
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    placeholders = {"model": model, "optimizer": optimizer} if is_named == "by placeholders" else {}
+    run, results = onward.Run(folder, save_every=2, keep=1, **placeholders), []
     for fold in range(3):
         (model, optimizer), best = build(), float("inf")
         first = weights_of(model)
-        if is_named:
+        if is_named is True:
             run.track(model=model, optimizer=optimizer)
         for epoch in run.epochs(4):
             for batch in run.batches(DATA[fold:], 5):
@@ -137,7 +140,7 @@ def folds(folder, kill_at=None, is_named=True):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_named", [True, False])
+@pytest.mark.parametrize("is_named", [True, False, "by placeholders"])
 def test_the_code_between_folds_sees_what_it_saw_at_first(is_named):
     expected = call(folds, "twin", None, is_named).ok().value
     for step in (3, 17, 25):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,7 +43,23 @@ def test_a_main_thread_that_never_moves_is_ended_and_given_longer_the_next_time(
     assert int(waits[-1]) >= 6
     assert "block_in_step_5" in Path("run/stacks/process-0.txt").read_text()
     assert [event["step"] for event in events("run", "hang")] == [4, 4]
-    assert status("run")["state"] == "failed"
+    assert (status("run")["state"], status("run")["reason"][:7]) == ("failed", "it hung")
+    assert status("run")["seconds"]["redone"] > 9
+
+
+def test_a_main_thread_that_waits_for_a_busy_one_is_left_alone():
+    def work():
+        until = time.monotonic() + 4
+        while time.monotonic() < until:
+            sum(range(100_000))
+            time.sleep(0.002)
+
+    def wait_in_step_5(run, _):
+        if run.step == 4:
+            with ThreadPoolExecutor() as pool:
+                pool.submit(work).result()
+
+    call(toy.train, "run", in_step=wait_in_step_5).ok()
 
 
 def test_with_nobody_to_restart_it_a_hang_is_only_reported(monkeypatch):

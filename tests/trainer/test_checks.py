@@ -26,8 +26,11 @@ class Faulty(Toy):
         plan, is_due = os.environ["PLAN"].split(), model.training and onward.now().step + 1 == STEP
         if "in-place" in plan:
             batch[0].mul_(2)
+        scale = 1000 * (1 + cached_noise()) if is_due and "cache" in plan else 1
         loss = super().loss(model, batch)
-        total, once = loss.terms["loss"], Path(f"{plan[-1]}-has-happened")
+        total, once = scale * loss.terms["loss"], Path(f"{plan[-1]}-has-happened")
+        if is_due and "unfreezes" in plan:
+            model.requires_grad_(True)
         if is_due and "data" in plan:
             total = total * 1000
         if is_due and "unseeded" in plan:
@@ -36,6 +39,13 @@ class Faulty(Toy):
             once.touch()
             hook = model[3].weight.register_hook(lambda g: (hook.remove(), flipped(g, int(plan[2])))[1])
         return onward.Loss({"loss": total}, log=loss.log)
+
+
+def cached_noise():
+    """Kept where no search for state can see it."""
+    if "NOISE" not in os.environ:
+        os.environ["NOISE"] = str(torch.rand(()).item())
+    return float(os.environ["NOISE"])
 
 
 def flipped(gradient, bit):
@@ -47,7 +57,7 @@ def flipped(gradient, bit):
 def train_with(folder, plan="none", spot_checks=10_000, **settings):
     os.environ["PLAN"] = plan
     internals.spot_check_every(spot_checks)
-    train(folder, task=Faulty(), **{"slices": 3, "epochs": 3} | settings)
+    train(folder, task=Faulty(frozen="unfreezes" in plan), **{"slices": 3, "epochs": 3} | settings)
 
 
 @pytest.fixture(scope="module")
@@ -101,8 +111,15 @@ def test_checking_every_step_changes_no_byte(plan, settings):
     assert_same_run("checked", "run")
 
 
-def test_a_step_that_never_repeats_blames_no_process():
-    call(train_with, "run", "unseeded").ok()
+def test_a_loss_that_unfreezes_weights_is_not_taken_for_bad_hardware():
+    call(train_with, "run", "unfreezes data", slices=1).ok()
+
+    assert (len(events("run", "spike")), events("run", "suspect")) == (1, [])
+
+
+@pytest.mark.parametrize("plan", ["unseeded", "cache"])
+def test_a_step_that_does_not_repeat_blames_no_process(plan):
+    call(train_with, "run", plan, slices=1).ok()
 
     assert "comes out otherwise each time" in status("run")["inexact"][0]
     assert not events("run", "suspect")

@@ -15,6 +15,8 @@ from onward.errors import DamageError, OnwardError
 from onward.metrics.jsonl import EVENTS, read_rows
 from onward.storage.folder import Folder
 
+_TRACKS_LATER = "tracks objects after Run"
+
 
 class Restorer:
     """Restores a loop's newest whole checkpoint, and refuses changes that were not accepted.
@@ -51,12 +53,14 @@ class Restorer:
         self.hyperparameters = Hyperparameters(self._tracked.objects)
         self.identity: dict[str, Any] = as_stored(identity) | self._groupings()
         self._awaits_stream = True
-        self._absent: Changes = {}  # which `run.track` may yet add
+        self.awaits_objects = False
+        """Nothing is restored yet, since the script names or builds some objects after `Run(...)`."""
         self.changes: Changes = {}
 
     def restore_loop(self, number: int) -> None:
         """Go on to that loop of the run, counted from 0, and restore its last checkpoint if it has any."""
         self._begin_loop({key: self.identity[key] for key in ("seed", "threads")})
+        self.identity |= {} if number else {_TRACKS_LATER: True}
         if self.newest is not None and number <= len(ends := self.newest.progress.loop_ends):
             checkpoint = Checkpoint(self._folder, [*ends, self.newest.step][number])
             if len(checkpoint.manifest.progress.loop_ends) == number:  # or it has taken no step
@@ -99,10 +103,8 @@ class Restorer:
         return parts
 
     def check_first_values(self) -> None:
-        """Refuse a script that tracks less, or starts found state otherwise. Call as the loop begins."""
+        """Refuse a script that now starts found state with another value. Call as the loop begins."""
         checkpoint, found = self._checkpoint, self._tracked.found
-        if checkpoint:
-            self._decide(checkpoint, self._absent)
         if checkpoint is None or FOUND not in checkpoint.manifest.objects:
             return
         manifest = checkpoint.manifest
@@ -138,6 +140,7 @@ class Restorer:
                 return
             except DamageError as error:
                 self._checkpoint = self.newest = None
+                self.awaits_objects = False
                 self.changes.clear()
                 self.damaged[step] = str(error)
         self._group.on_rank_zero("the restore", self._require_new)
@@ -167,7 +170,13 @@ class Restorer:
             Checkpoint(self._folder, needed).verify()
             self._verified.add(needed)
         self.newest = manifest
-        self._restore(Checkpoint(self._folder, ends[0]) if ends else checkpoint)
+        first = Checkpoint(self._folder, ends[0]) if ends else checkpoint
+        if not first.manifest.identity.get(_TRACKS_LATER):
+            return self._restore(first)
+        if not ends:
+            first.verify()
+        self._checkpoint, self.awaits_objects = first, True
+        self.identity = {key: value for key, value in self.identity.items() if key not in self._groupings()}
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         manifest = checkpoint.manifest
@@ -181,9 +190,7 @@ class Restorer:
             name: (was.get(name), now.get(name)) for name in was | now if was.get(name) != now.get(name)
         }
         changes = changes_between(manifest.identity, self.identity)
-        others = {f"tracked {name}": kinds for name, kinds in swapped.items()}
-        self._absent = {key: kinds for key, kinds in others.items() if kinds[1] is None}
-        self._decide(checkpoint, changes | {key: others[key] for key in others if key not in self._absent})
+        self._decide(checkpoint, changes | {f"tracked {name}": kinds for name, kinds in swapped.items()})
 
         for name, part in self._tracked.parts.items():
             if isinstance(part, OptimizerState):

@@ -54,17 +54,9 @@ class Account:
     def carry_on(self, events: list[Event], step: int, last_alive: float, began: float) -> None:
         """Take over from the earlier starts, for one that goes on from `step`. The times are Unix times."""
         self._seconds["starting"] += max(0.0, time.time() - began - (time.monotonic() - self.since))
-        if not (accounts := [event for event in events if "account" in event and "time" in event]):
+        if not (totals := latest_seconds(events, step)):
             return
-        # A save's event is logged late, with the account as it was when the save began.
-        last = max(accounts, key=lambda event: sum(event["account"].values()))
-        saves = (event for event in reversed(accounts) if event["event"] == "save" and event["step"] == step)
-        turn = last_turn(events).get("event")
-        kept = last if turn == "finish" else next(saves, last)
-        totals: dict[str, float] = {name: last["account"].get(name, 0.0) for name in ACTIVITIES}
-        for work in (*_USEFUL, "waiting for data"):
-            undone = max(0.0, totals[work] - kept["account"].get(work, 0.0))
-            totals[work], totals["redone"] = totals[work] - undone, totals["redone"] + undone
+        last, turn = _latest(events), last_turn(events).get("event")
         ended = _time_of(last) - last.get("write_seconds", 0)
         alive = max(ended, min(began, max(last_alive, _time_of(events[-1]))))
         is_killed = turn in ("start", "loop") and events[-1]["event"] != "leave"
@@ -74,11 +66,26 @@ class Account:
         self.failures = last.get("failures", 0) + (is_killed or turn in ("fail", "hang"))
 
 
-def latest_seconds(events: list[Event]) -> dict[str, float]:
-    """Give the seconds by activity up to the last save or stop. Empty for a run that has no account."""
-    accounts = [event["account"] for event in events if "account" in event]
-    latest: dict[str, float] = max(accounts, key=lambda account: sum(account.values()), default={})
-    return {name: float(latest.get(name, 0)) for name in ACTIVITIES} if latest else {}
+def latest_seconds(events: list[Event], step: int) -> dict[str, float]:
+    """Give the seconds by activity up to the last save or stop. Empty for a run that has no account.
+
+    Work since the checkpoint of `step` has not lasted.
+    """
+    if not (last := _latest(events)):
+        return {}
+    saves = (e for e in reversed(events) if e["event"] == "save" and e["step"] == step and "account" in e)
+    kept = last if last["event"] == "finish" else next(saves, last)
+    totals: dict[str, float] = {name: float(last["account"].get(name, 0)) for name in ACTIVITIES}
+    for work in (*_USEFUL, "waiting for data"):
+        undone = max(0.0, totals[work] - kept["account"].get(work, 0.0))
+        totals[work], totals["redone"] = totals[work] - undone, totals["redone"] + undone
+    return totals
+
+
+def _latest(events: list[Event]) -> Event:
+    """A save's event is logged late, with the account as it was when the save began."""
+    accounts = (event for event in events if "account" in event and "time" in event)
+    return max(accounts, key=lambda event: sum(event["account"].values()), default={})
 
 
 def goodput(seconds: Mapping[str, float]) -> float | None:

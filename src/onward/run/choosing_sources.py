@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from onward.checkpoint.discovery.interpreter import wraps
 from onward.data.loading import Collate, Loader
 from onward.data.own_generators import OwnGenerators, Spared
 from onward.data.plan import Batching, Plan, at_least
@@ -16,6 +18,8 @@ from onward.run.batch_sources import BatchSource, IndexedSource, Slicing, StepNu
 from onward.run.context import RunContext
 from onward.run.loader_source import LoaderSource
 from onward.run.stream_source import StreamSource
+
+_OF_LOADERS = (DataLoader, _BaseDataLoaderIter)
 
 
 @dataclass
@@ -52,6 +56,11 @@ class DataSpec:
         if not is_stream(self.data):
             loader = _loader(context, self.data, self.collate, at_least(0, "workers", self.workers) or 0)
             return IndexedSource(Plan(self.data, self.batching, seed), loader, slicing)
+        if self.batching.batch_size is None and wraps(self.data, lambda each: isinstance(each, _OF_LOADERS)):
+            raise OnwardError(
+                f"The DataLoader is inside a {type(self.data).__name__}. Give the loader itself, and wrap "
+                "what comes back, as in tqdm(run.batches(loader)). To pair two loaders, join their data sets."
+            )
         if self.batching.epoch_size:
             raise OnwardError(
                 "A stream's epoch ends when it does, so epoch_size does not apply. Count in steps."

@@ -4,18 +4,24 @@ from collections.abc import Callable, Generator, Iterator
 from functools import cache
 from typing import Any, Generic, TypeVar
 
+from torch.utils.data import DataLoader
+
 from onward.run.exits import Exit
 from onward.run.state import LoopState
 from onward.run.unwinding import Consumer
 
 Loop = Generator[Any, None, None]
 T = TypeVar("T")
+_OF_A_LOADER = ("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "num_workers", "collate_fn")
 
 
 class LoopIterator(Generic[T]):
     """Hands out a loop's items, and notes how the user's `for` was left."""
 
-    def __init__(self, loop: Loop, state: LoopState, exit: Exit, length: Callable[[], int | None]) -> None:
+    def __init__(
+        self, loop: Loop, state: LoopState, exit: Exit, length: Callable[[], int | None], data: Any
+    ) -> None:
+        self._data = data
         self._loop = loop
         self._length = cache(length)
         self._state = state
@@ -29,6 +35,12 @@ class LoopIterator(Generic[T]):
         if (length := self._length()) is None:
             raise TypeError("The data does not say how many batches it has.")
         return length
+
+    def __getattr__(self, name: str) -> Any:
+        """Stand in for the loader, as in a function that reads `len(loader.dataset)`."""
+        if name in _OF_A_LOADER and isinstance(self._data, DataLoader):
+            return getattr(self._data, name)
+        raise AttributeError(f"The batches of a Run have no attribute {name!r}.")
 
     def __bool__(self) -> bool:
         return True

@@ -20,21 +20,23 @@ class Liveness:
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._place: Any = None
-        self._own_seconds = self._childrens_seconds = 0.0
-        self._looked_at = time.monotonic()
+        has_clock = hasattr(time, "pthread_getcpuclockid")
+        self._clock = time.pthread_getcpuclockid(self._thread) if has_clock else time.CLOCK_MONOTONIC
+        self._own_seconds = self._helpers_seconds = self._moved_at = 0.0
 
     def has_moved(self, is_training: bool) -> bool:
         frames, now = self._frames(), time.monotonic()
         # A loader wakes every few seconds as it waits, so there only a new call counts.
         waiting = next((each for each in frames if _waits_for_a_worker(each)), None)
         place = waiting or [(each.f_code, each.f_lasti) for each in frames]
-        own, childrens = self._thread_seconds(), _childrens_seconds()
+        own, helpers = time.clock_gettime(self._clock) if frames else now, _helpers_seconds(self._thread)
         # A wait for a GPU spins.
         has_run = own != self._own_seconds and not (waiting or (is_training and torch.cuda.is_initialized()))
-        is_served = childrens - self._childrens_seconds > _BUSY_SHARE * (now - self._looked_at)
-        has_moved = place != self._place or has_run or is_served
-        self._place, self._own_seconds, self._childrens_seconds, self._looked_at = place, own, childrens, now
-        return bool(has_moved)
+        is_served = abs(helpers - self._helpers_seconds) > _BUSY_SHARE * (1 + now - self._moved_at)
+        if has_moved := bool(place != self._place or has_run or is_served):
+            self._helpers_seconds, self._moved_at = helpers, now
+        self._place, self._own_seconds = place, own
+        return has_moved
 
     def forget(self) -> None:
         self._place = None
@@ -55,11 +57,6 @@ class Liveness:
         frame = sys._current_frames().get(self._thread)
         return [each for each, _ in traceback.walk_stack(frame)] if frame else []
 
-    def _thread_seconds(self) -> float:
-        if not hasattr(time, "pthread_getcpuclockid"):
-            return time.monotonic()
-        return time.clock_gettime(time.pthread_getcpuclockid(self._thread))
-
 
 def all_stacks() -> str:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
@@ -76,10 +73,19 @@ def _waits_for_a_worker(frame: FrameType) -> bool:
     )
 
 
-def _childrens_seconds() -> float:
+def _helpers_seconds(main: int) -> float:
+    """Add up the processor time of the script's other threads, and of all child processes."""
     import psutil
 
+    others = (
+        each for each in threading.enumerate() if each.ident != main and not each.name.startswith("onward-")
+    )
+    numbers = {each.native_id for each in others}
     total = sum(psutil.Process().cpu_times()[2:4])
+    with suppress(psutil.Error):
+        total += sum(
+            each.user_time + each.system_time for each in psutil.Process().threads() if each.id in numbers
+        )
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             total += sum(child.cpu_times()[:4])

@@ -85,7 +85,7 @@ class Loops:
         self._state = context.state
         self._loops: list[weakref.ref[LoopIterator[Any]]] = []  # the outermost first
         self._until_epoch: int | None = None
-        self._epoch_awaits_batches = False
+        self._epoch_awaits_batches = self._is_unstarted = False
         self._step: Step | None = None
         self._row: _Row | None = None
         """Where a value that is logged now goes. None between steps."""
@@ -101,6 +101,10 @@ class Loops:
     def prepare(self) -> None:
         """Get ready for the loop that the script asks for: the first, the next, or an epoch's batches."""
         context, state = self._context, self._state
+        if self._is_unstarted and self._loops[-1]() is None:  # as after `len(run.batches(loader))`
+            self._loops.pop()
+            self._is_unstarted, self._epoch_awaits_batches = False, bool(self._loops)
+            self._until_epoch = self._until_epoch if self._loops else None
         if self._epoch_awaits_batches:
             return
         self.require_open()
@@ -111,8 +115,10 @@ class Loops:
             if state.phase is not Phase.ENDED:
                 raise OnwardError(_NOT_ENDED)
             self._loops, self._until_epoch = [], None
-        if is_next or self._named.has_news:
-            context.begin_loop(self._named.for_the_next_loop(), is_next)
+        restorer, named = context.checkpointer.restorer, self._named
+        is_new = restorer.newest is None and not state.loop_ends
+        if is_next or named.has_news or restorer.awaits_objects or (is_new and named.has_a_new_model()):
+            context.begin_loop(named.for_the_next_loop(), is_next)
         if not state.loop_ends:
             context.settle_seed()
 
@@ -146,14 +152,14 @@ class Loops:
                 context.log.renumber_rows(state.position.step)
             self._epoch_awaits_batches, epoch = False, state.position.epoch
             length = partial(spec.source.length, Position(epoch=epoch), epoch + 1, None)
-            return self._watched(self._one_epoch(spec), length)
+            return self._watched(self._one_epoch(spec), length, spec.data.data)
         if epochs is None and steps is None:
             raise OnwardError(
                 "The loop has no length. Give epochs= or steps=, or put it inside `run.epochs`."
             )
         context.checkpointer.restorer.require(identity)
         length = partial(spec.source.length, Position(), epochs, steps)
-        return self._watched(self._all_epochs(spec, epochs, until_step), length)
+        return self._watched(self._all_epochs(spec, epochs, until_step), length, spec.data.data)
 
     def _each_step(self, spec: LoopSpec, until_epoch: int | None, until_step: int | None) -> Loop:
         context, state = self._context, self._state
@@ -366,7 +372,7 @@ class Loops:
         if self._epoch_awaits_batches and not (state.position.examples or context.tracked.has_optimizers):
             own_steps = 1
         context.checkpointer.needs_same_processes |= own_steps > 0
-        self._epoch_awaits_batches = False
+        self._epoch_awaits_batches = self._is_unstarted = False
         self._leave_loops(self._loops[1:])
         del self._loops[1:]
         context.tracked.end_epoch()
@@ -399,6 +405,7 @@ class Loops:
         return fresh_loaders(context.order_seed, position.epoch, tracked, lambda: self._epoch_awaits_batches)
 
     def _one_epoch(self, spec: LoopSpec) -> Loop:
+        self._is_unstarted = False
         try:
             yield from self._each_step(spec, self._state.position.epoch + 1, None)
         finally:
@@ -440,6 +447,7 @@ class Loops:
     @contextmanager
     def _whole_loop(self, data: Mapping[str, Any]) -> Iterator[None]:
         context, state = self._context, self._state
+        self._is_unstarted = False
         context.stops.listen()
         try:
             boundary.at_start(context, data)
@@ -467,8 +475,9 @@ class Loops:
                 f"{lost}\nThe end was not saved. With a `break`, every process must call run.finish()."
             ) from lost
 
-    def _watched(self, loop: Loop, length: Callable[[], int | None]) -> LoopIterator[Any]:
-        iterator = LoopIterator[Any](loop, self._state, self.exit, length)
+    def _watched(self, loop: Loop, length: Callable[[], int | None], data: Any = None) -> LoopIterator[Any]:
+        iterator = LoopIterator[Any](loop, self._state, self.exit, length, data)
+        self._is_unstarted = True
         self._loops.append(weakref.ref(iterator))  # weakly, or it would never be let go of
         return iterator
 

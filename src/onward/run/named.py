@@ -32,11 +32,22 @@ class NamedObjects:
             self._places[name] = [place for place, each in variables.items() if each is value]
 
     def for_the_next_loop(self) -> dict[str, Any]:
-        variables, self.has_news = dict(_variables()), False
-        for name, old in self._objects.items():
-            held = [variables[place] for place in self._places[name] if place in variables]
-            self._objects[name] = next((new for new in held if _replaces(new, old)), old)
+        self.has_news = False
+        self._objects |= self._replacements()
         return dict(self._objects)
+
+    def has_a_new_model(self) -> bool:
+        """Tell whether a module has given way to one with other weights, and not just to a wrapper."""
+        pairs = ((new, self._objects[name]) for name, new in self._replacements().items())
+        return any(
+            isinstance(new, nn.Module) and {*new.parameters()}.isdisjoint(old.parameters())
+            for new, old in pairs
+        )
+
+    def _replacements(self) -> dict[str, Any]:
+        variables = dict(_variables()) if any(self._places.values()) else {}
+        held = ((name, variables.get(place)) for name, places in self._places.items() for place in places)
+        return {name: new for name, new in held if _replaces(new, self._objects[name])}
 
 
 def _replaces(new: Any, old: Any) -> bool:

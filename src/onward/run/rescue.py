@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+from onward.checkpoint.division import outline
 from onward.checkpoint.manifest import FOUND
 from onward.distributed.group import PeerLost
 from onward.errors import headline
@@ -20,19 +21,21 @@ from onward.run.stops import Stopped
 
 @contextmanager
 def saving_on_failure(context: RunContext) -> Iterator[None]:
-    """For work between two steps that leaves no mark on the state, even if it is cut short."""
+    """For long work between two steps. If it fails, and the state is as it found it, that is saved."""
+    before = _marks(context) if _may_save(context) else None
     try:
         yield
     except Exception:
-        rescue(context)
+        with suppress(Exception):  # as from a GPU that has failed
+            if before is not None and before == _marks(context):
+                rescue(context)
         raise
 
 
 def rescue(context: RunContext) -> None:
     """Save before an exception goes on. A failure to do so must not hide it."""
-    state, saved = context.state, context.checkpointer.saved
-    is_new = saved is not None and saved.step < state.position.step and state.phase is Phase.RUNNING
-    if not (is_new and context.group.is_rank_zero and can_save_alone(context)):
+    state = context.state
+    if not _may_save(context):
         return
     try:
         _save_alone(context)
@@ -72,6 +75,19 @@ def may_change_state(context: RunContext, used: Mapping[str, Any]) -> bool:
     """Tell whether the code of these objects can reach anything that is tracked, or has changed."""
     tracked = context.tracked
     return tracked.found.may_be_changed_by(used, also=[*tracked.objects.values(), tracked.state, context.run])
+
+
+def _may_save(context: RunContext) -> bool:
+    state, saved = context.state, context.checkpointer.saved
+    is_new = saved is not None and saved.step < state.position.step and state.phase is Phase.RUNNING
+    return is_new and context.group.is_rank_zero and can_save_alone(context)
+
+
+def _marks(context: RunContext) -> Any:
+    tracked = context.tracked
+    return outline(
+        {name: tracked.capture(name) for name in tracked.holders_of_weights()}
+    ), tracked.found.digests(is_light=True)
 
 
 def _save_alone(context: RunContext) -> None:

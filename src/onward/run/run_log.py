@@ -258,15 +258,11 @@ def _began(account: Account, last_alive: float) -> float:
 
 
 def _way_on(folder: Folder, step: int, cause: str, is_own_loop: bool) -> str:
-    cure = (
-        "Mend the script or the data"
-        if is_own_loop
-        else "Mend the data, or pass the step over with skip_steps"
-    )
+    skip = "" if is_own_loop else ", or leave that step out with skip_steps"
     return (
         f"{folder}: the last three starts have all failed at step {step} ({cause}), so another is not likely "
-        f"to help. `onward replay` shows a step's examples. {cure}, and accept the change. If memory has run "
-        "out, use more slices."
+        f"to help. Mend the code or the data{skip}, and accept the change. If memory has run out, use more "
+        "slices."
     )
 
 

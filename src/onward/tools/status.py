@@ -63,7 +63,7 @@ def status_of(folder: Folder) -> Status:
         reached = max(reached, holder["step"], *(row["step"] for row in rows[-1:]))
     last_step = reached if state == "finished" else last_step_of(facts.get("length"), newest)
     pace = seconds_a_step(events, holder if is_live else None)
-    seconds = latest_seconds(events)
+    seconds = latest_seconds(events, newest.step if newest else 0)
     kept, found = newest.kept if newest else {}, newest and newest.objects.get(FOUND)
     return {
         "dir": str(folder),
@@ -104,7 +104,7 @@ def _save_interval(
 ) -> dict[str, str] | None:
     if given := facts.get("save_every"):
         return {"interval": str(given), "reason": "as given"}
-    if not (seconds := latest_seconds(events)):
+    if not (seconds := latest_seconds(events, 0)):
         return None
     if newest and newest.progress.epoch and not newest.progress.examples:
         return {"interval": "1 epoch", "reason": "the loop can save only between epochs"}
@@ -133,7 +133,7 @@ def _state(events: list[Event], finished: bool, is_live: bool, was_held: bool) -
     if is_live and not (finished and turn == "finish"):
         return "live", None
     if turn in ("stop", "fail", "hang"):
-        return "stopped" if turn == "stop" else "failed", str(reason)
+        return "stopped" if turn == "stop" else "failed", f"{'it hung, as ' * (turn == 'hang')}{reason}"
     if finished:
         return "finished", None
     if turn == "fork":

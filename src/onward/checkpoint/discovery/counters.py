@@ -1,4 +1,4 @@
-"""Moves an `enumerate`, an `islice` or a `zip` around a resumed loop to where it stood."""
+"""Moves an `enumerate`, an `islice`, a `zip` or a progress bar around a resumed loop to where it stood."""
 
 import gc
 from collections import deque
@@ -20,6 +20,12 @@ def catch_up(loop: Iterator[Any], done: int, progress: Mapping[str, int], source
 
     def is_loop(value: Any) -> bool:
         return value is loop
+
+    for frame in (each for each in interpreter.stack() if each.f_globals.get("__name__") == "tqdm.std"):
+        variables = interpreter.variables_of(frame)
+        if variables.get("n") == 0 and interpreter.wraps(bar := variables["self"], is_loop):
+            bar.n = bar.initial = bar.last_print_n = done
+            interpreter.set_variables(frame, {"n": done, "last_print_n": done})
 
     # As in `enumerate(batches, start=run.batch_index)`, which is right already.
     starts = {

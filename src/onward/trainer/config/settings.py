@@ -133,7 +133,7 @@ class Settings(Section):
     dir: Annotated[str, Field(min_length=1)]
     """The [run folder](storage.md), on disk or in S3. By default `runs/` and the task's name."""
     seed: Annotated[int, BeforeValidator(not_a_bool)] = 0
-    """Decides the first weights, the data order and all random numbers."""
+    """Decides the first weights, the data order and all random numbers. `onward.train` takes the script's."""
     epochs: Whole | None = None
     """The run's length in epochs. Giving it drops the task's default for `steps`, and vice versa."""
     steps: Whole | None = None

@@ -5,6 +5,7 @@ A step is a pure function. If it gives the same bytes twice, its data or the mod
 
 import math
 import pickle
+import random
 import socket
 import statistics
 import time
@@ -14,6 +15,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 import torch
 
 from onward.distributed.marks import Marks, digest_of
@@ -56,6 +58,8 @@ class _Result(NamedTuple):
 
     totals: list[str]
     parts: list[tuple[str, str | None]]
+    draws: list[str]
+    """Where the generators stood at its end. If that differs, other code has run, as to fill a cache."""
 
 
 class Checks:
@@ -115,8 +119,8 @@ class Checks:
     def _result(self, context: RunContext, step: Step) -> _Result:
         gradients = [each.grad for each in context.tracked.all_parameters() if each.grad is not None]
         total = digest_of(gradients) + repr(sorted(step.notes.items()))
-        totals, parts = zip(*context.group.share("a check", (total, step.marks.summary())), strict=True)
-        return _Result(list(totals), list(parts))
+        shared = context.group.share("a check", (total, step.marks.summary(), _draws(self._objective.device)))
+        return _Result(*map(list, zip(*shared, strict=True)))
 
     def _by_neighbours(
         self, context: RunContext, step: Step, backward: Callable[[Any, float], object]
@@ -147,9 +151,9 @@ class Checks:
         places = context.group.share("a check", self._place(context.group.rank))
         wrong = [each for each in results if each.totals != right.totals]
         disputed = [rank for rank, parts in enumerate(by_neighbours or ()) if parts != right.parts[rank]]
-        if not is_confirmed:
+        if not is_confirmed or any(each.draws != right.draws for each in wrong):
             self._is_repeatable = False
-            causes = "a clock, a generator with no seed, or failing hardware"
+            causes = "a cache, a clock, a generator with no seed, or failing hardware"
             context.log.note_inexact(number, f"step {number} comes out otherwise each time, through {causes}")
         elif wrong or disputed:
             ranks = sorted({rank for each in wrong for rank in _differing(each, right)})
@@ -178,3 +182,8 @@ def _differing(a: _Result, b: _Result) -> list[int]:
     ranks = [rank for rank, (x, y) in pairs if x[0] != y[0] or (x[1] and y[1] and x[1] != y[1])]
     apart = [rank for rank, (x, y) in enumerate(zip(a.totals, b.totals, strict=True)) if x != y]
     return ranks or (apart if len(apart) < len(a.totals) else [])
+
+
+def _draws(device: torch.device) -> str:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return f"{digest_of(states)} {hash(random.getstate()[1])} {np.random.get_state()[2]}"  # type: ignore[index]

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
@@ -17,7 +17,7 @@ _MOST_COPIED_BYTES = 2**26
 
 
 class Undoing:
-    """Copies the buffers before each step. It studies some steps, to learn what else the passes write to."""
+    """Notes buffers and modes before each step. It studies some steps, to learn what else is written to."""
 
     def __init__(self, objective: Objective, always_copies_buffers: bool) -> None:
         self._objective = objective
@@ -28,17 +28,25 @@ class Undoing:
         self._batches: dict[int, Any] | None = None
         self._has_studied = self._writes_weights = self._writes_batches = False
         self._highest_version = 0
+        self._modules: list[nn.Module] = []
+        self._parameters: list[Tensor] = []
+        self._flags: tuple[list[bool], list[bool]] = [], []
 
     def begin(self, step: Step, studies: bool) -> None:
         model = self._objective.model
         self._before = self._batches = None
         if studies or not self._has_studied:
-            tensors = [*model.parameters(), *model.buffers()]
+            self._modules, self._parameters = list(model.modules()), list(model.parameters())
+            tensors = [*self._parameters, *model.buffers()]
             self._buffer_bytes = sum(
                 each.numel() * each.itemsize for each in model.buffers() if not is_lazy(each)
             )
             self._before = None if any(map(is_lazy, tensors)) else self._marks(step)
             self._highest_version = max([self._highest_version, *_versions(step.batches)])
+        self._flags = (
+            [each.training for each in self._modules],
+            [each.requires_grad for each in self._parameters],
+        )
         if studies or self._writes_batches:
             self._batches = _copied(step.batches)
         copies = 0 < self._buffer_bytes <= _MOST_COPIED_BYTES or self._always_copies_buffers
@@ -72,6 +80,10 @@ class Undoing:
 
     def undo(self, context: RunContext) -> None:
         self.put_back_buffers()
+        for module, is_training in zip(self._modules, self._flags[0], strict=True):
+            module.training = is_training
+        for parameter, requires_grad in zip(self._parameters, self._flags[1], strict=True):
+            parameter.requires_grad = requires_grad
         for parameter in context.tracked.all_parameters():
             parameter.grad = None
         context.metrics.drop_after(context.state.position.step)

@@ -93,6 +93,8 @@ class Update(LoopCallback):
         context = run.context
         try:
             own_losses, counts, norms, loss, norm = self._checked_gradients(run, step)
+            if self._may_draw or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+                step.seed_after()
             context.callbacks.call("on_gradients", context, step)
             has_moved = bool(self._watch) or (math.isfinite(loss) and math.isfinite(norm))
             is_bad = not has_moved and not (self.scaler and math.isfinite(loss))  # an overflow is routine
@@ -148,8 +150,6 @@ class Update(LoopCallback):
 
     def _gradients(self, run: TaskRun, step: Step) -> _Gradients:
         own_losses, counts = self._backward(run, step)
-        if self._may_draw or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
-            step.seed_after()
         norms = {group: norm for group in self._groups if (norm := self._norm(group)) is not None}
         loss = sum(step.notes[index][0] for index in sorted(step.notes))
         return _Gradients(
