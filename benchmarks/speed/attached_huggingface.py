@@ -3,7 +3,8 @@
 python benchmarks/speed/attached_huggingface.py [ROUNDS]
 
 The two take turns, each in a process of its own, on random tokens. A turn is timed after its first steps,
-which in an attached run share the machine with the first save and are recorded as its witness.
+which in an attached run share the machine with the first save and are recorded as its witness. Neither
+saves in the timed steps.
 """
 
 import os
@@ -40,7 +41,7 @@ def milliseconds(is_attached: bool) -> float:
         )
         trainer = transformers.Trainer(model, arguments, train_dataset=data)
         if is_attached:
-            onward.attach(trainer, os.path.join(folder, "run"))
+            onward.attach(trainer, os.path.join(folder, "run"), save_every=10 * steps)
         trainer.train()
     return (times[1] - times[0]) / TIMED * 1000
 

@@ -3,8 +3,8 @@
 python benchmarks/speed/attached_lightning.py [ROUNDS]
 
 The two take turns, each in a process of its own, on random tokens. A turn is timed after its first steps,
-which in an attached run share the machine with the first save and are recorded as its witness. The loss is
-logged at every step, with a running mean.
+which in an attached run share the machine with the first save and are recorded as its witness. Neither
+saves in the timed steps. The loss is logged at every step, with a running mean.
 """
 
 import os
@@ -53,7 +53,7 @@ def milliseconds(is_attached: bool) -> float:
             enable_progress_bar=False,
         )
         if is_attached:
-            onward.attach(trainer, os.path.join(folder, "run"))
+            onward.attach(trainer, os.path.join(folder, "run"), save_every=10 * steps)
         trainer.fit(Classifier(), torch.utils.data.DataLoader(data, BATCH, shuffle=True))
     return (times[1] - times[0]) / TIMED * 1000
 

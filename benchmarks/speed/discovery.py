@@ -98,14 +98,14 @@ def time_the_added_work(watch: Stopwatch) -> None:
 
 
 def switch_off() -> None:
-    class NoChanges:
-        """Stands in for the record of changes."""
+    class Idle:
+        """Stands in for a part of found state."""
 
-        def __getattr__(self, _: str) -> Callable[[], None]:
-            return lambda: None
+        def __getattr__(self, _: str) -> Callable[..., None]:
+            return lambda *_: None
 
     run_module.WitnessCallback = run_module.DiscoveryCallback = lambda **_: LoopCallback()
-    FoundState.begin = lambda self, *_: setattr(self, "changes", NoChanges())
+    FoundState.begin = lambda self, *_: vars(self).update(changes=Idle(), epochs_data=Idle())
     FoundState.begin_epoch = lambda self: None
     loop.catch_up = lambda *_: []
 
