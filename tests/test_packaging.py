@@ -67,6 +67,14 @@ def test_it_trains_and_reports(site):
 
 
 @pytest.mark.slow
+def test_libraries_of_another_environment_are_not_the_users_code(site):
+    code = "import numpy, mine; from onward.checkpoint.users_code import source_digests as s; print(*s(()))"
+    Path("mine.py").touch()
+
+    assert subprocess.check_output([site.parents[2] / "bin/python", "-c", code], text=True) == "mine.py\n"
+
+
+@pytest.mark.slow
 def test_it_tells_its_version_and_completes_words(site):
     def completions(*words):
         line = {"COMP_WORDS": " ".join(["onward", *words]), "COMP_CWORD": str(len(words))}

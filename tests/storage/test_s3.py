@@ -739,6 +739,8 @@ def test_every_command_explains_a_wrong_set_up(place, monkeypatch, capsys, addre
 
 def test_a_local_run_needs_no_s3_libraries_and_a_missing_extra_is_named():
     def without_the_extra():
+        for preloaded in ("s3fs", "aiobotocore"):
+            sys.modules.pop(preloaded, None)
         train("run")
         assert commands(("status", "run")) == [0]
         assert not {"s3fs", "aiobotocore"} & set(sys.modules)

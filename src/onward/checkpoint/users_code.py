@@ -15,6 +15,8 @@ _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
     *site.getsitepackages(),
     site.getusersitepackages(),
+    # Other environments' packages, as a cluster's modules or a layered environment add them.
+    *(f"{Path(each)}/" for each in sys.path if Path(each).name in ("site-packages", "dist-packages")),
     f"{Path(__file__).parents[1]}/",
     "<frozen",
 )
