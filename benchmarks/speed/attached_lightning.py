@@ -15,7 +15,7 @@ from typing import Any
 
 from measuring import in_turn, print_table, timing_steps
 
-MODEL, ROUNDS, BATCH, TOKENS = "distilbert/distilbert-base-uncased", 4, 8, 32
+MODEL, ROUNDS, BATCH, TOKENS = "distilbert/distilbert-base-uncased", 8, 8, 32
 UNTIMED, TIMED = 5, 12  # steps
 
 
