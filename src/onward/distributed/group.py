@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from onward.distributed.ordered_sum import cut
 from onward.errors import DamageError, OnwardError, RunFailure
 
 T = TypeVar("T")
@@ -41,10 +42,17 @@ class Group:
     """A key-value store that belongs to this start alone, for what must not block."""
     writers: "Group | None" = None
     """The same processes over another channel, for the threads that write checkpoints."""
+    deals_in_rounds = False
+    """Set for a sharded model, whose ranks add up each round of slices together."""
 
     @property
     def is_rank_zero(self) -> bool:
         return self.rank == 0
+
+    def own_slices(self, slices: int, rank: int | None = None) -> range:
+        """Return the slices that a rank computes, by default this one."""
+        rank = self.rank if rank is None else rank
+        return range(rank, slices, self.size) if self.deals_in_rounds else cut(slices, self.size)[rank]
 
     def share(self, occasion: str, value: T) -> list[T]:
         """All-gather a value: return every rank's, in the order of the ranks."""

@@ -12,7 +12,7 @@ from onward import seeds
 from onward.distributed.buffers import Buffers, Changes
 from onward.distributed.group import Group
 from onward.distributed.marks import Marks
-from onward.distributed.ordered_sum import OrderedSum, Subtree, cut
+from onward.distributed.ordered_sum import OrderedSum, Subtree
 from onward.distributed.pass_sum import PassSum
 from onward.errors import OnwardError, OnwardWarning
 
@@ -60,7 +60,7 @@ class Step:
         self._seed = seed
         self._number = number
         self._examples, self._batches = data
-        self._own = cut(len(self._examples), group.size)[group.rank]
+        self._own = group.own_slices(len(self._examples))
         self._shared = shared
         self._counts = self._counted(count) if count else list(map(len, data.examples))
         if not all(0 <= value < float("inf") for value in self._counts):

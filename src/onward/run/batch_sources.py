@@ -68,7 +68,7 @@ class Slicing:
         return [examples[part.start : part.stop] for part in cut(len(examples), self.slices) if part]
 
     def own(self, slices: int) -> range:
-        own = cut(slices, self.group.size)[self.group.rank]
+        own = self.group.own_slices(slices)
         return range(1) if self.gives_all_work and not own else own
 
 
