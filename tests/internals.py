@@ -171,3 +171,13 @@ def drill(start, counts, kills, scratch):
     first = next(forking.latest.boundaries())
     folders = [stand_in(scratch / series / "start-1", first["run"]) for series in ("undisturbed", "killed")]
     return True, lines, first["step"], folders
+
+
+def keep_no_weight_whole():
+    """Have a model that is built in parts free all it can. Return a list of the bytes freed, which grows."""
+    from onward.distributed.sharded import building
+
+    freed, release = [], building._release
+    building.WHOLE_BYTES = 0
+    building._release = lambda start, end: freed.append(end - start) or release(start, end)
+    return freed

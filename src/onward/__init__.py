@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onward.run.run import Run
     from onward.script_seeds import seed
     from onward.seeds import generator, now
+    from onward.trainer.sharding import shard
     from onward.trainer.task import Loss, Task
     from onward.trainer.trainer import train
 
@@ -31,6 +32,7 @@ __all__ = [
     "now",
     "repeat_draws",
     "seed",
+    "shard",
     "train",
 ]
 
@@ -47,6 +49,7 @@ _HOMES = {
     "now": "onward.seeds",
     "repeat_draws": "onward.run.first_draws",
     "seed": "onward.script_seeds",
+    "shard": "onward.trainer.sharding",
     "train": "onward.trainer.trainer",
 }
 

@@ -6,12 +6,12 @@ are written by their holders. Whatever differs from process 0's is written again
 
 import heapq
 import json
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from onward.checkpoint.codec.shards import Shard
 from onward.checkpoint.manifest import (
     FileEntry,
     Manifest,
@@ -24,6 +24,9 @@ from onward.checkpoint.manifest import (
 )
 from onward.checkpoint.tensor_files import describe, raw_bytes
 from onward.checkpoint.tracked import Captured
+from onward.distributed.group import Group
+from onward.distributed.sharded.owners import owned_wholes
+from onward.distributed.sharded.shards import Shard
 
 Key = tuple[str, str | None]
 """An object's name and a tensor's, or None for the rest of its state."""
@@ -41,6 +44,8 @@ class Written(NamedTuple):
     own: set[str | None]
     state: Any
     """Only where it is the process's own."""
+    wholes: dict[str, str]
+    """The checksums of the sharded tensors that this process has put together."""
 
 
 def outline(objects: dict[str, Captured]) -> Outline:
@@ -87,6 +92,8 @@ def complete(manifest: Manifest, objects: dict[str, Captured], parts: list[dict[
             if written.own:
                 kept_apart = {name: entry for name, entry in written.tensors.items() if name in written.own}
                 own[str(rank)] = Own(digest="", state=written.state, tensors=kept_apart)
+        for name, whole in chain.from_iterable(part[owner].wholes.items() for part in parts):
+            tensors[name].checksum = whole
         digest = state_digest(captured.state, tensors)
         stored = ObjectEntry(
             kind=captured.kind, digest=digest, state=captured.state, tensors=tensors, own=own
@@ -101,7 +108,22 @@ def _add_piece(tensors: dict[str, TensorEntry], name: str, shard: Shard, part: T
     assert part.file is not None
     assert not part.size or shard.start == sum(piece.size for piece in whole.pieces)
     whole.pieces.append(Piece(file=part.file, offset=part.offset, size=part.size, checksum=part.checksum))
-    whole.checksum = checksum(f"{whole.checksum}{part.checksum}".encode())
+
+
+def whole_checksums(writers: Group, objects: dict[str, Captured]) -> dict[tuple[str, str], str]:
+    """Give the checksums of some sharded tensors, so that no digest depends on the number of processes.
+
+    All processes must call this, and each gets others.
+    """
+    keys = [(owner, name) for owner, captured in objects.items() for name in captured.shards]
+    parts = [objects[owner].tensors.get(name, torch.empty(0)) for owner, name in keys]
+    if not keys or writers.size == 1:
+        return {key: describe(part).checksum for key, part in zip(keys, parts, strict=True)}
+    sizes = list(zip(*writers.share("a save", [part.nbytes for part in parts]), strict=True))
+    with writers.connected():
+        return {
+            keys[n]: checksum(raw_bytes(whole)) for n, whole in owned_wholes(parts, sizes, writers.channel)
+        }
 
 
 def contents(tensor: Tensor) -> str:

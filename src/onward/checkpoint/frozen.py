@@ -6,13 +6,13 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from onward.checkpoint.codec.shards import is_sharded
 from onward.checkpoint.codec.values import memory_key
 from onward.checkpoint.division import Key
 from onward.checkpoint.manifest import Manifest, TensorEntry
 from onward.checkpoint.tensor_files import describe
 from onward.checkpoint.tracked import Captured, Tracked
 from onward.checkpoint.witness import sampled_digest
+from onward.distributed.sharded.shards import is_sharded
 
 LeavingOut = bool | Literal["after_first"]
 

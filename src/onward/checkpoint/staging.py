@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
 
-from onward.checkpoint.codec.shards import address
 from onward.checkpoint.division import Key, share_of
 from onward.checkpoint.frozen import Frozen
 from onward.checkpoint.manifest import FOUND, TensorEntry
 from onward.checkpoint.tracked import Captured, Tracked
+from onward.distributed.sharded.shards import address
 from onward.errors import OnwardError
 
 _WORTH_PREPARING = 2**17  # bytes

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from onward.checkpoint.codec.shards import local_part, shard_of
 from onward.checkpoint.codec.values import dtype_name
 from onward.checkpoint.manifest import DTYPES, FileEntry, TensorEntry, checksum
 from onward.checkpoint.reading import Checkpoint
+from onward.distributed.sharded.shards import local_part, shard_of
 from onward.errors import DamageError, OnwardError
 
 

@@ -19,14 +19,15 @@ from onward.checkpoint.codec.instances import Classes, InstanceDecoder, Instance
 from onward.checkpoint.codec.modules import ModuleState, PlainNames
 from onward.checkpoint.codec.objects import HeldState, ValueState, generator_state, object_state
 from onward.checkpoint.codec.optimizers import OptimizerState
-from onward.checkpoint.codec.shards import Shard, address
-from onward.checkpoint.codec.values import Decoder, Encoder
+from onward.checkpoint.codec.values import Decoder, Encoder, dtype_name
 from onward.checkpoint.codec.wrapped import with_wrappers_opened
 from onward.checkpoint.discovery.found import FoundState
 from onward.checkpoint.manifest import FOUND, STATE, TensorEntry, checksum, state_digest
 from onward.checkpoint.reading import Checkpoint
 from onward.checkpoint.tensor_files import describe, read_into
 from onward.checkpoint.witness import sampled_digest
+from onward.distributed.group import Group
+from onward.distributed.sharded.shards import Shard, address
 from onward.errors import OnwardError
 
 GRADIENTS = "run.gradients"
@@ -118,7 +119,7 @@ class Tracked:
         state = (self.found if name == FOUND else self.parts[name]).encode(encoder)
         return Captured(self.kind(name), state, encoder.tensors, encoder.shards)
 
-    def sampled_digests(self) -> dict[str, str]:
+    def sampled_digests(self, ranks: Group | None = None) -> dict[str, str]:
         """Give a cheap digest of each thing that a step moves, by the name that a message gives it."""
         in_use = self._gradients.found_in_use
         optimizers = self.optimizers | {
@@ -137,7 +138,7 @@ class Tracked:
             name: [t for t in group if isinstance(t, Tensor) and not is_lazy(t)]
             for name, group in groups.items()
         }
-        return {name: sampled_digest(group) for name, group in tensors.items() if group}
+        return {name: sampled_digest(group, ranks) for name, group in tensors.items() if group}
 
     def begin_loop(self, data: Mapping[str, Any]) -> None:
         """Start looking for state. The gradients of an optimizer that is found count like the others."""
@@ -171,8 +172,12 @@ class Tracked:
                 restore_part(checkpoint, name, partial(self._restore, name), device=device)
 
     def adopt(self, name: str, other: Captured) -> None:
-        """Take a state that another process has sent, or that was copied earlier."""
-        self._restore(name, other.state, self.decoder_of(other.tensors, {}))
+        """Take a state that another process has sent, or that was copied earlier. Shards stay as they are."""
+        kept = {
+            key: TensorEntry(dtype=dtype_name(other.tensors[key]), shape=shard.shape, checksum="")
+            for key, shard in other.shards.items()
+        }
+        self._restore(name, other.state, self.decoder_of(other.tensors, kept))
 
     def decoder_of(self, tensors: Mapping[str, Tensor], left_out: Mapping[str, TensorEntry]) -> Decoder:
         """Make a decoder that reads from memory. What is left out stays as it is."""

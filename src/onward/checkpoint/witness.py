@@ -6,6 +6,7 @@ Large tensors are sampled, since a change in how a step is computed moves nearly
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ import xxhash
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
-from onward.checkpoint.codec.shards import local_part
 from onward.checkpoint.tensor_files import raw_bytes
+from onward.distributed.group import Group
+from onward.distributed.sharded.shards import local_part, shard_of
 from onward.errors import OnwardError
 from onward.storage.folder import Folder
 
@@ -106,18 +108,32 @@ class WitnessFile:
                 self._folder.write(WITNESS, [contents])
 
 
-def sampled_digest(tensors: Iterable[Tensor]) -> str:
-    """Digest some hundred numbers of each tensor, with one transfer for each type and device."""
+def sampled_digest(tensors: Iterable[Tensor], group: Group | None = None) -> str:
+    """Digest some hundred numbers of each tensor, with one transfer for each type and device.
+
+    With a `group`, all of whose ranks call this, rank 0 gets for sharded tensors the digest of whole ones.
+    """
     samples: dict[Any, list[Tensor]] = {}
     with torch.no_grad():
-        for tensor in map(local_part, tensors):
-            dense = tensor.coalesce().values() if tensor.is_sparse else tensor
+        for tensor in tensors:
+            shard, local = shard_of(tensor) if group else None, local_part(tensor)
+            dense = local.coalesce().values() if local.is_sparse else local
             if dense.layout is torch.strided and not (dense.is_quantized or dense.is_meta):
                 flat = dense.reshape(-1)
-                samples.setdefault((flat.dtype, flat.device), []).append(flat[:: len(flat) // _SAMPLE | 1])
+                stride = (tensor if shard else flat).numel() // _SAMPLE | 1
+                first = -(shard.start // flat.itemsize) % stride if shard else 0
+                is_own = shard or not group or group.is_rank_zero
+                samples.setdefault((flat.dtype, flat.device), []).append(
+                    flat[first::stride] if is_own else flat[:0]
+                )
         running = xxhash.xxh3_64()
         for _, alike in sorted(samples.items(), key=lambda item: str(item[0][0])):
-            running.update(raw_bytes(torch.cat(alike)))
+            joined = torch.cat(alike)
+            if group:
+                parts = [bytes(raw_bytes(part)) for part in joined.cpu().split(list(map(len, alike)))]
+                running.update(b"".join(chain.from_iterable(zip(*group.collect(parts), strict=True))))
+            else:
+                running.update(raw_bytes(joined))
     return running.hexdigest()
 
 

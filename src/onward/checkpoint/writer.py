@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from onward.checkpoint import writing
 from onward.checkpoint.cadence import SaveCost
-from onward.checkpoint.division import Key, Written, complete, differences, outline, share_of
+from onward.checkpoint.division import Key, Written, complete, differences, outline, share_of, whole_checksums
 from onward.checkpoint.health import Finding, find_nonfinite, judge
 from onward.checkpoint.keeping import Keeper
 from onward.checkpoint.layout import explained
@@ -170,6 +170,8 @@ class Writer:
             in_use = writers.on_rank_zero("a save", partial(saving, begin))
             write_part = partial(writing.write_part, self._folder, step, writers.rank, snapshot, in_use)
             part = writers.on_each("a save", partial(saving, write_part))
+            for (owner, name), whole in whole_checksums(writers, snapshot.objects).items():
+                part[owner].wholes[name] = whole
             reports = writers.collect((part, find_nonfinite(snapshot, self._unjudged, list(optimizers))))
             commit = partial(self._commit, manifest, snapshot, reports, replaces_best, stall, began)
             writers.on_rank_zero("a save", partial(saving, commit))

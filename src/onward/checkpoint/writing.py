@@ -37,7 +37,7 @@ def write_part(
     for owner, captured in snapshot.objects.items():
         own = {name for other, name in snapshot.own if other == owner}
         tensors = {} if rank else dict(snapshot.left_out[owner])
-        part[owner] = Written({}, tensors, captured.shards, own, captured.state if None in own else None)
+        part[owner] = Written({}, tensors, captured.shards, own, captured.state if None in own else None, {})
         if captured.tensors:
             stem = f"{owner}.p{rank}" if rank else owner
             names = (f"{stem}{f'-{n}' if n else ''}{TENSORS}" for n in count())

@@ -17,6 +17,7 @@ from torch import Tensor
 from onward.distributed.group import Group, all_gather
 from onward.distributed.marks import Marks
 from onward.distributed.ordered_sum import Span, sum_rows
+from onward.distributed.sharded.shards import as_bytes
 
 BUCKET_BYTES = 16 * 2**20
 # Kernels choose their code path by alignment, so a gradient must lie as a freshly allocated one would.
@@ -143,8 +144,8 @@ class Pipeline:
         counts = [len(spans) for spans in self._spans]
         received = held.new_empty(sum(counts), chunk)
         work = dist.all_to_all_single(
-            _bytes(received),
-            _bytes(by_receiver),
+            as_bytes(received),
+            as_bytes(by_receiver),
             counts,
             [len(held)] * processes,
             self._process_group,
@@ -165,8 +166,8 @@ class Pipeline:
         if (sent := self._sent) is None:
             return
         sent.work.wait()
-        own = _bytes(sum_rows(sent.received, [span for spans in self._spans for span in spans]))
-        result = _bytes(sent.result)
+        own = as_bytes(sum_rows(sent.received, [span for spans in self._spans for span in spans]))
+        result = as_bytes(sent.result)
         if result.is_cpu:  # Gloo's all-gather copies everything twice more
             chunks = result.view(len(self._spans), -1)
             chunks[self._rank].copy_(own)
@@ -178,8 +179,3 @@ class Pipeline:
             works = [all_gather(result, own.clone(), self._process_group, async_op=True)]
         self._returning.append((works, sent.result, sent.deliver))
         self._sent = None
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """View a tensor as bytes, since the back ends cannot send every type."""
-    return tensor.contiguous().view(torch.uint8)

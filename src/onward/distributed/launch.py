@@ -95,15 +95,25 @@ def _connect() -> None:
         store, rank, size = next(rendezvous("env://"))
         store = PrefixStore(_fresh_prefix(store, rank, size), store)
         _choose_interface(store, rank, size)
-        # Left to choose, a CUDA build would take NCCL alone, even for a model on the CPU.
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        dist.init_process_group(_backend(), store=store, rank=rank, world_size=size)
     except (OSError, ValueError, dist.DistError) as error:
         raise RunFailure(
             f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but the other processes cannot be reached: {error}\n"
             "Start them all with torchrun, or unset WORLD_SIZE to train alone."
         ) from None
     atexit.register(_disconnect)
+
+
+def ensure_process_group() -> None:
+    """Give a lone process a group of its own, for what in torch needs one."""
+    if not dist.is_initialized():
+        dist.init_process_group(_backend(), store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(_disconnect)
+
+
+def _backend() -> str:
+    """Left to choose, a CUDA build would take NCCL alone, even for a model on the CPU."""
+    return "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
 
 
 def _fresh_prefix(store: Any, rank: int, size: int) -> str:

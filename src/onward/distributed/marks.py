@@ -4,6 +4,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from onward.distributed.sharded.shards import local_part
+
 
 class Marks:
     """Holds each partial gradient's sum, which is cheap and shows gross faults. If exact, a digest too."""
@@ -30,7 +32,7 @@ class Marks:
 def digest_of(tensors: list[Tensor]) -> str:
     running = xxhash.xxh3_64()
     for tensor in tensors:
-        local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+        local = local_part(tensor)
         if local.numel():
             running.update(local.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return running.hexdigest()

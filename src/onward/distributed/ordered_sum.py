@@ -89,8 +89,15 @@ def cut(count: int, parts: int) -> tuple[range, ...]:
 @cache
 def spans_by_process(slices: int, processes: int) -> list[list[Span]]:
     """Return, for each rank, the first slice and the size of each subtree that it ends up holding."""
-    sums = (OrderedSum(Subtree(index, 1, {}) for index in held) for held in cut(slices, processes))
-    return [[(first, size) for first, size, _ in total.subtrees] for total in sums]
+    return list(map(spans_of, cut(slices, processes)))
+
+
+@lru_cache(maxsize=256)
+def spans_of(slices: range) -> list[Span]:
+    """Return the first slice and the size of each largest subtree within these slices."""
+    return [
+        (first, size) for first, size, _ in OrderedSum(Subtree(index, 1, {}) for index in slices).subtrees
+    ]
 
 
 def _are_siblings(left: Subtree, right: Subtree) -> bool:

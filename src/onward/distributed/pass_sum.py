@@ -29,12 +29,14 @@ class PassSum:
     """Sums dense and sparse gradients apart, under the parameters' numbers, and joins them at the end."""
 
     def __init__(
-        self, group: Group, parameters: list[Tensor], slices: int, overlaps: bool, marks: Marks
+        self, group: Group, parameters: list[Tensor], weights: list[float], overlaps: bool, marks: Marks
     ) -> None:
+        """`weights` has each slice's factor."""
+        self._weights = weights
         self._marks = marks
         self._group = group
         self._parameters = parameters
-        self._spans = spans_by_process(slices, group.size)
+        self._spans = spans_by_process(len(weights), group.size)
         self._earlier = [parameter.grad for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
@@ -48,8 +50,9 @@ class PassSum:
             )
         self._exchange = self._exchange_for(self._early) if self._early else None
 
-    def take(self, index: int, weight: float) -> None:
+    def take(self, index: int) -> None:
         """Take the gradients that a slice has left."""
+        weight = self._weights[index]
         dense: Gradients = {}
         sparse: Gradients = {}
         for number, parameter in enumerate(self._parameters):

@@ -14,10 +14,12 @@ from onward.distributed.group import Group
 from onward.distributed.marks import Marks
 from onward.distributed.ordered_sum import OrderedSum, Subtree
 from onward.distributed.pass_sum import PassSum
+from onward.distributed.sharded.round_sum import RoundSum
+from onward.distributed.sharded.units import Unit
 from onward.errors import OnwardError, OnwardWarning
 
-Mode = Literal["means", "shares", "sharded"]
-"""What a slice's loss is: its own mean, its share of the step's mean, or a share that FSDP will sum."""
+Mode = Literal["means", "shares"]
+"""What a slice's loss is: its own mean, or its share of the step's mean."""
 
 
 class SharedState(Protocol):
@@ -55,7 +57,10 @@ class Step:
         data: Sliced,
         count: Callable[[Any], Any] | None,
         shared: SharedState,
+        units: list[Unit],
     ) -> None:
+        """`units` are those of the sharded models, if there are any."""
+        self._units = units
         self._group = group
         self._seed = seed
         self._number = number
@@ -69,7 +74,7 @@ class Step:
         self._passes = 0
         self._slice: int | None = None
         self._is_stand_in = False
-        self._sum: PassSum | None = None
+        self._sum: PassSum | RoundSum | None = None
         self.marks = Marks()
         self.notes: dict[int, Any] = {}
         """By slice, for the trainer. After a pass, every process has those of all slices."""
@@ -133,26 +138,27 @@ class Step:
         """Make one pass over this process's slices, and sum the gradients over all processes."""
         self.require_whole_passes()
         is_alone = len(self._examples) == 1 and self._group.size == 1
-        if is_alone and mode == "shares":
+        if is_alone and mode == "shares" and not self._units:
             # The slice's gradient is the step's, and a task has no run.state to change.
             self._slice = 0
             seeds.seed_globals(self._seed, "step", self._number, self._passes, 0)
             yield self._batches[0]
             self._slice, self._passes = None, self._passes + 1
             return
-        marks = self._shared.marks()
-        parameters, slices = self._shared.all_parameters(), len(self._examples)
+        for unit in self._units:
+            unit.reshard()
+        marks, parameters, total = self._shared.marks(), self._shared.all_parameters(), sum(self._counts)
+        weights = [1 if mode == "shares" else count and count / total for count in self._counts]
         self._sum = (
-            None
-            if mode == "sharded"
-            else PassSum(self._group, parameters, slices, mode == "shares", self.marks)
+            RoundSum(self._group, self._units, parameters, weights, self.marks)
+            if self._units
+            else PassSum(self._group, parameters, weights, mode == "shares", self.marks)
         )
         at_start = Buffers(() if is_alone else self._shared.modules.values())
-        watched = (
-            [] if is_alone or mode == "sharded" else [p for p in parameters if not nn.parameter.is_lazy(p)]
-        )
+        watched = [] if is_alone else [p for p in parameters if not nn.parameter.is_lazy(p)]
         versions = [parameter._version for parameter in watched]
-        changes = yield from self._own_slices(mode, at_start)
+        with self._sum.taking() if isinstance(self._sum, RoundSum) else nullcontext():
+            changes = yield from self._own_slices(self._sum, at_start)
         if versions != [parameter._version for parameter in watched]:
             warnings.warn(
                 "A weight changes inside a slice, as with Embedding(max_norm=...), so the result depends on "
@@ -167,31 +173,24 @@ class Step:
                 "depend on which process computes which slice. Inside `for ... in step`, compute losses, "
                 "call backward() and run.log(), and draw from the global generators. Do the rest after it."
             )
-        if self._group.size > 1:
-            self._join_the_others(
-                at_start, changes, parameters[0].device if parameters else torch.device("cpu")
-            )
-        elif self._sum:
-            self._sum.finish([])
+        device = parameters[0].device if parameters else torch.device("cpu")
+        self._join_the_others(self._sum, at_start, changes, device)
         self._sum = None
         self._passes += 1
 
-    def _own_slices(self, mode: Mode, at_start: Buffers) -> Any:
+    def _own_slices(self, total: PassSum | RoundSum, at_start: Buffers) -> Any:
         """Yields their batches, and returns what slice 0 did to the buffers."""
         turns = list(self._own)
-        if mode == "sharded":  # FSDP needs as many forward and backward passes in every process
+        if self._units:  # FSDP needs as many forward and backward passes in every process
             turns += [next(iter(self._batches))] * (-(-len(self._examples) // self._group.size) - len(turns))
-        kept, changes, total = at_start, {}, sum(self._counts)
+        kept, changes = at_start, {}
         for turn, index in enumerate(turns):
             if turn:
                 at_start.put_back()
             self._slice, self._is_stand_in = index, turn >= len(self._own)
             seeds.seed_globals(self._seed, "step", self._number, self._passes, index)
             yield self._batches[index]
-            if self._sum:
-                self._sum.take(
-                    index, 1 if mode == "shares" else self._counts[index] and self._counts[index] / total
-                )
+            total.take(index)
             changed = at_start.changes()
             if index == 0 and not self._is_stand_in:
                 changes = changed
@@ -200,19 +199,20 @@ class Step:
             kept.put_back()
         return changes
 
-    def _join_the_others(self, at_start: Buffers, changes: Changes, device: torch.device) -> None:
-        report = (self._sum and self._sum.holding(), changes, self.notes)
+    def _join_the_others(self, total: Any, at_start: Buffers, changes: Changes, device: torch.device) -> None:
+        if self._group.size == 1:
+            return total.finish([total.holding()] if self._units else [])  # type: ignore[no-any-return]
+        report = (total.holding(), changes, self.notes)
         reports = self._group.share(f"pass {self._passes + 1} of step {self._number + 1}", report)
         self.notes = {index: note for _, _, notes in reports for index, note in notes.items()}
-        if self._sum:
-            self._sum.finish([holding for holding, _, _ in reports if holding])
+        total.finish([holding for holding, _, _ in reports])
         if changes := reports[0][1]:
             with self._group.connected():
                 at_start.broadcast(changes, self._group.is_rank_zero, device)
 
     def sending(self) -> AbstractContextManager[None]:
         """Around a slice's last backward pass, so that the exchange can begin during it."""
-        if self._sum and self._slice == self._own[-1]:
+        if isinstance(self._sum, PassSum) and self._slice == self._own[-1]:
             return self._sum.sending(self._own[-1])
         return nullcontext()
 

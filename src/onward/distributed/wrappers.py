@@ -3,7 +3,6 @@
 import gc
 import warnings
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,17 +14,31 @@ from torch.nn.parallel import DistributedDataParallel
 from onward.distributed.exchange import Pipeline
 from onward.distributed.group import Group
 from onward.distributed.ordered_sum import OrderedSum, Subtree, spans_by_process
+from onward.distributed.sharded.shards import is_sharded
+from onward.distributed.sharded.units import Unit
 from onward.errors import OnwardError, OnwardWarning
 
 _prepared: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
-def require_unwrapped(group: Group, parameters: list[Tensor]) -> None:
-    """Refuse a wrapped, sharded or lazy model in `run.steps`, which sums the gradients itself."""
-    if _wrappers_of(parameters) or _are_sharded(parameters):
+def require_unwrapped(group: Group, parameters: list[Tensor], units: list[Unit]) -> None:
+    """Refuse a model whose gradients `run.steps` cannot sum: a wrapped, oddly sharded or lazy one."""
+    if _wrappers_of(parameters):
         raise OnwardError(
-            "run.steps() sums the gradients itself, so the model needs no DistributedDataParallel or FSDP. "
+            "run.steps() sums the gradients itself, so the model needs no DistributedDataParallel. "
             "Drop the wrapper, or keep it and use run.batches(), which is exact on one number of processes."
+        )
+    in_units = {parameter for unit in units for parameter in unit.parameters}
+    every = list(range(group.size))
+    sharded: list[Any] = list(filter(is_sharded, parameters))
+    if not all(
+        p in in_units and p.device_mesh.mesh.tolist() == every and p.placements[0].is_shard(0)
+        for p in sharded
+    ):
+        raise OnwardError(
+            "run.steps() takes a model that fully_shard() has cut by rows among all processes, as it does by "
+            "default. Give Run the outermost sharded module. For another mesh or placement, use "
+            "run.batches(), which is exact on one number of processes."
         )
     if group.size > 1 and any(map(nn.parameter.is_lazy, parameters)):
         raise OnwardError(
@@ -36,7 +49,12 @@ def require_unwrapped(group: Group, parameters: list[Tensor]) -> None:
 
 def prepare_wrappers(group: Group, parameters: list[Tensor]) -> None:
     """Fix the order of DDP's sums for `run.batches`, and warn if nothing averages the gradients."""
-    if group.size > 1 and parameters and not order_sums(group, parameters) and not _are_sharded(parameters):
+    if (
+        group.size > 1
+        and parameters
+        and not order_sums(group, parameters)
+        and not any(map(is_sharded, parameters))
+    ):
         _warn(
             f"run.batches() gives each of the {group.size} processes its share of a batch, and Onward sees "
             "nothing that averages their gradients. Use run.steps(), or DistributedDataParallel."
@@ -94,10 +112,6 @@ def _wrappers_of(parameters: list[Tensor]) -> list[DistributedDataParallel]:
     ours = set(parameters)
     wrappers = (found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel))
     return [wrapper for wrapper in wrappers if not ours.isdisjoint(wrapper.parameters())]
-
-
-def _are_sharded(parameters: Iterable[Tensor]) -> bool:
-    return any(hasattr(parameter, "placements") for parameter in parameters)
 
 
 def _warn(message: str) -> None:

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from onward.distributed.sharded.shards import plain
+
 
 def norms_by_layer(parameters: Iterable[tuple[str, Tensor]]) -> dict[str, float]:
     norms: dict[str, float] = {}
     for name, parameter in parameters:
         if (gradient := parameter.grad) is not None:
-            gradient = gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient
+            gradient = plain(gradient)
             gradient = (gradient.coalesce().values() if gradient.is_sparse else gradient).detach().cpu()
             own = torch.linalg.vector_norm(gradient.to(torch.promote_types(gradient.dtype, torch.double)))
             layer = name.rpartition(".")[0] or name

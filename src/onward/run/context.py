@@ -59,6 +59,8 @@ class RunContext:
         self.callbacks = callbacks
         self.spec = spec
         self.group = group = join()
+        self.is_sharded = False
+        """The loop sums onto shards, so that no process could save alone."""
         show_errors_briefly()
         mute(not group.is_rank_zero)
         script = spec.task.script_seed if spec.task else script_seed()

@@ -15,6 +15,7 @@ from onward.checkpoint.discovery.counters import catch_up
 from onward.data.plan import Planned, Position, at_least
 from onward.data.streams import is_stream
 from onward.distributed.group import PeerLost
+from onward.distributed.sharded.units import Unit
 from onward.distributed.slices import Sliced, Step
 from onward.errors import OnwardError, RunFailure
 from onward.metrics.metrics_log import loggable
@@ -244,10 +245,10 @@ class Loops:
         self._context.seed_code("step", step, 0, rank)
         return next(iter(data.batches.values()))
 
-    def hand_out_step(self, count: Callable[[Any], Any] | None, data: Sliced) -> Step:
+    def hand_out_step(self, count: Callable[[Any], Any] | None, units: list[Unit], data: Sliced) -> Step:
         context, number = self._context, self._state.position.step
         seeds.set_now(self._state.moment)
-        self._step = Step(context.group, context.seed.value, number, data, count, context.tracked)
+        self._step = Step(context.group, context.seed.value, number, data, count, context.tracked, units)
         self._row = _Row(number + 1)
         if not context.spec.task:  # the trainer seeds only where it runs code that may draw
             self._step.seed_before()

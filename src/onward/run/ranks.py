@@ -35,7 +35,7 @@ def start_alike(group: Group, tracked: Tracked) -> None:
     if group.size == 1:
         return
     objects = {name: tracked.capture(name) for name in tracked.parts if name != STREAM}
-    own = outline({name: captured for name, captured in objects.items() if not captured.shards})
+    own = outline(objects)
     of_rank_zero = group.on_rank_zero("the start", lambda: own)
     differing = {
         name for keys in group.share("the start", differences(own, of_rank_zero)) for name, _ in keys
@@ -48,4 +48,5 @@ def start_alike(group: Group, tracked: Tracked) -> None:
 
 def _on_cpu(captured: Captured) -> Captured:
     # Copies, because a view would take its whole base along.
-    return captured._replace(tensors={name: t.to("cpu", copy=True) for name, t in captured.tensors.items()})
+    tensors = {name: t[:0] if name in captured.shards else t for name, t in captured.tensors.items()}
+    return captured._replace(tensors={name: t.to("cpu", copy=True) for name, t in tensors.items()})

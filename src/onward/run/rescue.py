@@ -61,7 +61,7 @@ def can_save_alone(context: RunContext) -> bool:
     if context.group.size == 1:
         return True
     checkpointer, last = context.checkpointer, context.checkpointer.writer.last
-    if checkpointer.needs_same_processes or not context.metrics.has_all_values:
+    if checkpointer.needs_same_processes or context.is_sharded or not context.metrics.has_all_values:
         return False
     if not context.group.is_rank_zero:
         return True

@@ -19,6 +19,8 @@ from onward.checkpoint.manifest import MAX_SLICES, MAX_THREADS
 from onward.checkpoint.users_code import claim
 from onward.data.loading import Collate
 from onward.data.plan import Batching, at_least
+from onward.distributed.sharded.operators import exact_operators
+from onward.distributed.sharded.units import units_of
 from onward.distributed.slices import Step
 from onward.distributed.wrappers import order_sums, prepare_wrappers, require_unwrapped
 from onward.errors import OnwardError, OnwardWarning
@@ -203,11 +205,14 @@ class Run:
         """
         self._loops.prepare()
         context, checkpointer, group = self._context, self._context.checkpointer, self._context.group
-        is_sharded = bool(self._task and self._task.is_sharded)
         slices = _up_to(MAX_SLICES, "slices", slices) or checkpointer.restorer.earlier("slices", group.size)
-        if not is_sharded:
-            require_unwrapped(group, context.tracked.parameters())
-        checkpointer.needs_same_processes |= is_sharded
+        units = self._task.units if self._task else units_of(context.tracked.modules.values())
+        for unit in units:
+            unit.reshard()
+        require_unwrapped(group, context.tracked.parameters(), units)
+        if units and not context.is_sharded:
+            context.held.enter_context(exact_operators())
+        context.is_sharded = group.deals_in_rounds = bool(units)
         if slices < group.size:
             warnings.warn(
                 f"{group.size - slices} of {group.size} processes are idle, since slices is {slices}. "
@@ -217,8 +222,8 @@ class Run:
             )
         batching = Batching(batch_size, max_tokens, shuffle, drop_last, weights, lengths, epoch_size)
         data = DataSpec(dataset, batching, collate, workers)
-        source = data.source(context, Slicing(group, slices, is_sharded))
-        hand_out = partial(self._loops.hand_out_step, count)
+        source = data.source(context, Slicing(group, slices, bool(units)))
+        hand_out = partial(self._loops.hand_out_step, count, units)
         return self._loops.start(LoopSpec(data, source, slices, hand_out), epochs, steps)
 
     def log(self, split: str = "train", **values: Any) -> None:

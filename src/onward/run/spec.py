@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from onward.checkpoint.checkpointer import SavePolicy
+from onward.distributed.sharded.units import Unit
 from onward.intervals import Interval
 from onward.run.kill_plan import Location
 from onward.script_seeds import ScriptSeed
@@ -21,7 +22,8 @@ class TaskSpec:
     """The settings and data that decide the result."""
     script_seed: ScriptSeed
     """As it was before the trainer seeded anything."""
-    is_sharded: bool
+    units: list[Unit]
+    """Those of the model, if it is sharded."""
     has_test_split: bool
     seconds_spent: float
     """On building the data and the model, which counts towards the time limit."""

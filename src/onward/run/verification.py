@@ -100,8 +100,10 @@ class WitnessCallback(LoopCallback):
         seen = self._seen = self._seen or Observation()
         seen.values = {name: text for name, value in self._values.items() if (text := _number(value))}
         self._values = {}
+        if self._file or context.is_sharded:
+            state = context.tracked.sampled_digests(context.group if context.is_sharded else None)
         if self._file:
-            seen.state = context.tracked.sampled_digests()
+            seen.state = state
             seen.has_moved = WAITING in seen.state or _last_weights(context) != self._last_weights
         if self._file and context.state.position.step == self._until - _STEPS + 1:
             found = context.tracked.found

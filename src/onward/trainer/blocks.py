@@ -1,9 +1,7 @@
-"""Recomputes, compiles or shards a model's repeated blocks, without changing the keys of its state dict."""
+"""Recomputes or compiles a model's repeated blocks, without changing the keys of its state dict."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from onward.distributed.buffers import Buffers
 from onward.errors import OnwardError
-from onward.trainer.task import Loss
 
-Compute = Callable[[], Any]
 _MAX_SHAPES = 4096
 _OWN_FORWARD = "_onward_own_forward"
 
@@ -71,49 +67,6 @@ def restore_forwards(model: nn.Module) -> None:
         if _OWN_FORWARD in vars(module):
             del module.forward
             vars(module).update(vars(module).pop(_OWN_FORWARD))
-
-
-def shard(model: nn.Module, device: torch.device, processes: int) -> Callable[[Compute], Any]:
-    """Apply FSDP2. The loss must then be computed through the function that this returns."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    if scalars := [name for name, parameter in model.named_parameters() if not parameter.ndim]:
-        raise OnwardError(
-            f"parallel=fsdp cannot shard {scalars[0]}, which is a scalar. Give it the shape (1,)."
-        )
-    root, mesh = _Root(model), init_device_mesh(device.type, (processes,))
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    for block in blocks_of(model):
-        own = Counter(parameter for _, parameter in block.named_parameters(remove_duplicate=False))
-        if all(uses[parameter] == count for parameter, count in own.items()):  # else the root holds it
-            fully_shard(block, mesh=mesh, reshard_after_forward=True)
-    fully_shard(root, mesh=mesh, reshard_after_forward=True)
-    if not hasattr(root, "set_reduce_scatter_unused_params"):
-        raise OnwardError("parallel=fsdp needs torch 2.13 or later. Upgrade it, or use parallel=replicate.")
-    # Or processes whose slices use different heads would add the gradient of one to that of the other.
-    root.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-    return root.through
-
-
-class _Root(nn.Module):
-    """Wraps the loss in a module's call, where FSDP gathers weights.
-
-    A task may call only parts of its model.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, compute: Compute) -> tuple[Any, Any]:
-        loss = compute()
-        # FSDP must find the terms, to learn when the backward pass begins.
-        return dict(loss.terms) if isinstance(loss, Loss) else loss, lambda: loss
-
-    def through(self, compute: Compute) -> Tensor | Loss:
-        terms, whole = self(compute)
-        return replace(whole(), terms=terms) if isinstance(whole(), Loss) else terms  # type: ignore[no-any-return]
 
 
 def _replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:

@@ -12,6 +12,7 @@ from onward.data.loading import Collate
 from onward.errors import OnwardError
 from onward.trainer.blocks import spare_recurrent_layers
 from onward.trainer.devices import autocast, to_device
+from onward.trainer.sharding import Root
 from onward.trainer.task import Loss, Task
 
 
@@ -23,7 +24,8 @@ class Objective:
     model: nn.Module
     device: torch.device
     precision: str
-    through_fsdp: Callable[[Callable[[], Any]], Any] | None = None
+    root: Root | None = None
+    """What a sharded model is used through."""
 
     def __post_init__(self) -> None:
         is_bf16_on_gpu = self.device.type == "cuda" and self.precision == "bf16"
@@ -31,7 +33,7 @@ class Objective:
 
     @property
     def is_sharded(self) -> bool:
-        return self.through_fsdp is not None
+        return self.root is not None
 
     @property
     def has_counts(self) -> bool:
@@ -47,7 +49,7 @@ class Objective:
 
         All ranks must call this.
         """
-        return self.through_fsdp(work) if self.through_fsdp else work()
+        return self.root.through(work) if self.root else work()
 
     def compute(self, batch: Any) -> Tensor | Loss:
         with autocast(self.device, self.precision):

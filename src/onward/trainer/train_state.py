@@ -20,13 +20,14 @@ from onward.data.own_generators import OwnGenerators, Spared
 from onward.data.plan import Batching, Plan, Position, size_of
 from onward.data.streams import Cursor, is_stream
 from onward.distributed.group import Group
+from onward.distributed.sharded.building import keeping_parts, on_meta
 from onward.errors import OnwardError
 from onward.metrics.progress import say
 from onward.run.hub_kernels import drop_hub_kernels
 from onward.run.kill_plan import where_to_run
 from onward.run.stream_source import stream_batch_size
 from onward.storage.folder import open_folder
-from onward.trainer.blocks import compile_model, recompute_activations, shard
+from onward.trainer.blocks import compile_model, recompute_activations
 from onward.trainer.callbacks.averaging import MovingAverage
 from onward.trainer.config.train_config import TrainConfig
 from onward.trainer.config.trees import to_yaml
@@ -35,6 +36,7 @@ from onward.trainer.objective import Objective
 from onward.trainer.optim.groups import optimizer_groups_of
 from onward.trainer.optim.schedules import Span, Stretch
 from onward.trainer.phases import Freezer, Phases
+from onward.trainer.sharding import Root, shard_blocks
 from onward.trainer.task import Task, exported_files, refuse_data_faults
 from onward.trainer.warm_start.loading import WarmStart, warm_start
 
@@ -65,25 +67,11 @@ class TrainState:
         elif any(self.phases.changes):
             say("A stream is built once, so the phases' task settings reach only loss() and collate().")
 
-        seeds.seed_globals(settings.seed, "model")
-        if not isinstance(model := task.model(), nn.Module):
-            raise OnwardError("A task's model() must return an nn.Module. Put several in an nn.ModuleDict.")
-        if not any(parameter.requires_grad for parameter in model.parameters()):
-            raise OnwardError(f"{type(task).__name__}.model() has no parameter that can be trained.")
-        drop_hub_kernels([model])
-        self.model = model
-        self.objective = Objective(task, model, device, settings.precision)
-        is_sharded = settings.parallel == "fsdp" and group.size > 1
-        # FSDP moves one block at a time to the device, and keeps only its shard there.
-        self.start = self._first_weights(torch.device("cpu") if is_sharded else device)
-        self.freezer = Freezer(model, settings.freeze, self.phases)
-        self.freezer.apply(0)
-        if settings.activation_checkpointing:
-            recompute_activations(model)
-        if settings.compile:
-            compile_model(model, by_block=is_sharded)
-        if is_sharded:
-            self.objective.through_fsdp = shard(model, device, group.size)
+        if settings.parallel == "fsdp":
+            self._build_sharded(device)
+        else:
+            self._prepare(self._new_model(), device, device)
+        model = self.model
 
         self.last_step = cache(self._last_step)  # under max_tokens, it has to plan every epoch
         self.optimizer_groups = optimizer_groups_of(model, settings)
@@ -91,6 +79,51 @@ class TrainState:
         if self.start:
             self.start.give_state(model, [each.optimizer for each in self.optimizer_groups])
         self.average = MovingAverage(model, settings.ema, self.freezer.ever_trained) if settings.ema else None
+
+    def _new_model(self) -> nn.Module:
+        task = self._task
+        seeds.seed_globals(self._settings.seed, "model")
+        if not isinstance(model := task.model(), nn.Module):
+            raise OnwardError("A task's model() must return an nn.Module. Put several in an nn.ModuleDict.")
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise OnwardError(f"{type(task).__name__}.model() has no parameter that can be trained.")
+        return model
+
+    def _prepare(self, model: nn.Module, device: torch.device, held_on: torch.device | None) -> None:
+        """Give the model its first weights, and apply the settings that change how it computes."""
+        settings = self._settings
+        drop_hub_kernels([model])
+        self.model = model.train() if held_on is None else model.to(held_on).train()
+        self.objective = Objective(self._task, model, device, settings.precision)
+        self.start = self._first_weights(held_on or torch.device("cpu"))
+        self.freezer = Freezer(model, settings.freeze, self.phases)
+        self.freezer.apply(0)
+        if settings.activation_checkpointing:
+            recompute_activations(model)
+        if settings.compile:
+            compile_model(model, by_block=settings.parallel == "fsdp")
+
+    def _build_sharded(self, device: torch.device) -> None:
+        """Build on `meta` where a checkpoint will fill the weights, and else keep a part of each."""
+        attributes, model = dict(vars(self._task)), None
+        if not self.is_new:
+            seeds.seed_globals(self._settings.seed, "model")
+            model = on_meta(self._task.model)
+            if not all(self._group.share("the model", model is not None)):
+                model = None
+                vars(self._task).clear()  # of whatever it has kept from that build
+                vars(self._task).update(attributes)
+        with keeping_parts(self._group) as make_whole:
+            if model is None:
+                model = self._new_model()
+                if any(parameter.is_meta for parameter in model.parameters()):
+                    raise OnwardError(
+                        f"{type(self._task).__name__}.model() has parameters on `meta`. Build it anew on the "
+                        "CPU at each call. Under parallel=fsdp, each process then keeps only its part."
+                    )
+            self._prepare(model, device, None)
+            self.objective.root = root = Root(model)
+            shard_blocks(root, model, self._group, device, self._settings.precision, make_whole)
 
     def _last_step(self, position: Position) -> int | None:
         """None for a stream that is read by epochs."""
@@ -182,7 +215,6 @@ class TrainState:
     def _first_weights(self, device: torch.device) -> WarmStart | None:
         """In one order: the run's own checkpoint, which is restored later; else `init`; else fresh ones."""
         settings = self._settings
-        self.model.to(device).train()
         self.initialized: set[nn.Parameter] = set()
         """What `Task.initialize` has set, which is not called again at a restart."""
         if self.is_new and type(self._task).initialize is not Task.initialize:

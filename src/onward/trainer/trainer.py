@@ -11,6 +11,7 @@ from onward import seeds
 from onward.checkpoint.weights import EMA
 from onward.data.plan import fingerprint
 from onward.distributed.launch import join
+from onward.distributed.sharded.units import units_of
 from onward.distributed.slices import Step
 from onward.errors import OnwardError
 from onward.intervals import Moments
@@ -115,7 +116,8 @@ class Trainer:
         settings, parts = self._settings, self.parts
         with self._open_run(accept_changes, began) as run:
             self._take_up(run)
-            with keeping_freed_memory() if parts.objective.device.type == "cpu" else nullcontext():
+            has_memory_to_spare = parts.objective.device.type == "cpu" and not parts.objective.is_sharded
+            with keeping_freed_memory() if has_memory_to_spare else nullcontext():
                 for step in run.steps(
                     parts.training_data,
                     settings.batch_size,
@@ -152,7 +154,6 @@ class Trainer:
         """Fit the run to what it has restored, or to how it starts."""
         context, state, parts, settings = run.context, run.context.state, self.parts, self._settings
         run.ignore(*(f"task.{name}" for changes in parts.phases.changes for name in changes))
-        context.checkpointer.needs_same_processes = settings.parallel == "fsdp"
         manifest, changes = context.checkpointer.restorer.manifest, context.checkpointer.restorer.changes
         if manifest is None:
             state.position = parts.first_position()
@@ -185,7 +186,7 @@ class Trainer:
             task=task,
             identity=self._train_config.identity() | data,
             script_seed=self._script,
-            is_sharded=parts.objective.is_sharded,
+            units=units_of([parts.objective.root] if parts.objective.root else []),
             has_test_split="test" in parts.data,
             seconds_spent=time.monotonic() - began,
             never_left_out=parts.initialized,

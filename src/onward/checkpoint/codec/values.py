@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onward.checkpoint.codec.shards import Shard, address, is_sharded, local_part, shard_of
 from onward.checkpoint.manifest import DTYPES, FOUND, STATE, TensorEntry
+from onward.distributed.sharded.shards import Shard, address, is_sharded, local_part, shard_of
 from onward.errors import OnwardError
 from onward.redaction import PLACEHOLDER, refilled, secrets_by_source, with_sources, without_own_secrets
 

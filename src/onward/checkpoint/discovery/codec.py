@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from onward.checkpoint.codec.instances import Classes, InstanceDecoder, InstanceEncoder
 from onward.checkpoint.codec.objects import generator_state
-from onward.checkpoint.codec.shards import is_sharded
 from onward.checkpoint.codec.values import Decoder, Encoder, dtype_name
 from onward.checkpoint.discovery import lambdas
 from onward.checkpoint.discovery.graph import Graph
 from onward.checkpoint.discovery.kinds import ATOMS, is_remade_freely
 from onward.checkpoint.discovery.nodes import Values
 from onward.checkpoint.manifest import DTYPES
+from onward.distributed.sharded.shards import is_sharded
 from onward.errors import OnwardError
 
 MISFITS = (LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError)

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from onward.checkpoint.codec.instances import attributes_of, set_attribute
 from onward.checkpoint.codec.objects import ObjectState
-from onward.checkpoint.codec.shards import local_part
 from onward.checkpoint.discovery import interpreter
 from onward.checkpoint.discovery.kinds import is_same, trace
+from onward.distributed.sharded.shards import local_part
 
 Key = str | int
 Path = tuple[Key, ...]

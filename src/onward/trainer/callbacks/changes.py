@@ -1,5 +1,8 @@
 """Applies the settings that change along a run: at a restart, and from phase to phase."""
 
+from collections.abc import Iterator
+
+from onward.checkpoint.manifest import Manifest
 from onward.metrics.progress import say
 from onward.run.callback import LoopCallback
 from onward.run.context import RunContext
@@ -34,9 +37,18 @@ class ChangesCallback(LoopCallback):
                 say(f"`{group.tracked_as}` starts afresh: its new settings need other state.")
         if parts.average:
             parts.average.catch_up()
-        if restorer.manifest and restorer.manifest.format == 1 and parts.objective.spares_recurrent_layers:
-            context.log.note_inexact(
-                context.state.position.step, "its recurrent layers now compute in float32"
-            )
+        if restorer.manifest and restorer.manifest.format == 1:
+            for reason in self._changes_since_format_1(restorer.manifest):
+                context.log.note_inexact(context.state.position.step, reason)
         if not parts.is_new:
             parts.freezer.resume(parts.phases.number(), bool(sections & {"freeze", "phases", "task"}))
+
+    def _changes_since_format_1(self, manifest: Manifest) -> Iterator[str]:
+        objective = self._parts.objective
+        if objective.spares_recurrent_layers:
+            yield "its recurrent layers now compute in float32"
+        was_plain = (
+            manifest.processes == 1 and objective.precision == "fp32" and not manifest.identity["compile"]
+        )
+        if objective.is_sharded and not was_plain:
+            yield "parallel=fsdp now adds in one order on any number of processes"

@@ -89,8 +89,7 @@ class Undoing:
         context.metrics.drop_after(context.state.position.step)
 
     def _marks(self, step: Step) -> tuple[Any, Any]:
-        """FSDP writes to its weights as it gathers them."""
-        weights = [] if self._objective.is_sharded else list(self._objective.model.parameters())
+        weights = list(self._objective.model.parameters())
         batches = [describe_batch(batch).digest for batch in step.batches.values()]
         return (sampled_digest(weights), [each._version for each in weights]), batches
 

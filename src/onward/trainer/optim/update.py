@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from onward.distributed.group import Group
+from onward.distributed.sharded.shards import local_part
 from onward.distributed.slices import Step
 from onward.errors import OnwardError
 from onward.metrics.window import IfFinite
@@ -79,7 +80,7 @@ class Update(LoopCallback):
             self.scaler.scale(torch.zeros((), device=objective.device))
         self._may_draw = not all(group.is_built_in for group in groups)
         are_fused = all(group.optimizer.defaults.get("fused") for group in groups)
-        must_look_at_once = self._skips_nonfinite or needs_loss or objective.is_sharded or not are_fused
+        must_look_at_once = self._skips_nonfinite or needs_loss or not are_fused
         self._watch = None
         if syncs_are_costly(objective.device) and not must_look_at_once:
             self._watch = LateWatch(ranks, objective.device, allows_overflow=bool(self.scaler))
@@ -182,12 +183,10 @@ class Update(LoopCallback):
             return None
         if self.scaler:
             self.scaler.unscale_(group.optimizer)
-        norm: Any
-        if self._objective.is_sharded or len({(g.dtype, g.device) for g in gradients}) > 1:
-            norm = torch.nn.utils.get_total_norm(gradients)
-        else:  # the same, without the sorting by type
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-        return norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # type: ignore[no-any-return]
+        if len({(g.dtype, g.device) for g in gradients}) > 1:
+            return local_part(torch.nn.utils.get_total_norm(gradients, foreach=True))
+        # The same, without the sorting by type.
+        return torch.linalg.vector_norm(torch.stack(list(map(local_part, torch._foreach_norm(gradients)))))
 
     def _step(self, group: OptimizerGroup, lr: float, norm: Tensor) -> None:
         if group.clip and (self._watch or norm > group.clip):
@@ -207,7 +206,7 @@ class Update(LoopCallback):
             for own in step.of_all_slices(objective.counts):
                 counts.update(own)
         examples, losses = step.size, []
-        for batch in step.each_slice("sharded" if objective.is_sharded else "shares"):
+        for batch in step.each_slice("shares"):
             (_, index), weight = step.place()
             share = weight / examples
             values, extras, named = self._backward_slice(step, counts, batch, weight)
@@ -245,8 +244,6 @@ class Update(LoopCallback):
             extras, named = dict(loss.log), list(terms)
         values: dict[str, Any] = with_total(terms)
         if (total := values["loss"]).requires_grad:
-            if objective.is_sharded:  # FSDP takes the mean over the processes
-                total = total * (self._ranks.size if weight else 0)
             with step.sending():
                 (self.scaler.scale(total) if self.scaler else total).backward()
         return values, extras, named

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from onward.checkpoint.codec.shards import local_part, shard_of
 from onward.checkpoint.codec.values import dtype_name
+from onward.distributed.sharded.shards import local_part, shard_of
 from onward.errors import OnwardError
 from onward.trainer.optim.optimizers import trial_shape, trial_state
 from onward.trainer.warm_start.contents import Slot

@@ -31,7 +31,7 @@ class Selection:
     def __init__(self, source: InitSettings, contents: Contents, targets: Mapping[str, Tensor]) -> None:
         self.source = source
         self.contents = contents
-        self._targets = targets
+        self._shapes = {name: target.shape for name, target in targets.items()}  # holding no weight alive
         plain = _unwrapped(contents.weights, source.rename, targets)
         self.weights = {plain[key]: weight for key, weight in contents.weights.items()}
         chosen = self._matching("only", source.only) if source.only else set(self.weights)
@@ -62,7 +62,7 @@ class Selection:
     def hint(self, fresh: Collection[str]) -> str | None:
         found = _rename_that_fits(
             {key: self.weights[key].shape for key in self.unused},
-            {name: tuple(target.shape) for name, target in self._targets.items() if name in fresh},
+            {name: tuple(shape) for name, shape in self._shapes.items() if name in fresh},
         )
         return f"In init, `{found[0]}` would fill {found[1]} more." if found else None
 
@@ -74,10 +74,10 @@ class Selection:
 
     def _require_fit(self) -> None:
         misfits = {
-            key: f"{key}: {list(self.weights[key].shape)} there, {list(self._targets[name].shape)} in "
+            key: f"{key}: {list(self.weights[key].shape)} there, {list(self._shapes[name])} in "
             + (name if name != key else "the model")
             for key, name in self.taken.items()
-            if self.weights[key].shape != self._targets[name].shape
+            if self.weights[key].shape != self._shapes[name]
         }
         if misfits:
             rows = listed(misfits.values(), "\n  ")

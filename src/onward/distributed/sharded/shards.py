@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from onward.errors import OnwardError
@@ -50,3 +51,28 @@ def shard_of(tensor: Any) -> Shard | None:
     return Shard(
         list(tensor.shape), first_row * (tensor.numel() // max(1, rows)) * tensor.element_size(), any(place)
     )
+
+
+def sharded_like(model: Any, local: Tensor) -> Tensor:
+    """Make the sharded tensor of the model's shape of which `local` is this rank's part."""
+    return type(model.data).from_local(  # type: ignore[no-any-return]
+        local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+    )
+
+
+def replicated_like(model: Any, whole: Tensor) -> Tensor:
+    """Wrap a tensor that all ranks hold alike, so that it can be computed with sharded ones."""
+    from torch.distributed.tensor import DTensor
+
+    with torch.no_grad():
+        return DTensor.from_local(whole, model.device_mesh)
+
+
+def plain(tensor: Any) -> Tensor:
+    """Give a tensor's whole value. For a sharded one, all ranks must call this."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """View a tensor as bytes, since the back ends cannot send every type."""
+    return tensor.contiguous().view(torch.uint8)
