@@ -19,6 +19,7 @@ NAMES = (
     "imports",
     "translation",
     "scaling",
+    "sharding",
 )
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import onward
 import toy
 from commands import cli, status
 from processes import call, die, rank, together
-from runs import assert_same_run, events, manifest, starts, tensors
+from runs import assert_same_run, events, manifest, metrics, starts, tensors
 
 pytestmark = pytest.mark.slow
 

@@ -116,7 +116,7 @@ def whole_checksums(writers: Group, objects: dict[str, Captured]) -> dict[tuple[
     All processes must call this, and each gets others.
     """
     keys = [(owner, name) for owner, captured in objects.items() for name in captured.shards]
-    parts = [objects[owner].tensors.get(name, torch.empty(0)) for owner, name in keys]
+    parts = [objects[owner].tensors.get(name, torch.empty(0)).cpu() for owner, name in keys]
     if not keys or writers.size == 1:
         return {key: describe(part).checksum for key, part in zip(keys, parts, strict=True)}
     sizes = list(zip(*writers.share("a save", [part.nbytes for part in parts]), strict=True))

@@ -130,9 +130,10 @@ class Step:
         return self.of_all_slices(seeded)
 
     def of_all_slices(self, measure: Callable[[Any], Any]) -> list[Any]:
-        own = [measure(self._batches[index]) for index in self._own]
+        own = {index: measure(self._batches[index]) for index in self._own}
         shares = self._group.share(f"the counts of step {self._number + 1}", own)
-        return [value for values in shares for value in values]
+        values = {index: value for share in shares for index, value in share.items()}
+        return [values[index] for index in sorted(values)]
 
     def each_slice(self, mode: Mode) -> Iterator[Any]:
         """Make one pass over this process's slices, and sum the gradients over all processes."""

@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,11 +15,13 @@ from typing import Any
 
 from onward.checkpoint.codec.values import Encoder
 from onward.checkpoint.discovery.found import digest_of
+from onward.checkpoint.division import whole_checksums
 from onward.checkpoint.hyperparameters import Hyperparameters
-from onward.checkpoint.manifest import STATE
+from onward.checkpoint.manifest import STATE, state_digest
 from onward.checkpoint.tensor_files import describe
 from onward.checkpoint.tracked import Tracked
 from onward.checkpoint.witness import describe_batch
+from onward.distributed.group import Group
 from onward.distributed.slices import Sliced
 from onward.errors import OnwardError
 from onward.metrics.jsonl import to_line
@@ -63,9 +66,10 @@ class DrillCallback(LoopCallback):
             self._killer.join()
         position, tracked = context.state.position, context.tracked
         self._step_seconds = time.monotonic() - self._left_at
+        of_sharded = _digests_of_sharded(tracked, context.group) if context.is_sharded else {}
         if not context.group.is_rank_zero:
             return
-        step, parts = position.step, self._batch | dict(_parts(tracked))
+        step, parts = position.step, self._batch | dict(_parts(tracked)) | of_sharded
         kept = context.checkpointer.kept_if_saved(step)
         parts |= {f"kept as {name}": f"step {at}" for name, at in kept.items()}
         row = {"run": self._run, "step": step, "epoch": position.epoch, "ended": ended, "parts": parts}
@@ -111,3 +115,16 @@ def _parts(tracked: Tracked) -> Iterator[tuple[str, str | None]]:
     for name in tracked.parts:
         if name != STATE:
             yield name, f"#{tracked.digest(name)}"
+
+
+def _digests_of_sharded(tracked: Tracked, group: Group) -> dict[str, str]:
+    """Digest the whole of each object that has shards. All processes must call this, and rank 0 gets it."""
+    objects = {name: captured for name in tracked.parts if (captured := tracked.capture(name)).shards}
+    wholes = dict(ChainMap(*group.collect(whole_checksums(group, objects))))
+    digests = {}
+    for owner, captured in objects.items() if group.is_rank_zero else ():
+        entries = {name: describe(tensor) for name, tensor in captured.tensors.items()}
+        for name, shard in captured.shards.items():
+            entries[name].shape, entries[name].checksum = shard.shape, wholes[owner, name]
+        digests[owner] = f"#{state_digest(captured.state, entries)}"
+    return digests

@@ -5,7 +5,7 @@ from onward.tools.drill.differences import Difference
 from onward.tools.drill.starts import Row, Start
 
 DEPENDS_ON_PROCESSES = (
-    "Or it depends on the number of processes: run.batches() and FSDP do, and so does any use after the "
+    "Or it depends on the number of processes: run.batches() does, and so does any use after the "
     "slices of a value from inside one. If it passes on one number, that is the cause."
 )
 _SHOWN = 6
