@@ -91,7 +91,12 @@ def test_killed_runs_go_on_to_the_bytes_that_their_release_gives(version, names,
     assert not any(statuses), errors
     for folder in folders:
         assert starts(folder) == [0, stood_at[folder]] and stood_at[folder] > 0
-        assert programs.ending(folder) == endings[folder]
+        if (version, folder) == (1, "fsdp"):  # whose sums have had another order since
+            assert "parallel=fsdp now adds in one order" in status(folder)["inexact"][-1]
+            then, now = (json.loads(each["last row"]) for each in (endings[folder], programs.ending(folder)))
+            assert now == pytest.approx(then, rel=1e-5)
+        else:
+            assert programs.ending(folder) == endings[folder]
 
 
 @each_format

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ import internals
 import onward
 import toy
 from commands import cli, status
-from processes import call, die, rank, together
+from processes import call, command, die, rank, together
+from recipes.tiny_gpt import make_tiny_gpt, write_text
 from runs import assert_same_run, events, manifest, metrics, starts, tensors
 
 pytestmark = pytest.mark.slow
@@ -220,7 +222,7 @@ class Built(onward.Task):
 
     def model(self):
         model = (
-            nn.Sequential(nn.Linear(3, 96), nn.Linear(96, 96), nn.Linear(96, 1))
+            nn.Sequential(nn.Linear(3, 96), nn.Linear(96, 96), nn.Linear(96, 2))
             if self.is_plain
             else Irregular()
         )
@@ -239,11 +241,11 @@ class Built(onward.Task):
 
 def test_a_model_is_built_in_parts_with_the_values_of_a_whole_one_and_on_meta_at_a_restart():
     def build(prefix, lengths, **settings):
-        freed, devices = internals.keep_no_weight_whole(), []
-        for is_plain, init in ((False, {"from": "start.safetensors"}), (True, [])):
+        freed, devices, factored = internals.keep_no_weight_whole(), [], {"name": "torch.optim.Adafactor"}
+        for is_plain, own in enumerate([{"init": {"from": "start.safetensors"}}, {"optimizer": factored}]):
             for steps in lengths:
-                task = Built(is_plain)
-                fixed = {"batch_size": 4, "slices": 2, "threads": 1, "log": {"every": 1}, "init": init}
+                task = Built(bool(is_plain))
+                fixed = {"batch_size": 4, "slices": 2, "threads": 1, "log": {"every": 1}, **own}
                 onward.train(task, dir=f"{prefix}-{is_plain}", steps=steps, **fixed | settings)
                 devices += task.devices[-1:]
         return sum(freed), devices
@@ -252,7 +254,25 @@ def test_a_model_is_built_in_parts_with_the_values_of_a_whole_one_and_on_meta_at
     call(build, "whole", [1, 2]).ok()
     freed, devices = together(2, build, "parts", [1, 2], parallel="fsdp").ok()[1].value
 
-    assert_same_run("parts-False", "whole-False")
-    assert_same_run("parts-True", "whole-True")
+    assert_same_run("parts-0", "whole-0")
+    assert_same_run("parts-1", "whole-1")
     assert freed > 4 * 96 * 96 * 4
     assert devices == ["cpu", "cpu", "cpu", "meta"]
+
+
+def test_a_pretrained_language_model_is_loaded_in_parts_and_goes_on_from_meta():
+    make_tiny_gpt(Path("tiny"))
+    settings = {"batch_size": 6, "slices": 3, "threads": 1, "precision": "bf16", "log": {"every": 1}}
+    settings["task"] = {"model": "tiny", "train": write_text(), "sample_length": 3}
+    settings["schedule"] = {"name": "constant", "warmup": 0}
+
+    def tune(folder, steps, parallel="fsdp"):
+        internals.keep_no_weight_whole()
+        onward.train("gpt", dir=folder, steps=steps, parallel=parallel, **settings)
+
+    call(lambda: [tune("plain", steps, "replicate") for steps in (2, 4)]).ok()
+    together(2, tune, "run", 2).ok()
+    call(tune, "run", 4).ok()
+
+    assert_same_run("run", "plain")
+    assert "Confirmed: the logged loss of step 4" in call(command, "replay", "run", "--step", "4").ok().out

@@ -15,7 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from onward.checkpoint.manifest import DTYPES, FOUND, STATE, TensorEntry
-from onward.distributed.sharded.shards import Shard, address, is_sharded, local_part, shard_of
+from onward.distributed.sharded.shards import (
+    Shard,
+    address,
+    is_sharded,
+    local_part,
+    replicated_like,
+    shard_of,
+)
 from onward.errors import OnwardError
 from onward.redaction import PLACEHOLDER, refilled, secrets_by_source, with_sources, without_own_secrets
 
@@ -284,7 +291,9 @@ class Decoder:
         if self._model is not None and list(self._model.shape) == shape:
             return torch.empty_like(self._model, dtype=dtype)
         order = list(node.get("order", range(len(shape))))
-        return torch.empty_permuted(shape, order, dtype=dtype, device=self._device_for(node, live))
+        new = torch.empty_permuted(shape, order, dtype=dtype, device=self._device_for(node, live))
+        # Such as Adafactor's factors, which are computed with the sharded parameter.
+        return new if self._model is None or not shape else replicated_like(self._model, new)
 
     def _device_for(self, node: dict[str, Any], live: Any) -> torch.device:
         if "device" not in node:
