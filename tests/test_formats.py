@@ -94,7 +94,7 @@ def test_killed_runs_go_on_to_the_bytes_that_their_release_gives(version, names,
         if (version, folder) == (1, "fsdp"):  # whose sums have had another order since
             assert "parallel=fsdp now adds in one order" in status(folder)["inexact"][-1]
             then, now = (json.loads(each["last row"]) for each in (endings[folder], programs.ending(folder)))
-            assert now == pytest.approx(then, rel=1e-5)
+            assert (now["step"], now["loss"]) == (then["step"], pytest.approx(then["loss"], rel=1e-5))
         else:
             assert programs.ending(folder) == endings[folder]
 

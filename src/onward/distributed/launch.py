@@ -107,7 +107,7 @@ def _connect() -> None:
 def ensure_process_group() -> None:
     """Give a lone process a group of its own, for what in torch needs one."""
     if not dist.is_initialized():
-        dist.init_process_group(_backend(), store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(_backend(), store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
         atexit.register(_disconnect)
 
 

@@ -153,7 +153,7 @@ def on_meta(build: Callable[[], Any]) -> Any:
     earlier, draws = _meta_tensors(), torch.get_rng_state()
     moved: dict[int, tuple[weakref.ref[Tensor], nn.Parameter]] = {}
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or is_lazy(parameter):
             return parameter
         if id(parameter) not in moved or moved[id(parameter)][0]() is not parameter:  # else it is tied

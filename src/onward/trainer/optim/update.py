@@ -186,7 +186,9 @@ class Update(LoopCallback):
         if len({(g.dtype, g.device) for g in gradients}) > 1:
             return local_part(torch.nn.utils.get_total_norm(gradients, foreach=True))
         # The same, without the sorting by type.
-        return torch.linalg.vector_norm(torch.stack(list(map(local_part, torch._foreach_norm(gradients)))))
+        norms = [local_part(each) for each in torch._foreach_norm(gradients)]
+        norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
+        return norm
 
     def _step(self, group: OptimizerGroup, lr: float, norm: Tensor) -> None:
         if group.clip and (self._watch or norm > group.clip):
