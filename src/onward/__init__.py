@@ -8,6 +8,7 @@ from onward.errors import OnwardError
 
 if TYPE_CHECKING:
     from onward.adapters.attach import attach
+    from onward.data.files import shards
     from onward.data.mixtures import mix
     from onward.inference.opening import load
     from onward.run.callback import Callback
@@ -31,6 +32,7 @@ __all__ = [
     "now",
     "repeat_draws",
     "seed",
+    "shards",
     "train",
 ]
 
@@ -47,6 +49,7 @@ _HOMES = {
     "now": "onward.seeds",
     "repeat_draws": "onward.run.first_draws",
     "seed": "onward.script_seeds",
+    "shards": "onward.data.files",
     "train": "onward.trainer.trainer",
 }
 

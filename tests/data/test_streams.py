@@ -154,7 +154,7 @@ STATEFUL = [
 def train(folder, make, kill_at=None, *, size=4, epochs=3, steps=None, nested=False, **options):
     """Dies in the step that follows `kill_at` finished ones. Returns how many examples were read."""
     break_at, stops_at_once = options.pop("break_at", None), options.pop("stops_at_once", False)
-    loading = {key: options.pop(key) for key in ("drop_last", "collate") if key in options}
+    loading = {key: options.pop(key) for key in ("drop_last", "collate", "workers") if key in options}
     stream, objects, Plain.reads = make(), toy.parts(), 0
     with onward.Run(folder, **{"save_every": 1, "threads": 1} | options, **objects) as run:
         run.ignore("reads")
@@ -478,14 +478,39 @@ def test_a_stream_that_has_become_shorter_is_refused():
         train("run", partial(Plain, 7))
 
 
-def test_workers_and_lengths_do_not_apply():
+def test_lengths_do_not_apply():
     with onward.Run("run") as run:
         with pytest.raises(OnwardError, match="Pack or group inside the stream"):
             run.batches(Plain(), max_tokens=9, epochs=1)
         with pytest.raises(OnwardError, match="workers must be a whole number"):
             run.batches(Plain(), 4, workers=-1, epochs=1)
-        with pytest.warns(UserWarning, match="`workers` has no effect"):
-            run.batches(Plain(), 4, workers=2, epochs=1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The stream")
+@pytest.mark.parametrize("kind", [*STATEFUL, Noisy])
+def test_a_worker_reads_ahead_and_changes_nothing(kind):
+    make = partial(kind, 10)
+    for name, options in {
+        "flat": {},
+        "nested": {"nested": True},
+        "left": {"nested": True, "break_at": 2},
+    }.items():
+        train(f"{name} alone", make, save_every=99, **options)
+        assert call(train, name, make, save_every=99, workers=1, **options).ok().value == 0
+        assert_same_run(name, f"{name} alone")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "nested"), [(Buffered, True), (StateOnBoth, False), (Noisy, False)])
+def test_a_checkpoint_holds_nothing_that_was_read_ahead(kind, nested):
+    train("whole", kind, nested=nested)
+    for step, workers in [(2, 1), (3, 0), (4, 2), (7, 1)]:
+        call(train, "run", kind, step, nested=nested, workers=workers).killed()
+    call(train, "run", kind, nested=nested, workers=1).ok()
+
+    assert starts("run") == [0, 2, 3, 4, 7]
+    assert_same_run("run", "whole")
 
 
 @pytest.fixture
@@ -510,6 +535,7 @@ def hugging_face(source, change):
         "mapped": lambda: rows.map(lambda row: {"id": row["id"] + random.random()}),
         "mapped in batches": lambda: rows.map(lambda r: {"id": r["id"][::-1]}, batched=True, batch_size=5),
         "shuffled": lambda: rows.shuffle(seed=1, buffer_size=6).map(lambda row: row),
+        "taken": lambda: rows.shuffle(seed=1, buffer_size=6).take(15),
         "interleaved": lambda: datasets.interleave_datasets([rows, table(100)], [0.6, 0.4], seed=0),
     }[change]()
 
@@ -519,7 +545,9 @@ def ids_of(rows):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", ["plain", "mapped", "mapped in batches", "shuffled", "interleaved"])
+@pytest.mark.parametrize(
+    "change", ["plain", "mapped", "mapped in batches", "shuffled", "taken", "interleaved"]
+)
 @pytest.mark.parametrize("source", ["table", "json"])
 def test_hugging_face_streams_resume_at_any_step(datasets, recwarn, source, change):
     make, options = partial(hugging_face, source, change), {"collate": ids_of, "size": 6, "save_every": 99}
@@ -529,19 +557,19 @@ def test_hugging_face_streams_resume_at_any_step(datasets, recwarn, source, chan
 
     assert starts("run") == [0, 1, 2, 3, 4, 6]
     assert_same_run("run", "whole")
-    assert any("read again" in str(w.message) for w in recwarn) == (change == "shuffled")
-    if change != "mapped":
+    assert any("read again" in str(w.message) for w in recwarn) == (change == "taken")
+    if change not in ("mapped", "shuffled"):
         stream = make()
         stream.set_epoch(1)
         assert seen("run", 1) == ids_of(stream).tolist()[: len(seen("run", 1))] != []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("source", "change"), [("json", "interleaved"), ("table", "shuffled")])
+@pytest.mark.parametrize(("source", "change"), [("json", "interleaved"), ("table", "taken")])
 def test_hugging_face_streams_survive_kills(datasets, source, change):
     outcome = survives(partial(hugging_face, source, change), [2, 7], collate=ids_of, nested=True)
 
-    assert ("does not save its shuffle buffer" in outcome.err) == (change == "shuffled")
+    assert ("does not save its shuffle buffer" in outcome.err) == (change == "taken")
 
 
 @pytest.mark.parametrize("change", ["plain", "mapped", "interleaved"])

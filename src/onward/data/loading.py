@@ -17,6 +17,8 @@ from onward.data.workers import map_in_workers, show_dataset
 from onward.errors import OnwardError
 
 Collate = Callable[[list[Any]], Any]
+Marks = Callable[[], dict[str, Any]]
+"""For each thing that a worker must not change, a value that differs once it has."""
 # index_select copies whole rows, several times faster than indexing, but does not know every type.
 _SELECTABLE = (torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int32, torch.uint8)
 
@@ -42,6 +44,18 @@ def one_thread() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
+@contextmanager
+def leaving_alone(marks: Marks) -> Iterator[None]:
+    """Refuse a worker's work if it has drawn from a tracked generator."""
+    before = marks()
+    yield
+    if changed := [name for name, mark in marks().items() if mark != before[name]]:
+        raise OnwardError(
+            f"{changed[0]} is drawn from in a loader worker, whose copy of it no checkpoint holds. In a "
+            "data set or collate, draw from the global generators or from onward.generator()."
+        )
+
+
 @dataclass
 class Loader:
     """Fetches and collates the batches of requests, in this process or in workers."""
@@ -50,8 +64,7 @@ class Loader:
     collate: Collate | None
     seed: int
     workers: int
-    marks: Callable[[], dict[str, Any]] = dict
-    """For each thing that a worker must not change, a value that differs once it has."""
+    marks: Marks = dict
     generators: OwnGenerators = field(default_factory=OwnGenerators)
     worker_init: Callable[[int], None] | None = None
     is_batched: bool = True
@@ -83,13 +96,8 @@ class Loader:
             if self.worker_init:
                 self.worker_init(number)
                 self.generators.look_again()
-        before, batches = self.marks(), self._load_seeded(request)
-        if changed := [name for name, mark in self.marks().items() if mark != before[name]]:
-            raise OnwardError(
-                f"{changed[0]} is drawn from in a loader worker, whose copy of it no checkpoint holds. In a "
-                "data set or collate, draw from the global generators or from onward.generator()."
-            )
-        return batches
+        with leaving_alone(self.marks):
+            return self._load_seeded(request)
 
     def _on_one_thread(self, request: Request) -> dict[int, Any]:
         with one_thread():

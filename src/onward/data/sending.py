@@ -28,6 +28,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from onward.errors import OnwardError
+
 _ALIGNMENT = 64  # torch's own. A kernel may add in another order on other addresses.
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -86,6 +88,18 @@ def pack_result(result: Any) -> bytes:
     return stream.getvalue()
 
 
+def pack_rows(rows: Any) -> bytes:
+    """Pickle a stream's examples for another process."""
+    try:
+        _OfRows(stream := io.BytesIO(), protocol=5).dump(rows)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise OnwardError(
+            f"A stream's examples or its state cannot be sent to another process: {error}. Make them of "
+            "tensors, arrays, plain values and classes from a file's top level."
+        ) from None
+    return stream.getvalue()
+
+
 def _unpack(descriptor: Any, spans: list[tuple[int, int]], shared: list[Any]) -> Any:
     _shared[:] = shared
     whole = memoryview(mmap.mmap(descriptor.detach(), 0, access=mmap.ACCESS_COPY))
@@ -135,6 +149,29 @@ class _FromWorker(ForkingPickler):
 
     def reducer_override(self, value: Any) -> Any:
         return (_class_of, (_ids[value],)) if isinstance(value, type) and value in _ids else NotImplemented
+
+
+class _OfRows(pickle.Pickler):
+    """Pickles tensors by value, since shared memory would take an open file for each example.
+
+    Strides are kept: they decide those of the collated batch, and so the order of its sums.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and value.numel():
+            if value.requires_grad or value.is_quantized or value.is_conj() or value.is_neg():
+                return NotImplemented
+            span = 1 + sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
+            data = value.as_strided([span], [1]).view(torch.uint8).numpy().tobytes()
+            return _strided, (data, value.dtype, tuple(value.shape), value.stride())
+        if type(value) is np.ndarray and not value.flags.forc:
+            axes = np.argsort([-abs(step) for step in value.strides], kind="stable")
+            return np.transpose, (np.ascontiguousarray(value.transpose(axes)), np.argsort(axes).tolist())
+        return (_class_of, (_ids[value],)) if isinstance(value, type) and value in _ids else NotImplemented
+
+
+def _strided(data: bytes, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=dtype).clone().as_strided(shape, strides)
 
 
 @contextmanager

@@ -27,6 +27,10 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or (can_be_one and not is_indexed)
 
 
+def is_hugging_face(stream: Any) -> bool:
+    return type(stream).__module__ == "datasets.iterable_dataset"
+
+
 class Cursor:
     """Reads a stream, one pass after another, with the global generators seeded by the position in it.
 
@@ -71,7 +75,7 @@ class Cursor:
             return self._saved
         state: dict[str, Any] = {"sizes": list(self._sizes)}
         if self._has_state:
-            state["stream"] = _without_leftovers(self._stream.state_dict())
+            state["stream"] = without_leftovers(self._stream.state_dict())
         if self._rows is not self._stream and _is_stateful(self._rows):
             state["iterator"] = self._rows.state_dict()
         return state
@@ -97,6 +101,13 @@ class Cursor:
             rows.close()
         if rows is not None and self._has_state:
             self._stream.load_state_dict(copy.deepcopy(self._stream.state_dict()))
+
+    def catch_up(self, state: dict[str, Any], is_broken_off: bool) -> None:
+        """Give the stream the state that a worker's copy of it has reached."""
+        # Hugging Face's would begin every later pass of that number there.
+        is_wanted = "stream" in state and (is_broken_off or not is_hugging_face(self._stream))
+        if is_wanted and not _same(state["stream"], self._stream.state_dict()):
+            self._stream.load_state_dict(copy.deepcopy(state["stream"]))
 
     def _begin(self, number: int, offset: int, count: int, saved: dict[str, Any]) -> list[Any]:
         stream = self._stream
@@ -217,7 +228,7 @@ def _same(a: Any, b: Any) -> bool:
     return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)
 
 
-def _without_leftovers(state: Any) -> Any:
+def without_leftovers(state: Any) -> Any:
     """Drop the part of a Hugging Face stream's state that differs after a resume and is never used.
 
     A stage that reads ahead resumes from its source's previous state. It also reports a current one, which
@@ -225,12 +236,12 @@ def _without_leftovers(state: Any) -> Any:
     """
     if type(state) is not dict:
         return state
-    clean = {key: _without_leftovers(value) for key, value in state.items()}
+    clean = {key: without_leftovers(value) for key, value in state.items()}
     if "examples_iterable" in clean and clean.get("previous_state"):
         clean["examples_iterable"] = clean["previous_state"]
     for sources in clean.keys() & {"ex_iterables", "previous_states"}:
         if type(clean[sources]) is list:
-            clean[sources] = list(map(_without_leftovers, clean[sources]))
+            clean[sources] = list(map(without_leftovers, clean[sources]))
     return clean
 
 

@@ -1,25 +1,21 @@
-"""Steps from a stream. Every process reads the whole batch and collates its own slices of it.
-
-Nothing is read ahead, so at a boundary the stream's state is the run's, and is asked for only by a save.
-"""
+"""Steps from a stream. Each process collates its own slices of the examples that its `Rows` have read."""
 
 import math
-import warnings
 from collections.abc import Sized
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from onward import seeds
-from onward.data.loading import Collate, Loader, Request, one_thread
+from onward.checkpoint.tracked import Place
+from onward.data.loading import Loader, Request
 from onward.data.mixtures import StreamMixture
-from onward.data.own_generators import OwnGenerators, Spared
 from onward.data.plan import Batching, Planned, Position, at_least, fingerprint
-from onward.data.streams import Cursor
 from onward.data.users_loader import UsersLoader
 from onward.distributed.slices import Sliced
-from onward.errors import OnwardError, OnwardWarning
-from onward.run.batch_sources import BatchSource, Slicing, Steps, Unshared, Upcoming
+from onward.errors import OnwardError
+from onward.run.batch_sources import BatchSource, Slicing, Steps, Upcoming
+from onward.run.stream_rows import Portion, Read, Rows, Until, WholeRows
 
 
 class StreamSource(BatchSource):
@@ -28,94 +24,94 @@ class StreamSource(BatchSource):
     def __init__(
         self,
         stream: Any,
-        batching: Batching,
-        seed: int,
+        rows: Rows,
+        portion: Portion,
         slicing: Slicing,
-        collate: Collate | None,
-        workers: int,
-        spared: Spared,
+        loader: Loader,
         users: UsersLoader | None = None,
         accumulate: int | None = None,
     ) -> None:
         """`users` is the loader that the stream has come in, whose batches `accumulate` gathers."""
+        self._stream = stream
+        self._rows = rows
+        self._portion = portion
+        self._slicing = slicing
+        self._loader = loader
         self._users = users
         self._accumulate = accumulate
-        self._batch_size = stream_batch_size(batching)
-        if batching.drop_last not in (None, False, True):
-            raise OnwardError(f"drop_last must be True or False, not {batching.drop_last!r}.")
-        self._drop_last = bool(batching.drop_last)
-        self._slicing = slicing
-        self._loader = Loader(None, collate, seed, 0, generators=OwnGenerators([collate], spared))
         self._position = Position()
-        self.place = self.cursor = Cursor(stream, seed=seed, is_shared=not isinstance(slicing, Unshared))
-        self.cursor.seed_own_generators(spared)
+        self._handed_out: Read | None = None
+        self.place: Place = rows.cursor if isinstance(rows, WholeRows) else rows
         mixture = stream if isinstance(stream, StreamMixture) else None
         self._is_endless = mixture is not None and mixture.size is None
         self.identity = {
             "data": fingerprint(stream),
-            "batch_size": self._batch_size,
-            "drop_last": self._drop_last,
+            "batch_size": portion.batch_size,
+            "drop_last": portion.drop_last,
             # Apart from the data, so that each data set keeps its place when new weights are accepted.
             "weights": mixture and mixture.proportions,
             **({"accumulate": accumulate} if users else {}),
         }
-        self._stream = stream
-        if at_least(0, "workers", workers):
-            message = "A stream is read in the training process, so `workers` has no effect on it."
-            warnings.warn(message, OnwardWarning, stacklevel=1)
 
     def steps(self, start: Position, until_epoch: int | None, until_step: int | None) -> Steps:
         if self._is_endless and until_step is None:
             raise OnwardError(
                 "A mixture with a stream never ends. Give the run steps=, or give mix() a size."
             )
-        self._position = start
-        with self._users.in_use() if self._users else nullcontext():
-            while (until_epoch is None or self._position.epoch < until_epoch) and (
-                until_step is None or self._position.step < until_step
-            ):
+        self._position, until = start, Until(until_epoch, until_step)
+        with self._users.in_use() if self._users else nullcontext(), self._rows.reading(start, until):
+            while until.has_room(self._position):
                 try:
                     yield Upcoming(self._position, self._read)
-                except GeneratorExit:
-                    self.cursor.break_off()
-                    raise
+                finally:  # a step that ends in `break` counts too
+                    if read := self._handed_out:
+                        self._rows.settle(read)
+                    self._handed_out = None
 
     def length(self, start: Position, epochs: int | None, steps: int | None) -> int | None:
         if epochs is None or not isinstance(self._stream, Sized):
             return super().length(start, epochs, steps)
-        batches = (math.floor if self._drop_last else math.ceil)(len(self._stream) / self._batch_size)
+        rounded = math.floor if self._portion.drop_last else math.ceil
+        batches = rounded(len(self._stream) / self._portion.batch_size)
         by_epochs = (epochs - start.epoch) * -(-batches // (self._accumulate or 1))
         return by_epochs if steps is None else min(steps - start.step, by_epochs)
 
     def _read(self) -> tuple[Planned, Sliced] | None:
         position = self._position
-        moment = seeds.Moment(position.step, position.epoch)
-        seeds.set_now(moment)
-        size = self._batch_size * (self._accumulate or 1)
-        with one_thread():
-            rows = self.cursor.read(position.epoch, position.offset, size)
-        is_last, whole = len(rows) < size, len(rows) - len(rows) % self._batch_size * self._drop_last
-        if not whole:
-            if not position.offset:
-                raise OnwardError(
-                    f"drop_last leaves nothing of a stream of {len(rows)} examples. Lower batch_size."
-                )
-            self._position = position.next_epoch()
-            return None
-        self._position = position.after(whole).next_epoch() if is_last else position.after(whole)
+        seeds.set_now(seeds.Moment(position.step, position.epoch))
+        read = self._rows.read(position)
+        if not (self._portion.kept(read.total) or position.offset):
+            raise OnwardError(
+                f"drop_last leaves nothing of a stream of {read.total} examples. Lower batch_size."
+                if read.total
+                else f"The stream {type(self._stream).__name__} is empty. Check its source."
+            )
+        loaded = self._collated(position, read) if self._portion.kept(read.total) else None
+        self._position, self._handed_out = self._portion.after(position, read.total), read._replace(rows={})
+        return loaded
 
-        examples = list(range(position.offset, position.offset + whole))
+    def _collated(self, position: Position, read: Read) -> tuple[Planned, Sliced]:
+        (size, batch_size, _), whole = self._portion, self._portion.kept(read.total)
+        examples, is_last = list(range(position.offset, position.offset + whole)), read.total < size
         slices, rank = self._slicing.cut(examples), self._slicing.group.rank
         parts = {index: slices[index] for index in self._slicing.own(len(slices))}
         if self._accumulate:
-            cut = (examples[at : at + self._batch_size] for at in range(0, whole, self._batch_size))
+            cut = (examples[at : at + batch_size] for at in range(0, whole, batch_size))
             parts = dict(enumerate(cut, rank * self._accumulate))
-        loader = replace(self._loader, dataset=dict(zip(examples, rows, strict=False)))
+        loader = replace(self._loader, dataset={position.offset + n: row for n, row in read.rows.items()})
+        moment = seeds.Moment(position.step, position.epoch)
         (batches,) = loader.load([Request("load", position.step, moment, parts)])
         if self._users:
             batches = {index: self._users.delivered(batch, is_last) for index, batch in batches.items()}
         batches = {rank: list(batches.values())} if self._accumulate else batches
         return Planned(position, examples, is_last), Sliced(slices, batches)
+
+
+def portion_of(batching: Batching, accumulate: int | None) -> Portion:
+    batch_size = stream_batch_size(batching)
+    if batching.drop_last not in (None, False, True):
+        raise OnwardError(f"drop_last must be True or False, not {batching.drop_last!r}.")
+    return Portion(batch_size * (accumulate or 1), batch_size, bool(batching.drop_last))
 
 
 def stream_batch_size(batching: Batching) -> int:
