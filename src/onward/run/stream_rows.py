@@ -128,6 +128,8 @@ class WholeRowsAhead(Rows):
         finally:
             if self._state:  # the next epoch or loop starts from this process's stream, which was never read
                 self._whole.cursor.catch_up(self._state, is_broken_off)
+            if self._state and is_broken_off:
+                self._state.pop("iterator", None)
 
     def read(self, position: Position) -> Read:
         if self._reads is None:
