@@ -76,7 +76,8 @@ class Files(IterableDataset[Any], Sharded):
         order = permutation(self.shards, seeding.seed, "shards", epoch).tolist() if self._buffer else order
         mixed = -(-_MIXED_FILES // readers) if self._buffer else 1
         size = min(-(-self._buffer // mixed) or _MOST_IN_A_CHUNK, _MOST_IN_A_CHUNK)
-        place = json.loads(mark) if mark else [None, 0, 0]
+        # The window's mark, the examples given of that window, and those given in all.
+        place = json.loads(mark or "[null, 0, 0]")
         chunks, own = partial(self._chunks, seeding.within(epoch, 0), size), seeding.within(epoch, 1, reader)
         windows = Windows(chunks, order[reader::readers], mixed, self._buffer, own, place[0])
         call = own.calls(self._transform)

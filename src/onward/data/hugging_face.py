@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets.iterable_dataset import IterableDataset, _BaseExamplesIterable
+from datasets.iterable_dataset import IterableDataset, _BaseExamplesIterable  # type: ignore[import-untyped]
 
 from onward.data.shards import Chunks, Reader, Seeding, Sharded, Share, Window, Windows, in_lists, joined
 from onward.data.streams import without_leftovers

@@ -6,7 +6,7 @@ import tarfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
 from onward.data.shards import Chunks, in_lists
 from onward.errors import OnwardError
@@ -27,12 +27,13 @@ def format_of(path: str) -> Format:
 
 
 @contextmanager
-def _opened(path: str, *faults: type[Exception]) -> Iterator[IO[bytes]]:
+def _opened(path: str, *faults: type[Exception]) -> Iterator[Any]:
     """Open a file, and name it in the errors of reading it."""
+    faults += (OSError, EOFError, zlib.error)
     try:
         with _open(path) as file:
             yield gzip.GzipFile(fileobj=file) if path.lower().endswith("gz") else file
-    except (OSError, EOFError, zlib.error, *faults) as error:
+    except faults as error:
         raise OnwardError(f"{path} cannot be read: {error}. Mend or replace the file.") from error
 
 

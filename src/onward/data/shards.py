@@ -108,7 +108,9 @@ class Windows:
         self._mixed = mixed
         self._size = size
         self._seeding = seeding
-        self._number, self._begun, places = json.loads(mark) if mark else (0, 0, [])
+        number, begun, places = json.loads(mark or "[0, 0, []]")
+        self._number: int = number
+        self._begun: int = begun
         self._places: deque[tuple[int, Any]] = deque(places)
         self._chunks: dict[int, Chunks] = {}
 
