@@ -16,7 +16,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets.iterable_dataset import IterableDataset, _BaseExamplesIterable  # type: ignore[import-untyped]
+from datasets.iterable_dataset import (  # type: ignore[import-untyped]
+    IterableDataset,
+    RebatchedArrowExamplesIterable,
+    _BaseExamplesIterable,
+    _convert_to_arrow,
+)
 
 from onward.data.shards import Chunks, Reader, Seeding, Sharded, Share, Window, Windows, in_lists, joined
 from onward.data.streams import without_leftovers
@@ -110,6 +115,8 @@ def _stacked(stages: list[Any], bottom: Any, seeding: Seeding) -> Any:
     A resume calls a function again on the examples of an unfinished batch or window, and must draw the same.
     """
     for depth, stage in enumerate(map(copy.copy, reversed(stages))):
+        if isinstance(stage, RebatchedArrowExamplesIterable):
+            stage.__class__ = _Rebatched
         stage.ex_iterable, bottom = bottom, stage
         if _kind(stage) in _CALLING:
             call = seeding.within(depth).calls(stage.function)
@@ -121,6 +128,33 @@ def _call_at_index(call: Callable[..., Any], function: Any, /, *arguments: Any, 
     *inputs, index = arguments
     first = index if isinstance(index, int) else min(index, default=-1)
     return call(first, partial(function, *inputs, **options))
+
+
+class _Rebatched(RebatchedArrowExamplesIterable):  # type: ignore[misc]
+    """Gives the library's batches, with a state that does not show where a run was resumed."""
+
+    def _init_state_dict(self) -> dict[str, Any]:
+        source = self.ex_iterable._init_state_dict()
+        self._state_dict: dict[str, Any] = {"examples_iterable": source, "previous_state": None, "used": 0}
+        return self._state_dict
+
+    def _iter_arrow(self) -> Iterator[Any]:
+        source, state = self.ex_iterable, self._state_dict
+        if state["previous_state"]:
+            source.load_state_dict(state["previous_state"])
+        before, used, parts, lack = source.state_dict(), state["used"], [], self.batch_size
+        for _, table in source.iter_arrow() if source.iter_arrow else _convert_to_arrow(source, 1):
+            while used < len(table):
+                parts.append(part := table.slice(used, lack))
+                used, lack = used + len(part), lack - len(part)
+                if not lack:
+                    state.update(previous_state=before, used=used)
+                    yield 0, pa.concat_tables(parts, promote_options="permissive")
+                    parts, lack = [], self.batch_size
+            before, used = source.state_dict(), 0
+        state.update(previous_state=before, used=0)
+        if parts and not self.drop_last_batch:
+            yield 0, pa.concat_tables(parts, promote_options="permissive")
 
 
 class _Windowed(_BaseExamplesIterable):  # type: ignore[misc]
