@@ -38,7 +38,7 @@ def write_files(folder, rows):
 
 def stream_of(kind, folder):
     if not kind.startswith("hugging-face"):
-        return onward.shards(f"{folder}/*.{kind}", shuffle_buffer=BUFFER)
+        return onward.stream(f"{folder}/*.{kind}", shuffle_buffer=BUFFER)
     import datasets
 
     files = {"data_files": f"{folder}/*.parquet", "cache_dir": f"{folder}/cache"}

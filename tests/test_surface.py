@@ -17,7 +17,7 @@ from onward.trainer.config.task_fields import settings_model
 
 ROOT = Path(__file__).resolve().parents[1]
 RECIPES = ROOT / "src/onward/recipes"
-NAMES = "Callback Loss OnwardError Run Task attach generator load mix now repeat_draws seed shards train"
+NAMES = "Callback Loss OnwardError Run Task attach generator load mix now repeat_draws seed stream train"
 TOOLKIT = (
     "ASSETS DrivenRun Listed ReadFile Section Vocabulary Word evaluating is_drill is_run json_list "
     "load_weights may_store missing_extra pass_over printable read_asset say start_at suggestion to_device"

@@ -8,7 +8,7 @@ from onward.errors import OnwardError
 
 if TYPE_CHECKING:
     from onward.adapters.attach import attach
-    from onward.data.files import shards
+    from onward.data.files import stream
     from onward.data.mixtures import mix
     from onward.inference.opening import load
     from onward.run.callback import Callback
@@ -32,7 +32,7 @@ __all__ = [
     "now",
     "repeat_draws",
     "seed",
-    "shards",
+    "stream",
     "train",
 ]
 
@@ -49,7 +49,7 @@ _HOMES = {
     "now": "onward.seeds",
     "repeat_draws": "onward.run.first_draws",
     "seed": "onward.script_seeds",
-    "shards": "onward.data.files",
+    "stream": "onward.data.files",
     "train": "onward.trainer.trainer",
 }
 

@@ -59,7 +59,7 @@ def noisy(row):
 
 
 def files(ending="jsonl", **options):
-    return onward.shards(f"*.{ending}", **{"shuffle_buffer": 10, "transform": noisy} | options)
+    return onward.stream(f"*.{ending}", **{"shuffle_buffer": 10, "transform": noisy} | options)
 
 
 def collate(rows):
@@ -158,7 +158,7 @@ def test_every_kind_of_file_resumes_at_any_step(kind):
     write(kind if "." in kind or kind in ("parquet", "tar") else "jsonl")
     make = {
         "read": partial(files, read=lines, transform=None),
-        "url": lambda: onward.shards(f"file://{Path.cwd()}/*.jsonl", shuffle_buffer=10),
+        "url": lambda: onward.stream(f"file://{Path.cwd()}/*.jsonl", shuffle_buffer=10),
         "mixture": lambda: onward.mix([files(), [{"id": -1}]], [9, 1], size=87),
     }.get(kind, partial(files, kind))
     train("whole", make, slices=2, steps=12, save_every=99)
@@ -181,7 +181,7 @@ def test_without_a_buffer_one_reader_gives_the_files_in_order():
     train("run", partial(files, "tar", shuffle_buffer=0), slices=1, size=50, epochs=1)
 
     assert seen("run") == list(range(87))
-    assert next(iter(onward.shards(Path().glob("*.tar")))) == {"__key__": "a.b/0", "id": b"0", "text": b""}
+    assert next(iter(onward.stream(Path().glob("*.tar")))) == {"__key__": "a.b/0", "id": b"0", "text": b""}
 
 
 def test_a_plain_loop_leaves_the_global_generators_alone_and_a_loaders_workers_share_the_files():
@@ -314,17 +314,17 @@ def test_a_bad_line_stops_all_processes_and_the_run_goes_on_once_it_is_mended():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: onward.shards("*.none"), "No file matches"),
-        (lambda: onward.shards([]), "one or more files"),
-        (lambda: onward.shards(["."]), "is not a file"),
-        (lambda: onward.shards("a.csv"), "give read="),
-        (lambda: onward.shards("a.json"), "it is a list"),
-        (lambda: onward.shards("02.tar"), "is empty"),
-        (lambda: onward.shards("short.tar"), "short.tar cannot be read: it is cut short"),
-        (lambda: onward.shards("a.parquet"), "a.parquet cannot be read"),
-        (lambda: onward.shards("a.jsonl.gz"), "a.jsonl.gz cannot be read"),
-        (lambda: onward.shards("*.tar", shuffle_buffer=True), "shuffle_buffer must be a whole number"),
-        (lambda: onward.shards("*.tar", transform=1), "transform must be a function"),
+        (lambda: onward.stream("*.none"), "No file matches"),
+        (lambda: onward.stream([]), "one or more files"),
+        (lambda: onward.stream(["."]), "is not a file"),
+        (lambda: onward.stream("a.csv"), "give read="),
+        (lambda: onward.stream("a.json"), "it is a list"),
+        (lambda: onward.stream("02.tar"), "is empty"),
+        (lambda: onward.stream("short.tar"), "short.tar cannot be read: it is cut short"),
+        (lambda: onward.stream("a.parquet"), "a.parquet cannot be read"),
+        (lambda: onward.stream("a.jsonl.gz"), "a.jsonl.gz cannot be read"),
+        (lambda: onward.stream("*.tar", shuffle_buffer=True), "shuffle_buffer must be a whole number"),
+        (lambda: onward.stream("*.tar", transform=1), "transform must be a function"),
     ],
 )
 def test_bad_files_and_arguments_are_refused(make, message):

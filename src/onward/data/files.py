@@ -27,7 +27,7 @@ _MIXED_FILES = 8  # over all readers
 _MOST_IN_A_CHUNK = 128
 
 
-def shards(
+def stream(
     files: Name | Iterable[Name],
     *,
     shuffle_buffer: int = 0,
@@ -146,7 +146,7 @@ def _paths(files: Any) -> list[str]:
         return paths
     names = list(files) if isinstance(files, Iterable) else []
     if not names or not all(isinstance(name, str | os.PathLike) for name in names):
-        raise OnwardError("shards() takes a list of one or more files, or a pattern such as 'data/*.jsonl'.")
+        raise OnwardError("stream() takes a list of one or more files, or a pattern such as 'data/*.jsonl'.")
     # A set or `Path.glob` has another order in each process or on each disk.
     paths = list(map(os.fspath, names))
     return paths if isinstance(files, list | tuple) else sorted(paths)
@@ -168,5 +168,5 @@ def _size(path: str) -> int | None:
     if "://" in path:
         return None
     if not os.path.isfile(path):
-        raise OnwardError(f"{path} is not a file. Give shards() files, or a pattern such as 'data/*.jsonl'.")
+        raise OnwardError(f"{path} is not a file. Give stream() files, or a pattern such as 'data/*.jsonl'.")
     return os.path.getsize(path)

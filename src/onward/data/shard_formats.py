@@ -21,7 +21,7 @@ def format_of(path: str) -> Format:
         if path.lower().endswith(ending):
             return read
     raise OnwardError(
-        f"shards() cannot tell how to read {path}. It knows {', '.join(_FORMATS)}. For other files, give "
+        f"stream() cannot tell how to read {path}. It knows {', '.join(_FORMATS)}. For other files, give "
         "read=, a function that takes a path and yields its examples."
     )
 
