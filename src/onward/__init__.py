@@ -8,6 +8,7 @@ from onward.errors import OnwardError
 
 if TYPE_CHECKING:
     from onward.adapters.attach import attach
+    from onward.data.files import stream
     from onward.data.mixtures import mix
     from onward.inference.opening import load
     from onward.run.callback import Callback
@@ -33,6 +34,7 @@ __all__ = [
     "repeat_draws",
     "seed",
     "shard",
+    "stream",
     "train",
 ]
 
@@ -50,6 +52,7 @@ _HOMES = {
     "repeat_draws": "onward.run.first_draws",
     "seed": "onward.script_seeds",
     "shard": "onward.trainer.sharding",
+    "stream": "onward.data.files",
     "train": "onward.trainer.trainer",
 }
 
