@@ -411,3 +411,12 @@ def test_a_shuffle_without_a_seed_is_refused_at_a_resume(datasets):
 
     with pytest.raises(OnwardError, match="stream's shuffle"):
         train("run", make, steps=2)
+
+
+@pytest.mark.slow
+def test_a_sharded_model_reads_shards_alike_on_any_number_of_processes():
+    write("jsonl", (21, 3, 0, 40, 9, 9))
+    together(2, train_task, "on2", parallel="fsdp").ok()
+    together(3, train_task, "on3", parallel="fsdp", workers=1).ok()
+
+    assert metrics("on3") == metrics("on2") != []

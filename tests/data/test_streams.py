@@ -421,6 +421,51 @@ def test_the_trainer_is_the_same_on_any_number_of_processes_and_across_a_change(
     assert_same_run("run", "on1")
 
 
+class Counted:
+    at = 0
+
+    def __iter__(self):
+        return iter(lambda: setattr(self, "at", self.at + 1) or self.at, None)
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+@dataclass
+class Failing(onward.Task):
+    fails_at: ClassVar = None
+    defaults: ClassVar = {"batch_size": 4, "threads": 1}
+
+    def model(self):
+        return nn.Linear(1, 1)
+
+    def data(self, split):
+        return Counted() if split == "train" else None
+
+    def loss(self, model, batch):
+        if onward.now().step == self.fails_at:
+            raise RuntimeError("out of memory")
+        return model(batch.float().sin()[:, None]).square().sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("workers", "resumes_at"), [(0, 0), (1, 5)])
+def test_a_step_that_fails_does_not_lose_its_batch(workers, resumes_at):
+    def start(folder, fails_at=None):
+        Failing.fails_at = fails_at
+        onward.train(Failing(), dir=folder, steps=9, workers=workers, checkpoint={"every": 99})
+
+    call(start, "whole").ok()
+    assert "out of memory" in call(start, "run", 5).err
+    call(start, "run").ok()
+
+    assert_same_run("run", "whole")
+    assert starts("run") == [0, resumes_at]
+
+
 @pytest.mark.slow
 def test_reading_past_is_the_same_on_another_number_of_processes():
     def sliced(folder, kill_at=None):

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
 
 import pytest
 
@@ -12,7 +11,7 @@ from commands import cli, evaluate, replay
 from onward import OnwardError, load, train
 from runs import contents, saved
 from tools.line import Line
-from tools.using import Stream, train_words
+from tools.using import train_words
 from trainer.toy import Toy
 
 NO_VALID = "task.editions={valid: null}"
@@ -26,13 +25,6 @@ class Noisy(Toy):
 
     def unused_fields(self):
         return {} if self.noisy else {"amount": "task.noisy is false"}
-
-
-class Streamed(Line):
-    defaults: ClassVar = {"batch_size": 4, "threads": 1}
-
-    def data(self, split):
-        return super().data(split) and Stream(super().data(split))
 
 
 def start(*words, task="Noisy"):
@@ -71,10 +63,6 @@ def refused(work, *arguments, **options):
 def test_a_new_run_is_refused_before_its_folder_is_made(words, keys):
     assert refused(start, *words) == keys
     assert not Path("run").exists()
-
-
-def test_workers_are_refused_for_a_stream():
-    assert refused(start, "workers=2", task="Streamed") == ["workers"]
 
 
 @pytest.mark.parametrize(

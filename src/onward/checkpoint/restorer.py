@@ -53,6 +53,7 @@ class Restorer:
         self.hyperparameters = Hyperparameters(self._tracked.objects)
         self.identity: dict[str, Any] = as_stored(identity) | self._groupings()
         self._awaits_stream = True
+        self.place: Place | None = None
         self.awaits_objects = False
         """Nothing is restored yet, since the script names or builds some objects after `Run(...)`."""
         self.changes: Changes = {}
@@ -91,7 +92,7 @@ class Restorer:
         is_same_data = manifest and manifest.identity.get("data") == self.identity["data"]
         if is_same_data and self._awaits_stream:
             cursor.resume(stream.value)
-        self._awaits_stream = False
+        self._awaits_stream, self.place = False, cursor
         stream.current = cursor.state
 
     def epochs_data(self, parts: dict[str, Any], is_replayed: bool) -> dict[str, Any]:

@@ -3,13 +3,12 @@
 from functools import partial
 
 from onward.data.plan import Planned
-from onward.data.streams import Cursor
 from onward.distributed.slices import Sliced
 from onward.errors import RunFailure
 from onward.run.batch_sources import BatchSource, Load
 from onward.run.choosing_sources import DataSpec
 from onward.run.context import RunContext
-from onward.run.rescue import can_save_alone, may_change_state, rescue, stop_alone
+from onward.run.rescue import can_save_alone, may_change_state, reading_moves_state, rescue, stop_alone
 from onward.run.state import Phase
 from onward.run.stops import Overdue
 
@@ -47,7 +46,7 @@ def _may_interrupt(context: RunContext, data: DataSpec, source: BatchSource) -> 
 
 
 def _leaves_state_alone(context: RunContext, data: DataSpec, source: BatchSource) -> bool:
-    if isinstance(source.place, Cursor) and source.place.has_state:
+    if source.place and reading_moves_state(context):
         return False
     collate = getattr(data.data, "collate_fn", data.collate)
     return source.loads_in_workers or not may_change_state(

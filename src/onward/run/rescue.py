@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from onward.checkpoint.division import outline
 from onward.checkpoint.manifest import FOUND
+from onward.data.streams import Cursor
 from onward.distributed.group import PeerLost
 from onward.errors import headline
 from onward.metrics.progress import say
@@ -69,6 +70,12 @@ def can_save_alone(context: RunContext) -> bool:
     was_compared = bool(last and FOUND in last.objects and last.found_pieces)
     is_alike = was_compared or not context.tracked.found.has_changes()
     return bool(last and is_alike and not (last.differs_by_process or last.needs_same_processes))
+
+
+def reading_moves_state(context: RunContext) -> bool:
+    """Tell whether a read changes the stream's state at once, which is then past the last boundary."""
+    place = context.checkpointer.restorer.place
+    return isinstance(place, Cursor) and place.has_state
 
 
 def may_change_state(context: RunContext, used: Mapping[str, Any]) -> bool:

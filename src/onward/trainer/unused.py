@@ -10,7 +10,6 @@ from typing import Any
 from onward.checkpoint.layout import CONFIG
 from onward.checkpoint.manifest import Progress
 from onward.checkpoint.reading import readable, saved_steps
-from onward.data.streams import is_stream
 from onward.errors import OnwardError
 from onward.storage.folder import open_folder
 from onward.trainer.config.setting_types import flattened, validated
@@ -122,8 +121,6 @@ def _unused_by_parts(train_config: TrainConfig, parts: TrainState, validates: bo
         keys = [f"eval.{key}" for key in ("every", "at", "best", "mode", "top")]
         for key in [*keys, *(f"models.{name}.best" for name in settings.models)]:
             yield key, "the task has no validation data"
-    if all(map(is_stream, parts.data.values())):
-        yield "workers", "the data is a stream, which the training process reads itself"
     if all(parameter.requires_grad for parameter in parts.model.parameters()):
         yield "checkpoint.leave_out_frozen", "no parameter is frozen from the start"
     if all(group.name for group in parts.optimizer_groups):

@@ -18,7 +18,7 @@ from onward.errors import OnwardError
 from onward.metrics.window import IfFinite
 from onward.run.callback import LoopCallback
 from onward.run.context import RunContext
-from onward.run.rescue import rescue
+from onward.run.rescue import reading_moves_state, rescue
 from onward.run.run import TaskRun
 from onward.trainer.config.settings import Settings
 from onward.trainer.objective import Objective, with_total
@@ -102,7 +102,11 @@ class Update(LoopCallback):
             if is_bad and not self._skips_nonfinite:
                 raise not_finite("gradient" if math.isfinite(loss) else "loss", run.step, examples)
         except Exception:
-            if self._ranks.is_rank_zero and self._undoing.is_possible(context):
+            if (
+                self._ranks.is_rank_zero
+                and self._undoing.is_possible(context)
+                and not reading_moves_state(context)
+            ):
                 self._undoing.undo(context)
                 rescue(context)
             raise
