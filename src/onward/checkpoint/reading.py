@@ -2,14 +2,14 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
-from typing import Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import xxhash
 
-from onward.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, TensorEntry
+from onward.checkpoint.manifest import MANIFEST, MAX_MANIFEST_BYTES, Manifest, ObjectEntry, TensorEntry
 from onward.errors import DamageError, OnwardError
 from onward.storage.folder import CHECKPOINTS, Folder
 
@@ -42,6 +42,24 @@ def saved_steps(folder: Folder) -> list[int]:
     ]
 
 
+class Extent(NamedTuple):
+    """Bytes of one file that have a checksum: a header, a tensor or a shard."""
+
+    file: str
+    offset: int
+    size: int
+    checksum: str
+    what: str
+
+
+def extents_of(name: str, entry: TensorEntry) -> list[Extent]:
+    return [Extent(p.file, p.offset, p.size, p.checksum, f"the tensor {name}") for p in entry.stored_as]
+
+
+def extents_in(objects: Iterable[ObjectEntry]) -> list[Extent]:
+    return [extent for stored in objects for item in stored.all_tensors() for extent in extents_of(*item)]
+
+
 class Checkpoint:
     """A checkpoint whose manifest is whole and whose files have the right sizes."""
 
@@ -49,16 +67,30 @@ class Checkpoint:
         self.folder = folder
         self.step = step
         self._open_files: dict[str, io.BufferedIOBase] = {}
-        size = folder.size(self._name(MANIFEST))
+        self.manifest = self._open()
+
+    def _open(self) -> Manifest:
+        manifest = self._parse(self._read_manifest())
+        self._require_sizes(manifest, manifest.files)
+        return manifest
+
+    def _read_manifest(self) -> bytes:
+        size = self.folder.size(self._name(MANIFEST))
         if size is None or size > MAX_MANIFEST_BYTES:
             raise DamageError(f"{self}/{MANIFEST} is {'missing' if size is None else 'too large'}")
-        self.manifest = Manifest.from_bytes(folder.read(self._name(MANIFEST)), f"{self}/{MANIFEST}")
-        if self.manifest.step != step:
-            raise DamageError(f"{self}/{MANIFEST} belongs to step {self.manifest.step}")
-        for file, entry in self.manifest.files.items():
-            size = folder.size(self._name(file))
-            if size != entry.size:
-                fault = "is missing" if size is None else f"has {size} bytes instead of {entry.size}"
+        return self.folder.read(self._name(MANIFEST))
+
+    def _parse(self, text: bytes) -> Manifest:
+        manifest = Manifest.from_bytes(text, f"{self}/{MANIFEST}")
+        if manifest.step != self.step:
+            raise DamageError(f"{self}/{MANIFEST} belongs to step {manifest.step}")
+        return manifest
+
+    def _require_sizes(self, manifest: Manifest, files: Iterable[str]) -> None:
+        for file in files:
+            size, expected = self.folder.size(self._name(file)), manifest.files[file].size
+            if size != expected:
+                fault = "is missing" if size is None else f"has {size} bytes instead of {expected}"
                 raise DamageError(f"{self}/{file} {fault}")
 
     def __str__(self) -> str:
@@ -84,43 +116,64 @@ class Checkpoint:
         while self._open_files:
             self._open_files.popitem()[1].close()
 
+    def receive(self, owner: str, name: str, target: Any) -> bool:
+        """Fill a tensor from another process that has read it, and tell whether one has."""
+        return False
+
     def read_into(self, name: str, entry: TensorEntry, target: memoryview, start: int = 0) -> None:
         """Fill `target` with the tensor's bytes from `start` on. Each piece that it needs is read whole."""
-        for piece in entry.stored_as:
-            skipped, wanted = max(0, start), target[max(0, -start) : max(0, piece.size - start)]
+        for extent in extents_of(name, entry):
+            skipped, wanted = max(0, start), target[max(0, -start) : max(0, extent.size - start)]
             if wanted:
-                chunks = (wanted[at : at + _CHUNK] for at in range(0, len(wanted), _CHUNK))
-                whole = chain(_scratch(skipped), chunks, _scratch(piece.size - skipped - len(wanted)))
-                self._read(piece.file, piece.offset, whole, piece.checksum, f"the tensor {name}")
-            start -= piece.size
+                whole = chain(
+                    _scratch(skipped), _chunks(wanted), _scratch(extent.size - skipped - len(wanted))
+                )
+                self._read(self._file_at(extent), extent, whole)
+            start -= extent.size
 
     def verify(self, only: str | None = None) -> None:
         """Read every byte, or those of one object's tensors."""
-        with self:
-            if not only:
-                self.verify_headers()
-            for stored in [self.manifest.objects[only]] if only else self.manifest.all_objects():
-                for name, entry in stored.all_tensors():
-                    for piece in entry.stored_as:
-                        what = f"the tensor {name}"
-                        self._read(piece.file, piece.offset, _scratch(piece.size), piece.checksum, what)
+        if not only:
+            self.verify_headers()
+        self._verify(extents_in([self.manifest.objects[only]] if only else self.manifest.all_objects()))
 
     def verify_headers(self) -> None:
-        for file, entry in self.manifest.files.items():
-            self._read(file, 0, _scratch(entry.header_size), entry.header_checksum, "the header")
+        files = self.manifest.files.items()
+        self._verify([Extent(file, 0, e.header_size, e.header_checksum, "the header") for file, e in files])
 
-    def _read(self, file: str, offset: int, chunks: Iterator[memoryview], expected: str, what: str) -> None:
-        if file not in self._open_files:
+    def _verify(self, extents: list[Extent]) -> None:
+        self._read_all([(extent, None) for extent in extents])
+
+    def _read_all(self, wanted: list[tuple[Extent, memoryview | None]]) -> None:
+        """Read and verify each extent, into its target if it has one. Neighbours are read as one range."""
+        ranges: list[list[tuple[Extent, memoryview | None]]] = []
+        end = None
+        for extent, target in sorted(wanted, key=lambda item: item[0]):
+            if (extent.file, extent.offset) != end:
+                ranges.append([])
+            ranges[-1].append((extent, target))
+            end = extent.file, extent.offset + extent.size
+        for members in ranges:
+            first, length = members[0][0], sum(extent.size for extent, _ in members)
+            with self.folder.open_range(self._name(first.file), first.offset, length) as source:
+                for extent, target in members:
+                    self._read(source, extent, _scratch(extent.size) if target is None else _chunks(target))
+
+    def _file_at(self, extent: Extent) -> io.BufferedIOBase:
+        if extent.file not in self._open_files:
             if len(self._open_files) == _MAX_OPEN_FILES:
                 self._open_files.popitem()[1].close()
-            self._open_files[file] = self.folder.open(self._name(file))
-        source = self._open_files[file]
-        source.seek(offset)
+            self._open_files[extent.file] = self.folder.open(self._name(extent.file))
+        source = self._open_files[extent.file]
+        source.seek(extent.offset)
+        return source
+
+    def _read(self, source: io.BufferedIOBase, extent: Extent, chunks: Iterator[memoryview]) -> None:
         running = xxhash.xxh3_128()
         for chunk in chunks:
             running.update(chunk[: source.readinto(chunk)])
-        if running.hexdigest() != expected:
-            raise DamageError(f"{self}/{file}: {what} does not match its checksum")
+        if running.hexdigest() != extent.checksum:
+            raise DamageError(f"{self}/{extent.file}: {extent.what} does not match its checksum")
 
     def _name(self, file: str) -> str:
         return f"{directory_of(self.step)}/{file}"
@@ -164,6 +217,10 @@ def pick(
         )
         raise OnwardError(f"{chosen} is unhealthy: {manifest.fault}. Nothing was written. {cure}")
     return chosen
+
+
+def _chunks(target: memoryview) -> Iterator[memoryview]:
+    return (target[at : at + _CHUNK] for at in range(0, len(target), _CHUNK))
 
 
 def _scratch(size: int) -> Iterator[memoryview]:

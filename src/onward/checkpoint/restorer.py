@@ -1,6 +1,7 @@
 """Finds the newest whole checkpoint, restores it, and holds the run to its identity. Writes nothing."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from onward.checkpoint.hyperparameters import Hyperparameters
 from onward.checkpoint.identity import Changes, as_stored, changes_between, refusal, unseeded_hint
 from onward.checkpoint.manifest import FOUND, Manifest, checksum
 from onward.checkpoint.reading import Checkpoint, saved_steps
+from onward.checkpoint.shared_reading import SharedCheckpoint
 from onward.checkpoint.tracked import GRADIENTS, Place, Tracked
 from onward.distributed.group import Group
 from onward.errors import DamageError, OnwardError
@@ -21,7 +23,8 @@ _TRACKS_LATER = "tracks objects after Run"
 class Restorer:
     """Restores a loop's newest whole checkpoint, and refuses changes that were not accepted.
 
-    It restores the first loop's as it is built.
+    It restores the first loop's as it is built. All processes call it together, and an error that one of
+    them meets in a restore is raised on all.
     """
 
     def __init__(
@@ -47,7 +50,7 @@ class Restorer:
         self._restore_newest()
 
     def _begin_loop(self, identity: Mapping[str, Any]) -> None:
-        self._checkpoint: Checkpoint | None = None
+        self._checkpoint: SharedCheckpoint | None = None
         self._restored: dict[str, str] = {}  # with the digest that each object had then
         self._put_off: list[str] = []
         self.hyperparameters = Hyperparameters(self._tracked.objects)
@@ -62,9 +65,9 @@ class Restorer:
         self._begin_loop({key: self.identity[key] for key in ("seed", "threads")})
         self.identity |= {} if number else {_TRACKS_LATER: True}
         if self.newest is not None and number <= len(ends := self.newest.progress.loop_ends):
-            checkpoint = Checkpoint(self._folder, [*ends, self.newest.step][number])
+            checkpoint = self._open([*ends, self.newest.step][number])
             if len(checkpoint.manifest.progress.loop_ends) == number:  # or it has taken no step
-                self._group.on_each("the restore", partial(self._restore, checkpoint))
+                self._restore(checkpoint)
 
     @property
     def manifest(self) -> Manifest | None:
@@ -120,23 +123,32 @@ class Restorer:
         if checkpoint is None:
             return
         found, stored = tracked.found, checkpoint.manifest.objects.get(FOUND)
-        if self._put_off:
-            names, self._put_off = self._put_off, []
-            tracked.restore_found(checkpoint, found.restore_models)
-            self._restore_objects(checkpoint, names)
-        if stored:
-            tracked.restore_found(checkpoint, found.restore_epoch_start if is_top_of_epoch else found.restore)
-        if stored and stored.state.get("reshapes") and is_top_of_epoch:  # when the models have another shape
-            return
-        tracked.restore(
-            checkpoint, [name for name, was in self._restored.items() if tracked.digest(name) != was]
-        )
-        self.hyperparameters.apply_edits()
+        with self._sharing(checkpoint, [*self._put_off, FOUND]):
+            if self._put_off:
+                names, self._put_off = self._put_off, []
+                tracked.restore_found(checkpoint, found.restore_models)
+                self._restore_objects(checkpoint, names)
+            if stored:
+                restore = found.restore_epoch_start if is_top_of_epoch else found.restore
+                tracked.restore_found(checkpoint, restore)
+        has_other_shapes = bool(stored and stored.state.get("reshapes") and is_top_of_epoch)
+        restored = {} if has_other_shapes else self._restored
+        changed = [name for name, was in restored.items() if tracked.digest(name) != was]
+        with self._sharing(checkpoint, changed):
+            tracked.restore(checkpoint, changed)
+        if not has_other_shapes:
+            self.hyperparameters.apply_edits()
+
+    def _open(self, step: int) -> SharedCheckpoint:
+        return SharedCheckpoint(self._group, self._folder, step)
+
+    def _sharing(self, checkpoint: SharedCheckpoint, names: list[str]) -> AbstractContextManager[None]:
+        return checkpoint.sharing(names, self._tracked.all_parameters())
 
     def _restore_newest(self) -> None:
         for step in reversed(self._group.on_rank_zero("the restore", partial(saved_steps, self._folder))):
             try:
-                self._group.on_each("the restore", partial(self._restore_run, step))
+                self._restore_run(step)
                 return
             except DamageError as error:
                 self._checkpoint = self.newest = None
@@ -153,10 +165,8 @@ class Restorer:
                 "Nothing was changed. Copy a checkpoint back from a backup, or start again in another folder."
             )
 
-    def _restore_run(self, step: int) -> None:
-        checkpoint = Checkpoint(self._folder, step)
+    def _require_mendable(self, checkpoint: Checkpoint) -> None:
         manifest = checkpoint.manifest
-        self.accepts_changes |= manifest.is_open_fork
         if self.accepts_changes and manifest.is_poisoned():  # no change could mend it
             if manifest.last_finite_step is None:
                 raise OnwardError(
@@ -164,13 +174,19 @@ class Restorer:
                     "changed. Train again in another folder."
                 )
             raise DamageError(f"in {checkpoint}, {manifest.fault}")
+
+    def _restore_run(self, step: int) -> None:
+        checkpoint = self._open(step)
+        manifest = checkpoint.manifest
+        self.accepts_changes |= manifest.is_open_fork
+        self._group.on_each("the restore", partial(self._require_mendable, checkpoint))
         ends = manifest.progress.loop_ends
         # Later loops cannot go back to an earlier checkpoint, so all that they need is read now.
         for needed in sorted({*ends, step} - self._verified) if ends else ():
-            Checkpoint(self._folder, needed).verify()
+            self._open(needed).verify()
             self._verified.add(needed)
         self.newest = manifest
-        first = Checkpoint(self._folder, ends[0]) if ends else checkpoint
+        first = self._open(ends[0]) if ends else checkpoint
         if not first.manifest.identity.get(_TRACKS_LATER):
             return self._restore(first)
         if not ends:
@@ -178,12 +194,32 @@ class Restorer:
         self._checkpoint, self.awaits_objects = first, True
         self.identity = {key: value for key, value in self.identity.items() if key not in self._groupings()}
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
-        manifest = checkpoint.manifest
+    def _restore(self, checkpoint: SharedCheckpoint) -> None:
+        manifest, group = checkpoint.manifest, self._group
+        if not group.is_rank_zero and manifest.processes == group.size:
+            manifest.objects = {name: o.as_held_by(group.rank) for name, o in manifest.objects.items()}
+        found = manifest.objects.get(FOUND)
+        reshapes = bool(found and found.state.get("reshapes"))  # a model fits only once found state is back
         if self._leaves_out_frozen:  # an older checkpoint would need them as built, so none may be spoilt
             checkpoint.verify()
-        if not self._group.is_rank_zero and manifest.processes == self._group.size:
-            manifest.objects = {name: o.as_held_by(self._group.rank) for name, o in manifest.objects.items()}
+        names = group.on_each("the restore", partial(self._compare, checkpoint))
+        self._restored = {}
+        self._put_off = [n for n in names if reshapes and (n in self._tracked.objects or n == GRADIENTS)]
+        if any(group.share("the restore", reshapes)):
+            checkpoint.verify()
+        checkpoint.verify_headers()
+        if found:
+            checkpoint.verify(FOUND)
+        names = [name for name in names if name not in self._put_off]
+        with self._sharing(checkpoint, names):
+            if found:
+                self._tracked.found.first_values.look_before_restore(manifest.found_pieces)
+            self._restore_objects(checkpoint, names)
+        self._checkpoint = checkpoint
+
+    def _compare(self, checkpoint: Checkpoint) -> list[str]:
+        """Hold the run to the checkpoint's identity, and return the objects that can take its state."""
+        manifest = checkpoint.manifest
         was = {name: stored.kind for name, stored in manifest.objects.items() if name != FOUND}
         now = {name: self._tracked.kind(name) for name in self._tracked.parts}
         swapped = {
@@ -195,22 +231,11 @@ class Restorer:
         for name, part in self._tracked.parts.items():
             if isinstance(part, OptimizerState):
                 part.keeps_its_groups = f"{name} groups" in changes or f"{name} members" in changes
-        names, found = [name for name in now if name not in swapped], manifest.objects.get(FOUND)
-        self._restored, self._put_off = {}, []
-        if found and found.state.get("reshapes"):  # a model that fits only once found state is back
-            checkpoint.verify()
-            self._put_off = [name for name in names if name in self._tracked.objects or name == GRADIENTS]
-        if found:
-            checkpoint.verify(FOUND)
-            self._tracked.found.first_values.look_before_restore(manifest.found_pieces)
-        self._restore_objects(checkpoint, [name for name in names if name not in self._put_off])
-        self._checkpoint = checkpoint
+        return [name for name in now if name not in swapped]
 
     def _restore_objects(self, checkpoint: Checkpoint, names: list[str]) -> None:
         manifest, tracked = checkpoint.manifest, self._tracked
-        with checkpoint:
-            checkpoint.verify_headers()
-            tracked.restore(checkpoint, names)
+        tracked.restore(checkpoint, names)
         for name in names:  # a process cannot work out the digest of what it holds only in part
             stored = manifest.objects[name]
             is_part = tracked.capture(name).shards or any(tensor.pieces for tensor in stored.tensors.values())

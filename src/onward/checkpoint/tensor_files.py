@@ -67,6 +67,8 @@ def read_into(checkpoint: Checkpoint, owner: str, name: str, target: Tensor) -> 
     entry = checkpoint.manifest.objects[owner].tensors[name]
     shard = shard_of(target)
     start, target = shard.start if shard else 0, local_part(target)
+    if shard is None and checkpoint.receive(owner, name, target):
+        return
     if entry.is_left_out:
         if describe(target).checksum != entry.checksum:
             _read_frozen(checkpoint, owner, name, target)

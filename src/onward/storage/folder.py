@@ -74,6 +74,9 @@ class Folder:
     def open(self, name: str) -> io.BufferedIOBase:
         return self.storage.open(name)
 
+    def open_range(self, name: str, start: int, length: int) -> io.BufferedIOBase:
+        return self.storage.open_range(name, start, length)
+
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()

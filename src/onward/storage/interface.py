@@ -19,7 +19,7 @@ class Storage(Protocol):
     scheme of its addresses. It is called with the folder's whole address, and must write nothing then.
 
     What has been written must show at once in listings and reads. A failure is an `OSError`, and several
-    threads call at the same time. The last three methods are optional.
+    threads call at the same time. The last four methods are optional.
     """
 
     key: str
@@ -64,10 +64,15 @@ class Storage(Protocol):
     def move(self, directory: str, to: str, guard: Callable[[], None]) -> None:
         """Move a directory. A store that has to copy it calls `guard` before it deletes the original."""
 
+    def open_range(self, name: str, start: int, length: int) -> io.BufferedIOBase:
+        """Open a file at `start`, to read the next `length` bytes in order. No others need be fetched."""
+        file = self.open(name)
+        file.seek(start)
+        return file
+
     def read_range(self, name: str, start: int, length: int) -> bytes:
         """Read a part of a file."""
-        with self.open(name) as file:
-            file.seek(start)
+        with self.open_range(name, start, length) as file:
             return file.read(length)
 
     def free_old_versions(self, say: Callable[[str], None]) -> None:

@@ -6,6 +6,7 @@ A restore reads tensors in the model's order, which runs forward through a few r
 
 import io
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -30,13 +31,24 @@ class Block(NamedTuple):
 
 
 class ObjectReader(io.RawIOBase):
-    """Reads one version of an object in blocks, which `start_reading(start, length, version)` fetches."""
+    """Reads one version of an object in blocks, which `start_reading(start, length, version)` fetches.
 
-    def __init__(self, start_reading: Callable[[int, int, str | None], Future[Block]]) -> None:
+    Given a range, it shows that as the whole file, and fetches nothing outside it.
+    """
+
+    def __init__(
+        self,
+        start_reading: Callable[[int, int, str | None], Future[Block]],
+        start: int = 0,
+        length: int = sys.maxsize,
+    ) -> None:
         self._start_reading = start_reading
+        self._start = start
         self._position = 0
-        self._blocks: dict[int, Future[Block]] = {0: start_reading(0, BLOCK_BYTES, None)}
-        self._entry = self._blocks[0].result().of
+        # HTTP has no empty range.
+        self._blocks = {0: start_reading(start, max(1, min(BLOCK_BYTES, length)), None)}
+        size, self._version = self._blocks[0].result().of
+        self._size = min(length, size - start)
 
     def readable(self) -> bool:
         return True
@@ -45,16 +57,16 @@ class ObjectReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._entry.size)[whence]
+        self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        if self._position >= self._entry.size:
+        if self._position >= self._size:
             return 0
         number, start = divmod(self._position, BLOCK_BYTES)
         block = self._fetch(number)
         if number - 1 in self._blocks:
-            for ahead in range(number + 1, min(number + _AHEAD, (self._entry.size - 1) // BLOCK_BYTES) + 1):
+            for ahead in range(number + 1, min(number + _AHEAD, (self._size - 1) // BLOCK_BYTES) + 1):
                 self._fetch(ahead)
         data = memoryview(block.result().data)[start : start + len(buffer)]
         buffer[: len(data)] = data
@@ -70,7 +82,10 @@ class ObjectReader(io.RawIOBase):
         if number in self._blocks:
             self._blocks[number] = self._blocks.pop(number)
         else:
-            self._blocks[number] = self._start_reading(number * BLOCK_BYTES, BLOCK_BYTES, self._entry.version)
+            length = min(BLOCK_BYTES, self._size - number * BLOCK_BYTES)
+            self._blocks[number] = self._start_reading(
+                self._start + number * BLOCK_BYTES, length, self._version
+            )
         if len(self._blocks) > _KEPT:
             del self._blocks[next(iter(self._blocks))]
         return self._blocks[number]

@@ -49,6 +49,10 @@ class S3Storage(Storage):
     def open(self, name: str) -> io.BufferedIOBase:
         return io.BufferedReader(ObjectReader(lambda *span: self._connection.start(self._read(name, *span))))
 
+    def open_range(self, name: str, start: int, length: int) -> io.BufferedIOBase:
+        reader = ObjectReader(lambda *span: self._connection.start(self._read(name, *span)), start, length)
+        return io.BufferedReader(reader)
+
     def read_range(self, name: str, start: int, length: int) -> bytes:
         return self._connection.start(self._read(name, start, length, None)).result().data
 
