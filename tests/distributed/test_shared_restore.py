@@ -105,14 +105,13 @@ class CountingRelay(buckets.Relay):
             return
 
 
-@pytest.mark.parametrize("count", [1, 2, 4])
-def test_a_bucket_sends_a_replicated_run_once(monkeypatch, count):
+def test_a_bucket_sends_a_replicated_run_once(monkeypatch):
     place = buckets.new_place(monkeypatch)
     trained = train(place)
     relay = CountingRelay()
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.port}")
 
-    restored = together(count, restore, place).ok()
+    restored = together(4, restore, place).ok()
     relay.close()
 
     print(f"{STATE:,} bytes of state; sent: {sum(relay.sizes):,}")

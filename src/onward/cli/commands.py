@@ -92,6 +92,27 @@ def drill(
         raise Exit(1)
 
 
+def doctor(
+    folder: Annotated[
+        str, Argument(metavar="[DIR]", help="Where your runs will lie. Nothing is left in it.")
+    ] = ".",
+    device: Annotated[str, Option(metavar="auto|cpu|cuda|cuda:N|mps", help="As for training.")] = "auto",
+    only: Annotated[
+        list[str] | None,
+        Option(metavar="folder|kernels|saves|processes|resumes", help="Run only this. May be repeated."),
+    ] = None,
+    precision: Annotated[
+        list[str] | None,
+        Option(metavar="fp32|bf16|fp16", help="By default all that the device has. May be repeated."),
+    ] = None,
+) -> None:
+    """Check that runs will resume exactly on this machine, alone or under torchrun. Exits 1 if not."""
+    from onward.tools.doctor.doctor import doctor as examine
+
+    if not examine(folder, device, only or (), precision or (), lambda line: print(line, flush=True)):
+        raise Exit(1)
+
+
 def status(
     run: Annotated[str, Argument(metavar="RUN", help="A run folder, or a folder of them.")],
     as_json: Annotated[bool, Option("--json", help="Print JSON alone.")] = False,
@@ -263,4 +284,19 @@ def _printing_to_standard_error() -> Iterator[None]:
         os.close(original)
 
 
-COMMANDS = (train, init, drill, status, check, diff, report, replay, fork, eval, predict, export, average)
+COMMANDS = (
+    train,
+    init,
+    drill,
+    doctor,
+    status,
+    check,
+    diff,
+    report,
+    replay,
+    fork,
+    eval,
+    predict,
+    export,
+    average,
+)

@@ -1,0 +1,1 @@
+"""`onward doctor` checks on a user's machine what the tests cannot. `doctor.py` runs the checks."""
