@@ -11,7 +11,10 @@ CORE := $(addprefix tests/, test_run.py test_seeds.py test_cli.py test_formats.p
 	checkpoint/test_values.py checkpoint/test_manifest.py distributed/test_team.py recipes/test_tables.py \
 	trainer/test_config.py trainer/test_identity.py trainer/test_kills.py)
 
-.PHONY: demo test test-quick test-core lint docs bench
+GPU_VENV ?= build/gpu
+GPU_PYTHON := $(GPU_VENV)/bin/python
+
+.PHONY: demo test test-quick test-core lint docs bench gpu
 
 demo: $(VENV)/demo-ready
 	$(BIN)/python scripts/demo.py
@@ -39,6 +42,20 @@ docs: $(VENV)/dev-ready
 # Needs the data of examples/README.md under ONWARD_DATA. ONLY names some of benchmarks/speed.
 bench: $(VENV)/bench-ready
 	$(BIN)/python benchmarks/speed $(ONLY)
+
+# Uses the torch that PYTHON has. Every part runs, and any that fails makes the target fail.
+gpu: $(GPU_VENV)/ready
+	@gpus=$$($(GPU_PYTHON) -c 'import torch; print(torch.cuda.device_count())'); failed=; \
+	[ "$$gpus" -gt 0 ] || { echo 'torch finds no CUDA GPU. `onward doctor` checks a CPU.'; exit 1; }; \
+	$(GPU_PYTHON) -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node $$gpus \
+		-m onward doctor $(GPU_VENV) || failed="$$failed doctor"; \
+	$(GPU_PYTHON) benchmarks/speed/transformer.py || failed="$$failed benchmark"; \
+	$(GPU_PYTHON) -m pytest -q -n 6 --dist worksteal tests/test_gpu.py || failed="$$failed tests"; \
+	[ -z "$$failed" ] || { echo "Failed:$$failed"; exit 1; }
+
+$(GPU_VENV)/ready: pyproject.toml
+	$(PYTHON) scripts/gpu_environment.py $(GPU_VENV)
+	touch $@
 
 $(VENV)/demo-ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
