@@ -12,16 +12,17 @@ from onward.checkpoint.cadence import SaveCost, choose_interval
 
 YEAR = 365 * 86_400
 LIFE_OF_A_GPU = 54 * 86_400 / 419 * 16_384  # Llama 3 had 419 interruptions in 54 days on 16,384
-JOBS = {8: 7e9, 512: 70e9, 16_384: 405e9}  # GPUs, and parameters of 12 bytes each
+# GPUs, and parameters of 12 bytes each.
+JOBS = ((8, 7e9), (512, 7e9), (8, 70e9), (512, 70e9), (16_384, 405e9))
 BYTES_A_SECOND_A_HOST, GPUS_A_HOST, BYTES_A_SECOND = 1.6e9, 8, 2e12
 HANGS, HANG_SECONDS = 0.1, 330  # the share of failures that only the watchdog ends
 CHECKS, WITNESS_SECONDS = 0.004, 0.04
 RESTART_SECONDS = (60, 180, 300)  # until the processes are back, before they read the checkpoint
 
 
-def simulate(gpus: int, seconds_a_gigabyte: float, restart: float) -> tuple[float, float]:
+def simulate(gpus: int, parameters: float, seconds_a_gigabyte: float, restart: float) -> tuple[float, float]:
     """Give the goodput and the last interval."""
-    chance, size = random.Random(0), 12 * JOBS[gpus]
+    chance, size = random.Random(0), 12 * parameters
     write = size / min(BYTES_A_SECOND, BYTES_A_SECOND_A_HOST * gpus / GPUS_A_HOST)
     cost = SaveCost(WITNESS_SECONDS + seconds_a_gigabyte * size / gpus / 1e9, write, int(size / gpus))
     wall = uptime = useful = interval = 0.0
@@ -41,8 +42,8 @@ def simulate(gpus: int, seconds_a_gigabyte: float, restart: float) -> tuple[floa
 def main(seconds_a_gigabyte: float = 0.125 / 0.605) -> None:
     restarts = " | ".join(f"restart in {each // 60} min" for each in RESTART_SECONDS)
     print(f"| GPUs | parameters | hours between failures | interval, s | {restarts} |\n" + "|---" * 7 + "|")
-    for gpus, parameters in JOBS.items():
-        results = [simulate(gpus, seconds_a_gigabyte, each) for each in RESTART_SECONDS]
+    for gpus, parameters in JOBS:
+        results = [simulate(gpus, parameters, seconds_a_gigabyte, each) for each in RESTART_SECONDS]
         facts = (
             f"{gpus:,}",
             f"{parameters / 1e9:.0f}B",
