@@ -74,7 +74,7 @@ def test_kernels_that_do_not_repeat_or_overflow_are_named():
         "kernels: attention, fp32": "the results are not finite",
         "kernels: LSTM, fp32": "6 equal passes gave 6 different results",
     }
-    assert "times the fastest kernels" in rows(done.out)["kernels: convolutions, fp32"][1]
+    assert "as long as the fastest kernels" in rows(done.out)["kernels: convolutions, fp32"][1]
     assert "Train in a precision that passed" in done.out
 
 

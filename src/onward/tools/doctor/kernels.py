@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import torch
@@ -66,6 +67,7 @@ class _Trial:
     """Equal passes through one layer, under one choice of kernels."""
 
     times: list[float] = field(default_factory=list)
+    """The shortest pass of each round."""
     checksums: set[tuple[str, ...]] = field(default_factory=set)
     is_finite: bool = True
 
@@ -107,17 +109,22 @@ class _Case:
                 check, "FAILED", "the results are not finite", "Have the device and its driver tested."
             )
         if len(trial.checksums) > 1:
-            detail = f"{len(trial.times)} equal passes gave {len(trial.checksums)} different results"
+            detail = f"{_ROUNDS * _PASSES} equal passes gave {len(trial.checksums)} different results"
             return Finding(check, "FAILED", detail, _CURE)
-        seconds, others = min(trial.times), ", which do not repeat" * (len(self.fastest.checksums) > 1)
-        cost = f"{seconds * 1e3:.1f} ms, {seconds / min(self.fastest.times):.2f} times the fastest kernels"
-        return Finding(check, "ok", f"repeats; {cost}{others}")
+        # The range over the rounds shows when the machine was too busy for the figure to mean much.
+        ratios = sorted(a / b for a, b in zip(trial.times, self.fastest.times, strict=True))
+        cost = (
+            f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) times as long as the fastest kernels"
+        )
+        others = ", which do not repeat" * (len(self.fastest.checksums) > 1)
+        return Finding(check, "ok", f"repeats; {min(trial.times) * 1e3:.1f} ms, {cost}{others}")
 
     def _make_passes(self, trial: _Trial) -> None:
         build, shape = _LAYERS[self._layer]
         torch.manual_seed(0)
         module = build().to(self._device)
         inputs = torch.randn(self._batch_size, *shape).to(self._device).requires_grad_()
+        times = []
         for _ in range(_PASSES):
             torch.manual_seed(1)
             began = time.perf_counter()
@@ -127,10 +134,11 @@ class _Case:
             loss = 1024 * outputs.float().square().mean()
             gradients = torch.autograd.grad(loss, [inputs, *module.parameters()])
             loss.item()  # waits for all that the device has been given
-            trial.times.append(time.perf_counter() - began)
+            times.append(time.perf_counter() - began)
             results = [each.detach().cpu() for each in (outputs, *gradients)]
             trial.checksums.add(tuple(describe(each).checksum for each in results))
             trial.is_finite &= all(bool(each.isfinite().all()) for each in results)
+        trial.times.append(min(times))
 
 
 def check_kernels(machine: Machine) -> Findings:
