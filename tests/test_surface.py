@@ -17,7 +17,9 @@ from onward.trainer.config.task_fields import settings_model
 
 ROOT = Path(__file__).resolve().parents[1]
 RECIPES = ROOT / "src/onward/recipes"
-NAMES = "Callback Loss OnwardError Run Task attach generator load mix now repeat_draws seed stream train"
+NAMES = (
+    "Callback Loss OnwardError Run Task attach generator load mix now repeat_draws seed shard stream train"
+)
 TOOLKIT = (
     "ASSETS DrivenRun Listed ReadFile Section Vocabulary Word evaluating is_drill is_run json_list "
     "load_weights may_store missing_extra pass_over printable read_asset say start_at suggestion to_device"
@@ -27,7 +29,7 @@ TASK = (
     "model predict reopen sample summary unused_fields vocabularies"
 )
 RUN = "batch_index batches close dir epoch epochs finish ignore keep load log state step steps track tracked"
-COMMANDS = "average check diff drill eval export fork init predict replay report status train"
+COMMANDS = "average check diff doctor drill eval export fork init predict replay report status train"
 IDENTITY = """
     seed epochs steps epoch_size batch_size max_tokens slices threads precision
     parallel deterministic compile activation_checkpointing

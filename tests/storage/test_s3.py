@@ -460,7 +460,7 @@ def test_a_kill_during_a_multipart_upload_leaves_no_parts_and_a_restore_reads_in
     for name in ("metrics.jsonl", "checkpoints/users.tar"):
         client().create_multipart_upload(**at(f"{place}/{name}"))
 
-    assert call(train_wide, place).ok().value == 2
+    assert call(train_wide, place).ok().value == 3  # the header, and two blocks
     assert [upload["Key"].rpartition("/")[2] for upload in open_uploads()] == ["users.tar"]
     assert tensors(download(place, "copy")) == tensors("whole")
 

@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from onward.checkpoint.codec.shards import is_sharded
 from onward.checkpoint.manifest import Manifest, TensorEntry
 from onward.checkpoint.reading import Checkpoint, Extent, extents_in, extents_of
 from onward.checkpoint.tensor_files import raw_bytes
 from onward.distributed.group import Group, PeerLost
+from onward.distributed.sharded.shards import is_sharded
 from onward.errors import OnwardError
 from onward.storage.folder import Folder
 

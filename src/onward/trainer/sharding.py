@@ -35,9 +35,9 @@ def shard(build: Callable[[], Model], *, device: str = "auto", precision: str = 
         raise OnwardError(f"precision is {precision!r}. Choose from: fp32, {', '.join(_HALVED)}.")
     group = join()
     chosen = choose_device(device, torch.are_deterministic_algorithms_enabled(), group.size)
-    with keeping_parts(group) as make_whole:
+    with keeping_parts(group) as release:
         model = build()
-        shard_blocks(model, model, group, chosen, precision, make_whole)
+        shard_blocks(model, model, group, chosen, precision, release)
     return model
 
 
@@ -66,7 +66,7 @@ def shard_blocks(
     group: Group,
     device: torch.device,
     precision: str,
-    make_whole: Callable[[list[Tensor]], None],
+    release: Callable[[list[Tensor]], None],
 ) -> None:
     """Make a unit of each block, and one of the rest for `root`. Scalars stay whole in every process."""
     from torch.distributed.device_mesh import init_device_mesh
@@ -78,7 +78,7 @@ def shard_blocks(
     # The root holds a block that shares a weight with another.
     blocks = [b for b in blocks_of(model) if all(uses[name] == count for name, count in _uses(b).items())]
     for unit in (*blocks, root):
-        _move(unit, device, make_whole)
+        _move(unit, device, release)
         scalars = {parameter for parameter in unit.parameters() if not parameter.ndim}
         with torch._C.DisableTorchFunction():
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not root, ignored_params=scalars)
@@ -99,10 +99,10 @@ def _require_shardable(model: nn.Module) -> None:
             raise OnwardError(f"{name} cannot be sharded, since it is not contiguous. Drop channels_last.")
 
 
-def _move(unit: nn.Module, device: torch.device, make_whole: Callable[[list[Tensor]], None]) -> None:
+def _move(unit: nn.Module, device: torch.device, release: Callable[[list[Tensor]], None]) -> None:
     """Bring a unit's tensors to the device. A parameter that has no values yet gets memory there."""
     parameters = [parameter for parameter in unit.parameters() if not is_sharded(parameter)]
-    make_whole([*parameters, *unit.buffers()])
+    release([*parameters, *unit.buffers()])
     empty = {
         p: nn.Parameter(torch.empty_like(p, device=device), p.requires_grad) for p in parameters if p.is_meta
     }

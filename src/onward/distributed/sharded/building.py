@@ -51,6 +51,7 @@ class KeepingParts(TorchFunctionMode):
         self._group = group
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._storages: list[weakref.ref[Any]] = []
+        self._part_bytes: list[int] = []
         # The ranks may collect garbage at different times, so what is freed must not depend on what is alive.
         self._whole: dict[int, int] = {}
         """The sizes of those that may be freed, in the order of their last use."""
@@ -63,15 +64,16 @@ class KeepingParts(TorchFunctionMode):
         for tensor in tensors:
             if isinstance(tensor, nn.Parameter):
                 self._follow(tensor)
-        numbers = [self._numbers.get(tensor.untyped_storage(), _OTHER) for tensor in tensors]
-        if name == "copy_" and len(tensors) == 2 and tensors[0].is_set_to(tensors[1]):
-            return args[0]  # as in loading a model's own state dict
-        if (
-            name in _OVERWRITING
-            and tensors
-            and _fills_its_storage(tensors[0])
-            and numbers[0] not in numbers[1:]
-        ):
+        numbers = [self._number(tensor) for tensor in tensors]
+        if name == "copy_" and len(tensors) == 2 and self._copied_by_rows(*tensors):
+            return args[0]
+        if name in ("to", "float") and tensors and _is_mapped(source := tensors[0]) and source is args[0]:
+            kind = func(source[:0], *args[1:], **kwargs)
+            if kind.is_cpu and kind.dtype != source.dtype:  # as in loading a file of 16-bit weights
+                self._follow(result := kind.new_empty(source.shape), is_whole=False)
+                return result if self._copied_by_rows(result, source) else result.copy_(source)
+        is_overwritten = name in _OVERWRITING and tensors and _fills_its_storage(tensors[0])
+        if is_overwritten and numbers[0] not in numbers[1:]:
             self._use(numbers[0], is_read=False)
         for number in () if name in _NOT_READING else numbers:
             self._use(number, is_read=True, for_good=name in _HANDING_OUT)
@@ -89,19 +91,44 @@ class KeepingParts(TorchFunctionMode):
             for number in sorted(set.intersection(*self._group.share("the model", set(alive)))):
                 self._use(number, is_read=True)
 
-    def make_whole(self, tensors: list[Tensor]) -> None:
-        """Keep these whole from now on, for code that runs where the mode does not see it."""
+    def release(self, tensors: list[Tensor]) -> None:
+        """Ready these for FSDP, which the mode does not see. It takes a parameter's rows, and all else."""
         with torch._C.DisableTorchFunction():
             for tensor in filter(_is_in_memory, tensors):
-                self._use(self._numbers.get(tensor.untyped_storage(), _OTHER), is_read=True, for_good=True)
+                if not (isinstance(tensor, nn.Parameter) and self._is_cut_by_rows(tensor)):
+                    self._use(self._number(tensor), is_read=True, for_good=True)
 
-    def _follow(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        # One that cannot be resized belongs to a mapped file, or to NumPy.
+    def _number(self, tensor: Tensor) -> int:
+        return self._numbers.get(tensor.untyped_storage(), _OTHER)
+
+    def _follow(self, tensor: Tensor, is_whole: bool = True) -> None:
+        storage, number = tensor.untyped_storage(), len(self._storages)
         if storage not in self._numbers and storage.resizable() and storage.nbytes() > 4 * mmap.PAGESIZE:
-            self._numbers[storage] = len(self._storages)
-            self._whole[len(self._storages)] = storage.nbytes()
+            self._numbers[storage] = number
             self._storages.append(weakref.ref(storage))
+            self._part_bytes.append(self._bytes_of_rows(tensor) or -(-storage.nbytes() // self._group.size))
+            self._whole.update({number: storage.nbytes()}) if is_whole else self._in_parts.add(number)
+
+    def _bytes_of_rows(self, tensor: Tensor) -> int | None:
+        """Measure one rank's rows, as FSDP cuts them."""
+        if not tensor.ndim or not _fills_its_storage(tensor):
+            return None
+        return -(-len(tensor) // self._group.size) * (tensor.nbytes // len(tensor))
+
+    def _is_cut_by_rows(self, tensor: Tensor) -> bool:
+        number = self._number(tensor)
+        return number in self._in_parts and self._part_bytes[number] == self._bytes_of_rows(tensor)
+
+    def _copied_by_rows(self, target: Tensor, source: Tensor) -> bool:
+        """Copy this rank's rows alone, if that is enough. The rest of a mapped file is then never read."""
+        if target.is_set_to(source):  # as in loading a model's own state dict
+            return True
+        if not self._is_cut_by_rows(target) or source.shape != target.shape or self._number(source) != _OTHER:
+            return False
+        rows = -(-len(target) // self._group.size)
+        own = slice(rows * self._group.rank, rows * (self._group.rank + 1))
+        target.detach()[own].copy_(source.detach()[own])
+        return True
 
     def _use(self, number: int, is_read: bool, for_good: bool = False) -> None:
         if number in self._whole:
@@ -113,7 +140,7 @@ class KeepingParts(TorchFunctionMode):
             if is_read:
                 self._group.share(f"building the model, at its weight {number}", None)
                 with self._group.connected():
-                    for rank, part in enumerate(self._parts(storage)):
+                    for rank, part in enumerate(self._parts(number)):
                         dist.broadcast(part, rank, self._group.channel)
         if for_good:
             self._whole.pop(number, None)
@@ -124,25 +151,27 @@ class KeepingParts(TorchFunctionMode):
             excess -= self._whole.pop(number)
             self._in_parts.add(number)
             if storage := self._storages[number]():
-                own = self._parts(storage)[self._group.rank]
-                _release(storage.data_ptr(), own.data_ptr())
-                _release(own.data_ptr() + len(own), storage.data_ptr() + storage.nbytes())
+                start, size = storage.data_ptr(), storage.nbytes()
+                own = [min(size, self._part_bytes[number] * (self._group.rank + end)) for end in (0, 1)]
+                _give_back(start, start + own[0])
+                _give_back(start + own[1], start + size)
             if excess <= 0:
                 return
 
-    def _parts(self, storage: Any) -> tuple[Tensor, ...]:
-        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).tensor_split(self._group.size)
+    def _parts(self, number: int) -> tuple[Tensor, ...]:
+        whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._storages[number]())  # type: ignore[arg-type]
+        return whole.split(self._part_bytes[number])  # type: ignore[no-any-return]
 
 
 @contextmanager
 def keeping_parts(group: Group) -> Iterator[Callable[[list[Tensor]], None]]:
-    """Build a model under this. It gives the function that makes tensors whole for good."""
+    """Build a model under this. It gives the function to call on tensors before FSDP takes them."""
     if group.size == 1:
         yield lambda _: None
         return
     # transformers would load the weights on other threads, which have no mode.
     with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), KeepingParts(group) as mode:
-        yield mode.make_whole
+        yield mode.release
 
 
 def on_meta(build: Callable[[], Any]) -> Any:
@@ -183,11 +212,16 @@ def _is_in_memory(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.is_cpu and value.layout is torch.strided
 
 
+def _is_mapped(tensor: Tensor) -> bool:
+    """Tell whether it lies in memory that is not torch's: a mapped file's, or NumPy's."""
+    return bool(tensor.ndim) and tensor.is_contiguous() and not tensor.untyped_storage().resizable()
+
+
 def _fills_its_storage(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-def _release(start: int, end: int) -> None:
+def _give_back(start: int, end: int) -> None:
     """Give the whole pages between two addresses back to the system."""
     start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
     if end > start:
