@@ -1,8 +1,6 @@
 """Tells the user's own code from that of libraries."""
 
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -11,15 +9,8 @@ from typing import Any
 
 import xxhash
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    # Other environments' packages, as a cluster's modules or a layered environment add them.
-    *(f"{Path(each)}/" for each in sys.path if Path(each).name in ("site-packages", "dist-packages")),
-    f"{Path(__file__).parents[1]}/",
-    "<frozen",
-)
+from onward.libraries import ONWARD_FOLDER, is_users_file
+
 _installed: set[str] = set()
 
 
@@ -33,7 +24,7 @@ def package_of(module: object) -> str:
 
 
 def is_users_code(code: CodeType, namespace: dict[str, Any]) -> bool:
-    return package_of(namespace.get("__name__")) in _installed or not code.co_filename.startswith(_LIBRARIES)
+    return package_of(namespace.get("__name__")) in _installed or is_users_file(code.co_filename)
 
 
 def is_users_module(name: object) -> bool:
@@ -41,7 +32,7 @@ def is_users_module(name: object) -> bool:
     if package == "__main__" or package in _installed:
         return True
     if file := _file_of(str(name)) or _file_of(package):
-        return not file.startswith(_LIBRARIES)
+        return is_users_file(file)
     return package not in sys.stdlib_module_names
 
 
@@ -54,7 +45,7 @@ def source_digests(also: Iterable[str]) -> dict[str, str]:
     digests = {}
     for path in map(Path, sorted({*files, *also})):
         with suppress(OSError):
-            if path.suffix == ".py" and not str(path).startswith(_LIBRARIES[-2]):
+            if path.suffix == ".py" and not str(path).startswith(ONWARD_FOLDER):
                 name = path.name if path.name not in digests else f"{path.parent.name}/{path.name}"
                 digests[name] = xxhash.xxh3_64_hexdigest(path.read_bytes())
     return digests

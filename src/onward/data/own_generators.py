@@ -5,12 +5,10 @@ A generator is known by its place in the walk, so the walk's order is part of th
 
 import dis
 import random
-import sysconfig
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cache, lru_cache, partial
-from pathlib import Path
+from functools import lru_cache, partial
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -27,6 +25,7 @@ from numpy.random.mtrand import get_bit_generator
 from torch.utils.data import IterableDataset
 
 from onward import seeds
+from onward.libraries import is_users_file
 
 Spared = Collection[Any] | None
 """The generators that are left as they are. None spares all, as runs that began in format 1 did."""
@@ -45,7 +44,6 @@ _WRAPPING_DATA = (
     "onward.recipes.",
     "onward.tools.replay.",
 )
-_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/", "<frozen")
 _TWISTER_WORDS = 624
 
 
@@ -216,11 +214,11 @@ def _parts_of_function(function: FunctionType) -> list[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # not assigned yet
             parts.append(cell.cell_contents)
-    if _is_users(function.__code__.co_filename):
+    if is_users_file(function.__code__.co_filename):
         for name, *attributes in _globals_read(function.__code__):
             value = function.__globals__.get(name)
             while attributes and type(value) is ModuleType:  # such as config.RNG
-                is_users = _is_users(vars(value).get("__file__") or "")
+                is_users = is_users_file(vars(value).get("__file__") or "")
                 value = vars(value).get(attributes.pop(0)) if is_users else None
             parts.append(value)
     return parts
@@ -232,7 +230,8 @@ def _parts_of_class(kind: type) -> list[Any]:
     for base in kind.__mro__:
         members = vars(base)
         if any(
-            type(each) is FunctionType and _is_users(each.__code__.co_filename) for each in members.values()
+            type(each) is FunctionType and is_users_file(each.__code__.co_filename)
+            for each in members.values()
         ):
             # By name, since a class that was sent to a spawned worker has them in another order.
             names = [name for name in sorted(members) if name not in ("__init__", "__post_init__")]
@@ -272,8 +271,3 @@ def _globals_read(code: CodeType) -> list[list[str]]:
             is_reading = False
     inner = (read for each in code.co_consts if isinstance(each, CodeType) for read in _globals_read(each))
     return [*reads, *inner]
-
-
-@cache
-def _is_users(file: str) -> bool:
-    return bool(file) and "-packages" not in file and not file.startswith(_LIBRARIES)
