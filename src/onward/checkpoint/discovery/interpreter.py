@@ -8,7 +8,7 @@ import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from itertools import islice
+from itertools import compress, islice
 from types import CodeType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
@@ -163,7 +163,10 @@ def wraps(iterator: Any, is_target: Callable[[Any], bool], depth: int = 8) -> bo
 
 def counters_around(is_target: Callable[[Any], bool]) -> list[Any]:
     """Find each `enumerate`, `islice` and `zip` around a target. A running frame does not show them."""
-    return [each for each in gc.get_objects() if type(each) in (*_COUNTERS, zip) and wraps(each, is_target)]
+    objects, kinds = gc.get_objects(), set(map(id, (*_COUNTERS, zip)))  # ids, since a class may have no hash
+    # No Python code runs for each object, since a script that holds its data has millions.
+    counters = compress(objects, map(kinds.__contains__, map(id, map(type, objects))))
+    return [each for each in counters if wraps(each, is_target)]
 
 
 def counts_of(counter: Any) -> list[int]:
