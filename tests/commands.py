@@ -13,6 +13,7 @@ from onward import OnwardError
 from onward.cli import app
 
 _parser = cache(lambda: get_command(app))
+_recipes = cache(lambda: entry_points(group="onward.recipes"))
 
 
 def cli(*arguments, exits=0):
@@ -39,12 +40,12 @@ def replay(folder, step, *arguments):
 
 
 def recipe_names():
-    return sorted(entry_points(group="onward.recipes").names)
+    return sorted(_recipes().names)
 
 
 def recipe(name):
     """The class of a recipe's task, found by its entry point."""
-    return entry_points(group="onward.recipes")[name].load()
+    return _recipes()[name].load()
 
 
 @contextmanager

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -13,6 +15,27 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 internals.save_no_sooner_than(600)  # or which checkpoints a test finds would depend on the clock
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The test modules import a million objects, and almost none is garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Freeze what outlives a test, or each collection and each resume of later tests would walk it."""
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
