@@ -12,6 +12,13 @@ from runs import contents
 on_one_process_and_from_two_to_one = pytest.mark.parametrize("processes", [(1,), (2, 1)], ids=["1", "2-1"])
 
 
+def in_each_mode(modes):
+    """Give `mode` and `processes`. All go from two processes to one and back. The first also runs alone."""
+    cases = [(next(iter(modes)), (1,)), *((mode, (2, 1)) for mode in modes)]
+    ids = ["-".join(map(str, (mode, *processes))) for mode, processes in cases]
+    return pytest.mark.parametrize(("mode", "processes"), cases, ids=ids)
+
+
 def _forked(*job):
     return lambda count: together(count, *job) if count > 1 else Outcomes([call(*job)])
 

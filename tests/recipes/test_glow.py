@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from commands import recipe
-from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
+from drilling import assert_passes_the_drill, in_each_mode
 from onward import Run
 from onward.recipes.glow.layers import ActNorm
 from processes import call, command, onward, together
@@ -379,8 +379,7 @@ def test_a_trained_run_translates(mode):
 
 
 @pytest.mark.slow
-@on_one_process_and_from_two_to_one
-@pytest.mark.parametrize("mode", MODES)
+@in_each_mode(MODES)
 def test_each_mode_passes_the_drill_with_equal_sample_images(mode, processes):
     samples = assert_passes_the_drill(processes, *arguments(MODES[mode]), "steps=7", "samples.every=2")
 

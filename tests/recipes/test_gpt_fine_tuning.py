@@ -12,7 +12,7 @@ from sklearn.model_selection import train_test_split
 from torch.nn.functional import cross_entropy
 
 from commands import recipe
-from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
+from drilling import assert_passes_the_drill, in_each_mode
 from onward.data.plan import Batching, Plan, Position
 from onward.recipes.gpt.backbone import Backbone, Markers
 from onward.recipes.gpt.rows import read_rows, split_rows
@@ -277,7 +277,6 @@ def test_an_edited_config_or_renamed_classes_are_other_data(gpt, tiny):
 
 
 @pytest.mark.slow
-@on_one_process_and_from_two_to_one
-@pytest.mark.parametrize("mode", TABLE_SETTINGS)
+@in_each_mode(TABLE_SETTINGS)
 def test_each_mode_passes_the_drill(tiny, mode, processes):
     assert_passes_the_drill(processes, *arguments(tiny, mode), "epochs=2", "batch_size=8")

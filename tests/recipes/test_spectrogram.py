@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from commands import recipe
-from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
+from drilling import assert_passes_the_drill, in_each_mode
 from processes import onward
 from recipes.classifying import refusal
 from runs import DATA, manifest, metrics, needs_data, tensors
@@ -330,8 +330,7 @@ DRILLED = {
 
 
 @pytest.mark.slow
-@on_one_process_and_from_two_to_one
-@pytest.mark.parametrize("mode", DRILLED)
+@in_each_mode(DRILLED)
 def test_each_mode_passes_the_drill_with_equal_pictures(mode, processes):
     write_classes(["a", "b", "c"], files=4)
     settings = [*arguments(**SIGNAL | MODEL | DRILLED[mode]), "steps=8", "eval.every=3", "samples.every=3"]

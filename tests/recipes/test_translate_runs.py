@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import sacrebleu
 
-from drilling import assert_passes_the_drill, on_one_process_and_from_two_to_one
+from drilling import assert_passes_the_drill, in_each_mode
 from processes import command, onward, together
 from recipes.translating import MODELS, WORDS, arguments, write_pairs
 from runs import contents, manifest, metrics, tensors
@@ -156,10 +156,9 @@ DRILLED = MODELS | {
 
 
 @pytest.mark.slow
-@on_one_process_and_from_two_to_one
-@pytest.mark.parametrize("kind", DRILLED)
-def test_it_passes_the_drill_in_mid_epoch_with_token_batches(kind, processes):
+@in_each_mode(DRILLED)
+def test_it_passes_the_drill_in_mid_epoch_with_token_batches(mode, processes):
     write_pairs(count=200), write_pairs("valid", 4)
-    settings = arguments(**DRILLED[kind], beam=2, output_ratio=0)
+    settings = arguments(**DRILLED[mode], beam=2, output_ratio=0)
 
     assert_passes_the_drill(processes, *settings, "max_tokens=64", "steps=8", "schedule.warmup=2")

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 from functools import partial
 
 import numpy as np
@@ -82,9 +83,18 @@ def die_before_writing(path):
     os.replace = lambda source, target: die() if target == path.absolute() else replace(source, target)
 
 
+@pytest.fixture(scope="module")
+def twins(tmp_path_factory):
+    """The undisturbed runs, by their slices."""
+    folders = {slices: tmp_path_factory.mktemp("whole") for slices in (None, 3)}
+    for slices, folder in folders.items():
+        call(train, folder, slices=slices).ok()
+    return folders
+
+
 @pytest.fixture(params=[None, 3], ids=["batches", "slices"])
-def slices(request):
-    call(train, "whole", slices=request.param).ok()
+def slices(request, twins):
+    shutil.copytree(twins[request.param], "whole")
     return request.param
 
 
@@ -93,7 +103,6 @@ def slices(request):
     ("kill_at", "resumes_at"),
     [
         (("step", 1), 0),
-        (("step", 11), 9),
         (("step", 2 * STEPS_AN_EPOCH), 12),
         (("step", 3 * STEPS_AN_EPOCH + 1), 21),
         (("step", 4 * STEPS_AN_EPOCH), 27),

@@ -57,10 +57,6 @@ def script_with(mistakes):
     return "train.py"
 
 
-def drill(mistakes, kills=1):
-    return onward("drill", "--kills", kills, "--", sys.executable, script_with(mistakes))
-
-
 def diagnosis(mistakes):
     return why_it_fails_the_drill(script_with(mistakes))
 
@@ -71,7 +67,7 @@ def resumed_at(said):
 
 @pytest.mark.slow
 def test_a_sound_script_passes_and_nothing_is_left(scratch):
-    outcome = drill({}, kills=2).ok()
+    outcome = onward("drill", "--kills", 2, "--", sys.executable, script_with({})).ok()
 
     assert "Exact. After 2 kills" in outcome.out
     assert re.search(r"SIGKILL in step \d+\.\n.*\nKill 2: SIGKILL as step \d+ was saved", outcome.out)
@@ -93,15 +89,13 @@ def test_a_config_is_drilled_without_touching_its_run():
 
 
 @pytest.mark.slow
-def test_state_that_cannot_be_stored_is_named(scratch):
-    outcome = drill({"    loss.backward()": "    (loss / next(counter)).backward()"})
+def test_state_that_cannot_be_stored_is_named():
+    said = diagnosis({"    loss.backward()": "    (loss / next(counter)).backward()"})
 
-    (step,) = resumed_at(outcome.out)
-    assert outcome.status == 1
-    assert f"first difference is at step {step + 1}:" in outcome.out
-    assert "is deterministic, but" in outcome.out
-    assert re.search(r"`counter` \(train.py:\d+\) is an iterator", outcome.out)
-    assert str(next(scratch.glob("onward-drill-*"))) in outcome.out
+    (step,) = resumed_at(said)
+    assert f"first difference is at step {step + 1}:" in said
+    assert "is deterministic, but" in said
+    assert re.search(r"`counter` \(train.py:\d+\) is an iterator", said)
 
 
 @pytest.mark.slow
@@ -125,8 +119,15 @@ def test_an_unseeded_generator_is_told_from_lost_state():
     assert "`rng` differs between the two" in said
 
 
-def test_a_folder_that_is_new_at_each_start_is_no_pass():
-    assert "never resumes" in diagnosis({'"runs/mine"': 'f"runs/{pid}"'})
+@pytest.mark.slow
+def test_a_folder_that_is_new_at_each_start_is_no_pass_and_the_runs_are_kept(scratch):
+    script = "import os, onward; list(onward.Run(f'runs/{os.getpid()}', threads=1).batches(steps=3))"
+
+    outcome = onward("drill", "--kills", 1, "--", sys.executable, "-c", script)
+
+    assert outcome.status == 1
+    assert "never resumes" in outcome.out
+    assert str(next(scratch.glob("onward-drill-*"))) in outcome.out
 
 
 @pytest.mark.parametrize(

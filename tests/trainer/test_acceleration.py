@@ -129,10 +129,16 @@ def test_a_compiled_run_resumes_exactly_with_an_empty_cache(monkeypatch, tmp_pat
         "batch_size": 27,
     }
 
+    def compiled(folder, kill_at):
+        from torch._inductor import config
+
+        config.cpp.vec_isa_ok = True  # or it tries each instruction set, in a new interpreter
+        train(folder, kill_at, **options)
+
     def start(folder, cache, kill_at=None):
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / cache))
         monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
-        return call(lambda: train(folder, kill_at, **options) and None)
+        return call(compiled, folder, kill_at)
 
     start("whole", "first").ok()
     start("run", "first", ("step", 5)).killed()
