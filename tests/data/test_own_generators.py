@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import random
+import runpy
 import sys
 import time
 from dataclasses import dataclass
@@ -126,6 +127,18 @@ def test_spawned_workers_draw_the_same_also_from_a_package_that_they_import_afre
     alone, spawned = call(both).ok().value
 
     assert alone == spawned
+
+
+@pytest.mark.parametrize(("folder", "is_seeded"), [("my-packages", True), ("other/site-packages", False)])
+def test_a_modules_generator_is_seeded_only_in_the_users_own_files(folder, is_seeded):
+    Path(folder).mkdir(parents=True)
+    (file := Path(folder, "noise.py").resolve()).write_text(
+        "import random\nown = random.Random()\ndef f(): return own.random()"
+    )
+
+    first, second = (train(run, lambda: Drawing(runpy.run_path(str(file))["f"]), steps=1) for run in "ab")
+
+    assert (first == second) is is_seeded
 
 
 @pytest.mark.slow
