@@ -201,6 +201,7 @@ def test_a_loop_cannot_begin_inside_another_or_after_a_bare_break():
         break
     with pytest.raises(onward.OnwardError, match=r"call run\.finish\(\) before the `break`"):
         run.batches(steps=1)
+    run.close()
 
 
 def test_load_takes_weights_that_are_not_saved_yet_and_leaves_the_modes():
