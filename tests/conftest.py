@@ -1,3 +1,8 @@
+import gc
+import os
+import shutil
+import tempfile
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -8,11 +13,44 @@ import internals  # noqa: E402
 import processes  # noqa: E402
 from onward import script_seeds  # noqa: E402
 
+MEMORY = "/dev/shm"
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 internals.save_no_sooner_than(600)  # or which checkpoints a test finds would depend on the clock
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    """Keep the tests' files in memory, where a small run takes a fifth less CPU. `--basetemp` keeps them."""
+    if config.option.basetemp or not os.access(MEMORY, os.W_OK):
+        return
+    if shutil.disk_usage(MEMORY).free > 2**33 and not os.statvfs(MEMORY).f_flag & os.ST_NOEXEC:
+        config.option.basetemp = folder = tempfile.mkdtemp(prefix="onward-", dir=MEMORY)
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The test modules import a million objects, and almost none is garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Freeze what outlives a test, or each collection and each resume of later tests would walk it."""
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
