@@ -82,7 +82,8 @@ def reseeded() -> ScriptSeed | None:
         states += [] if is_alike else [state]
     state = list(random.getstate()[1])
     starts = [*([] if number is None else [random.Random(number).getstate()]), unseeded.random_state]
-    states += [] if any(_descends(state, start[1]) for start in starts) else [state]
+    is_untouched = tuple(state) == unseeded.random_state[1]  # which spares a long search that must fail
+    states += [] if is_untouched or any(_descends(state, start[1]) for start in starts) else [state]
     if states:
         return base._replace(value=_derived(base.value, ascii(states)))
     return None if number is None else base

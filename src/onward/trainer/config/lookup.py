@@ -15,6 +15,8 @@ from onward.trainer.task import Task
 
 
 def find_task(name: str) -> type[Task]:
+    if ":" not in name and name not in recipe_names():
+        recipes.cache_clear()  # a notebook may have installed it since
     if name in recipe_names():
         recipe: type[Task] = recipes()[name].load()
         return recipe
