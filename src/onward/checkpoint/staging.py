@@ -1,9 +1,10 @@
 """A private copy of the tracked state, which the writer can take its time over."""
 
 import ctypes
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from threading import Thread
 
 import torch
@@ -14,10 +15,16 @@ from onward.checkpoint.codec.shards import address
 from onward.checkpoint.division import Key, share_of
 from onward.checkpoint.frozen import Frozen
 from onward.checkpoint.manifest import FOUND, TensorEntry
+from onward.checkpoint.pinning import pinned_memory
 from onward.checkpoint.tracked import Captured, Tracked
 from onward.errors import OnwardError
 
-_WORTH_PREPARING = 2**17  # bytes
+_LARGE = 2**17  # bytes. Whole pages for such a tensor waste a thirty-second at most.
+_ALIGNMENT = 16
+
+Name = tuple[str, str]
+Block = tuple[torch.device, tuple[tuple[Name, torch.Size, torch.dtype], ...]]
+"""Tensors of one device whose buffers are allocated together."""
 
 
 @dataclass
@@ -47,7 +54,7 @@ class StateStager:
     def __init__(self, tracked: Tracked, frozen: Frozen) -> None:
         self.tracked = tracked
         self.frozen = frozen
-        self._buffers: dict[tuple[str, str], Tensor] = {}
+        self._buffers: dict[Block, dict[Name, Tensor]] = {}
         self._preparing: Thread | None = None
 
     def prepare(self, rank: int, processes: int) -> None:
@@ -63,20 +70,21 @@ class StateStager:
                 key: (t.nbytes, "") for key, t in tensors.items() if key[1] not in objects[key[0]].shards
             }
             share = share_of(rank, dict(whole.items()), [set() for _ in range(processes)])
-            wanted = {
-                key: (tensor.shape, tensor.dtype, tensor.is_cuda)
+            large = {
+                key: tensor
                 for key, tensor in tensors.items()
                 if key[0] in self.tracked.optimizers and (key in share or key not in whole)
-                if tensor.nbytes >= _WORTH_PREPARING and key not in self._buffers
+                if tensor.nbytes >= _LARGE
             }
-            if wanted:
+            if wanted := [block for block in _blocks_of(large) if block not in self._buffers]:
                 self._preparing = Thread(target=self._make, args=(wanted,), name="onward-buffers")
                 self._preparing.start()
 
-    def _make(self, wanted: dict[tuple[str, str], tuple[torch.Size, torch.dtype, bool]]) -> None:
-        for key, (shape, dtype, is_pinned) in wanted.items():
-            buffer = self._buffers[key] = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=is_pinned)
-            ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)  # on this thread alone, unlike zero_()
+    def _make(self, wanted: list[Block]) -> None:
+        for block in wanted:
+            self._buffers[block] = _allocate(block)
+            for buffer in self._buffers[block].values():
+                ctypes.memset(buffer.data_ptr(), 0, buffer.nbytes)  # on this thread alone, unlike zero_()
 
     def look(self, step: int) -> Snapshot:
         """All that there is to write. Its tensors are still the live ones."""
@@ -110,18 +118,17 @@ class StateStager:
                     live[owner, name] = tensor
             captured.tensors.clear()
 
+        # Kept weights are a copy already.
+        blocks = _blocks_of({k: t for k, t in live.items() if k[0] in self.tracked.parts or k[0] == FOUND})
         # Stale buffers go first, so that there is never more than one copy of the state.
-        self._buffers = {key: b for key, b in self._buffers.items() if key in live and _fits(b, live[key])}
+        self._buffers = {block: self._buffers[block] for block in blocks if block in self._buffers}
+        self._buffers |= {block: _allocate(block) for block in blocks if block not in self._buffers}
+        buffers = {key: buffer for block in self._buffers.values() for key, buffer in block.items()}
         from_gpu = []
         for (owner, name), tensor in live.items():
-            if owner not in self.tracked.parts and owner != FOUND:  # kept weights are a copy already
-                snapshot.objects[owner].tensors[name] = tensor
+            buffer = snapshot.objects[owner].tensors[name] = buffers.get((owner, name), tensor)
+            if buffer is tensor:
                 continue
-            if (owner, name) not in self._buffers:
-                self._buffers[owner, name] = torch.empty(
-                    tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
-                )
-            buffer = snapshot.objects[owner].tensors[name] = self._buffers[owner, name]
             if tensor.is_cuda:
                 from_gpu.append((buffer, tensor))
             else:
@@ -163,5 +170,25 @@ def _start_copies(pairs: list[tuple[Tensor, Tensor]]) -> Callable[[], None]:
     return wait
 
 
-def _fits(buffer: Tensor, tensor: Tensor) -> bool:
-    return buffer.shape == tensor.shape and buffer.dtype == tensor.dtype
+def _blocks_of(tensors: Mapping[Name, Tensor]) -> list[Block]:
+    """Give each tensor a block of its own, except that a GPU's small ones share their pages."""
+    members: dict[tuple[torch.device, Name | None], list[tuple[Name, torch.Size, torch.dtype]]] = {}
+    for name, tensor in tensors.items():
+        shares = tensor.is_cuda and tensor.nbytes < _LARGE
+        members.setdefault((tensor.device, None if shares else name), []).append(
+            (name, tensor.shape, tensor.dtype)
+        )
+    return [(device, tuple(each)) for (device, _), each in members.items()]
+
+
+def _allocate(block: Block) -> dict[Name, Tensor]:
+    device, members = block
+    if device.type != "cuda":
+        return {name: torch.empty(shape, dtype=dtype, device="cpu") for name, shape, dtype in members}
+    sizes = [shape.numel() * dtype.itemsize for _, shape, dtype in members]
+    *starts, end = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
+    memory = pinned_memory(end, device)
+    return {
+        name: memory[start : start + size].view(dtype).view(shape)
+        for (name, shape, dtype), start, size in zip(members, starts, sizes, strict=True)
+    }
