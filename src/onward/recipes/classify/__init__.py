@@ -123,7 +123,7 @@ class Classify(Checked, Task, TableSettings):
 
     def collate(self, examples: list[Example]) -> dict[str, Any]:
         pad_id, side = self._source.padding
-        return pad_batch(examples, pad_id, "right" if self.lstm else side)
+        return pad_batch(examples, pad_id, "right" if self.lstm else side, with_lengths=bool(self.lstm))
 
     def model(self) -> nn.Module:
         classes, source = self._classes, self._source

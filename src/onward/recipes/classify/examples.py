@@ -90,7 +90,9 @@ def classes_in(target: Any, names: list[str]) -> list[str]:
     return list(compress(names, target)) if target.ndim else [names[target]]
 
 
-def pad_batch(examples: list[Example], pad_id: int, side: Literal["left", "right"]) -> dict[str, Any]:
+def pad_batch(
+    examples: list[Example], pad_id: int, side: Literal["left", "right"], with_lengths: bool
+) -> dict[str, Any]:
     def pad(rows: list[Tensor], value: int = 0) -> Tensor:
         return pad_sequence(rows, batch_first=True, padding_value=value, padding_side=side)
 
@@ -99,10 +101,12 @@ def pad_batch(examples: list[Example], pad_id: int, side: Literal["left", "right
         "input_ids": pad(columns["input_ids"], pad_id),
         "attention_mask": pad([torch.ones_like(ids) for ids in columns["input_ids"]]),
     }
+    if with_lengths:
+        batch["lengths"] = batch["attention_mask"].sum(1).numpy()
     if "token_type_ids" in columns:
         batch["token_type_ids"] = pad(columns["token_type_ids"])
     if "context" in columns:
-        batch["context"] = pad_batch(columns["context"], pad_id, side)
+        batch["context"] = pad_batch(columns["context"], pad_id, side, with_lengths)
     if "labels" in columns:
         batch["labels"] = torch.stack(columns["labels"])
     return batch

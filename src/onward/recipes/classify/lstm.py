@@ -11,9 +11,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from onward.recipes.common.layers import Lstm
+from onward.recipes.common.layers import Lengths, Lstm, pack, unpack
 from onward.recipes.common.settings import Rate
 
 Context = Literal["joined", "pooled", "embedding"]
@@ -58,7 +57,8 @@ class LstmClassifier(nn.Module):
         with torch.no_grad():
             self.classifier.bias.copy_(bias)
 
-    def forward(self, context: Mapping[str, Tensor] | None = None, **text: Tensor) -> Output:
+    def forward(self, context: Mapping[str, Any] | None = None, **text: Any) -> Output:
+        """Each text has the encoder's arguments, and may have its `lengths`."""
         features = embedding = self.body(text, context if self._context == "pooled" else None)
         if self._context == "embedding":
             with torch.no_grad():
@@ -85,26 +85,28 @@ class _Body(nn.Module):
         self.dropout = nn.Dropout(settings.dropout)
         self.embedding = nn.Linear(summary[self._summary] + takes_pooled * token_width, settings.embedding)
 
-    def forward(self, text: Mapping[str, Tensor], context: Mapping[str, Tensor] | None = None) -> Tensor:
-        features = self._summarise(self.encoder(**text).last_hidden_state, text["attention_mask"])
+    def forward(self, text: Mapping[str, Any], context: Mapping[str, Any] | None = None) -> Tensor:
+        vectors = self._encode(text).last_hidden_state
+        features = self._summarise(vectors, text["attention_mask"], text.get("lengths"))
         if context is not None:
             # After the text: autocast keeps a weight's first cast, and one made here has no gradient.
             with torch.no_grad():
-                pooled = _pooled(self.encoder(**context))
+                pooled = _pooled(self._encode(context))
             features = torch.cat([features, pooled], dim=1)
         embedding: Tensor = self.embedding(self.dropout(features.relu()))
         return embedding
 
-    def _summarise(self, vectors: Tensor, mask: Tensor) -> Tensor:
-        # Packed, so that neither direction reads the padding.
-        lengths = mask.sum(dim=1).cpu()
-        packed = pack_padded_sequence(vectors.float(), lengths, batch_first=True, enforce_sorted=False)
+    def _encode(self, text: Mapping[str, Any]) -> Any:
+        return self.encoder(**{name: value for name, value in text.items() if name != "lengths"})
+
+    def _summarise(self, vectors: Tensor, mask: Tensor, lengths: Lengths | None) -> Tensor:
+        packed = pack(vectors.float(), mask, lengths)  # so that neither direction reads the padding
         finals: list[Tensor] = []
         for depth, layer in enumerate(self.lstm):
             packed, (states, _) = layer(packed._replace(data=self.dropout(packed.data)) if depth else packed)
             finals += states.unbind()
         if self._summary == "sum_outputs":
-            return pad_packed_sequence(packed)[0].sum(dim=0)
+            return unpack(packed, batch_first=False).sum(dim=0)
         return torch.cat(finals, dim=1) if self._summary == "concat" else torch.stack(finals).sum(dim=0)
 
 

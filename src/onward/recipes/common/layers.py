@@ -3,10 +3,15 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+Lengths = NDArray[np.int64]
+"""Those of a batch's sequences. The trainer leaves an array on the host, where packing needs it."""
 
 _STEPS = 2**16
 _SHORT = 256  # positions. Up to here, torch's fused attention is slower on a CPU than its parts.
@@ -53,6 +58,28 @@ def _must_leave_autocast(packed: PackedSequence) -> bool:
         return False
     mkldnn = torch.ops.mkldnn
     return not (mkldnn._is_mkldnn_bf16_supported() if is_bf16 else mkldnn._is_mkldnn_fp16_supported())
+
+
+def sent(values: Tensor, device: torch.device) -> Tensor:
+    """Copy from the CPU. A plain copy to a GPU would make the host wait for all the work queued there."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
+
+
+def pack(padded: Tensor, is_real: Tensor, lengths: Lengths | None) -> PackedSequence:
+    """Pack [examples, positions, width] as torch does. Given `lengths`, the host does not wait for a GPU."""
+    known = is_real.sum(1).cpu() if lengths is None else torch.from_numpy(lengths)
+    descending, order = known.sort(descending=True)
+    order = sent(order, padded.device)
+    packed = pack_padded_sequence(padded.index_select(0, order), descending, batch_first=True)
+    return PackedSequence(packed.data, packed.batch_sizes, order)
+
+
+def unpack(packed: PackedSequence, batch_first: bool, length: int | None = None) -> Tensor:
+    """Undo `pack`. torch would also put the lengths back in order, for which it reads from the GPU."""
+    assert packed.unsorted_indices is not None
+    in_order = PackedSequence(packed.data, packed.batch_sizes)
+    padded = pad_packed_sequence(in_order, batch_first, total_length=length)[0]
+    return padded.index_select(0 if batch_first else 1, packed.unsorted_indices)
 
 
 def sinusoids(start: int, count: int, like: Tensor) -> Tensor:

@@ -105,4 +105,6 @@ def pad_batch(examples: Sequence[Example]) -> dict[str, Any]:
             batch[name] = pad_sequence(values, batch_first=True, padding_value=PAD)
         else:
             batch[name] = values if isinstance(first, str) else torch.tensor(values)
+    if "targets" in batch:  # found here, so that a GPU need not be asked how many there are
+        batch["places"] = (batch["targets"] != PAD).nonzero(as_tuple=True)
     return batch

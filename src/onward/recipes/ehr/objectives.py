@@ -22,15 +22,15 @@ def encode(model: Any, batch: Batch) -> Any:
 
 def pretraining_loss(model: Any, batch: Batch) -> Loss:
     encoded, targets = encode(model, batch), batch["targets"]
-    chosen = targets != PAD
+    chosen = batch["places"]
     # Logits at every position would take most of the time and memory under a real vocabulary.
     logits = model.cls.predictions(encoded.last_hidden_state[chosen]).float()
-    terms = {"masked_loss": F.cross_entropy(logits, targets[chosen], reduction="sum")}
+    terms = {"masked_loss": F.cross_entropy(logits, targets[chosen], ignore_index=PAD, reduction="sum")}
     guesses = torch.zeros_like(targets)
     guesses[chosen] = logits.argmax(dim=1)
 
     outputs = {}
-    for name, places in (("masked", chosen), ("hidden", batch["codes"] == MASK)):
+    for name, places in (("masked", targets != PAD), ("hidden", batch["codes"] == MASK)):
         tallies = places, places & (guesses == targets), places & (targets == FIRST_CODE)
         outputs[name] = torch.stack(tallies, dim=1).sum(dim=2)
     count, right, _ = outputs["masked"].sum(dim=0)

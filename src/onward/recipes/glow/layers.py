@@ -136,7 +136,9 @@ class Mixing(nn.Module):
 
     def invert(self, y: Tensor) -> Tensor:
         with torch.autocast(y.device.type, enabled=False):
-            return _mixed(_in_float64(torch.inverse, self.matrix()[0]).to(y.dtype), y)
+            # Not inv(), whose check makes the host wait for a GPU. A singular matrix has an infinite loss.
+            inverse = _in_float64(lambda matrix: torch.linalg.inv_ex(matrix)[0], self.matrix()[0])
+            return _mixed(inverse.to(y.dtype), y)
 
 
 class LuMixing(Mixing):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -10,11 +11,12 @@ from torch.nn import functional
 
 from onward import OnwardError
 from onward.recipes.common.cache import hash_json
+from onward.recipes.common.layers import sent
 from onward.recipes.translate.batches import Source, Target
 from onward.recipes.translate.files import TextFile
 from onward.recipes.translate.settings import AdversarySettings
 from onward.recipes.translate.translator import Translator
-from onward.recipes.translate.vocabulary import RESERVED, UNKNOWN, Languages, Vocabulary
+from onward.recipes.translate.vocabulary import PAD, RESERVED, UNKNOWN, Languages, Vocabulary
 from onward.toolkit import evaluating
 
 _MARGIN = 1.0
@@ -32,10 +34,9 @@ class Adversary:
         self._forbidden = torch.cat(
             [torch.arange(UNKNOWN), _ids("forbidden", settings.forbidden, languages.source)]
         )
-        self._alternatives = (
-            _read_alternatives(alternatives, encoding, languages.source) if alternatives else None
-        )
-        self.fingerprint = hash_json(self._alternatives)
+        listed = _read_alternatives(alternatives, encoding, languages.source) if alternatives else None
+        self._alternatives = _Alternatives(listed, len(languages.source)) if listed else None
+        self.fingerprint = hash_json(listed)
 
     def attack(self, model: Translator, source: Source, target: Target) -> Source:
         """It runs without dropout, and leaves no gradient on the weights."""
@@ -44,7 +45,7 @@ class Adversary:
             is_blind = settings.name == "random" and settings.temperature is None
             gradient = None if is_blind else self.gradient(model, source, target)
             with torch.autocast(table.device.type, enabled=False):
-                source = Source(self._swapped(source.ids, gradient, table))
+                source = Source(self._swapped(source.ids, gradient, table), lengths=source.lengths)
         return source
 
     def gradient(self, model: Translator, source: Source, target: Target) -> Tensor:
@@ -55,7 +56,7 @@ class Adversary:
             embedded = model.embed(source).detach().requires_grad_()
             logits = model(source, target, embedded)
             (gradient,) = torch.autograd.grad(
-                criterion(self._settings, logits, target, self._words.to(logits.device)), embedded
+                criterion(self._settings, logits, target, sent(self._words, logits.device)), embedded
             )
         if self._settings.gradient == "unit":
             return functional.normalize(gradient, dim=2)
@@ -81,25 +82,42 @@ class Adversary:
         return torch.where((ranks < settings.swaps) & (urgency > -math.inf), words, ids)
 
     def _candidates(self, ids: Tensor, table: Tensor) -> Tensor:
-        """[sentences, positions, words]: whether that word may go there. Worked out once for each word."""
-        settings, (present, row_of) = self._settings, ids.unique(return_inverse=True)
-        is_limited = bool(settings.allowed or settings.neighbours) or self._alternatives is not None
-        may = torch.full((len(present), len(table)), not is_limited, device=ids.device)
-        may[:, self._allowed.to(ids.device)] = True
-        rows = torch.arange(len(present), device=ids.device)
+        """[sentences, positions, words]: whether that word may go there."""
+        settings, device = self._settings, ids.device
+        if ids.is_cuda:  # the host would have to wait for the number of distinct words
+            present, row_of = ids.flatten(), torch.arange(ids.numel(), device=device).view_as(ids)
+        else:
+            present, row_of = ids.unique(return_inverse=True)
+        is_limited = bool(settings.allowed or settings.neighbours or self._alternatives)
+        may = torch.full((len(present), len(table)), not is_limited, device=device)
+        # Not `may[indices] = True`, which copies that value to a GPU and waits.
+        may.index_fill_(1, sent(self._allowed, device), True)
         if settings.neighbours:
             points = functional.normalize(table, dim=1) if settings.cosine else table
-            distances = torch.cdist(points[present], points)
-            distances[:, :UNKNOWN] = distances[rows, present] = math.inf
-            nearest = distances.topk(min(settings.neighbours, len(table)), largest=False).indices
-            may[rows[:, None], nearest] = True
+            distances = torch.cdist(points[present], points).scatter_(1, present[:, None], math.inf)
+            distances[:, :UNKNOWN] = math.inf
+            may.scatter_(1, distances.topk(min(settings.neighbours, len(table)), largest=False).indices, True)
         if self._alternatives:
-            for row, word in enumerate(present.tolist()):
-                may[row, self._alternatives.get(word, [])] = True
-        may[:, self._forbidden.to(ids.device)] = False
-        may[rows, present] = False
+            may.scatter_(1, self._alternatives.of(present), True)
+        may.index_fill_(1, sent(self._forbidden, device), False).scatter_(1, present[:, None], False)
         may &= (present >= len(RESERVED))[:, None]
         return may[row_of]
+
+
+class _Alternatives:
+    """Holds what may replace each word, one list after another."""
+
+    def __init__(self, listed: dict[int, list[int]], words: int) -> None:
+        lists = [sorted(set(listed.get(word, ()))) for word in range(words)]
+        self._longest = max(map(len, lists))
+        self._starts = torch.tensor([0, *map(len, lists)]).cumsum(0)
+        self._all = torch.tensor([*chain.from_iterable(lists), PAD])
+
+    def of(self, words: Tensor) -> Tensor:
+        """Give a row for each word, filled up with the padding token, which is always forbidden."""
+        starts = sent(self._starts, words.device)
+        places = starts[words, None] + torch.arange(self._longest, device=words.device)
+        return sent(self._all, words.device)[places.where(places < starts[words + 1, None], -1)]
 
 
 def _ids(setting: str, words: Sequence[str], vocabulary: Vocabulary) -> Tensor:
@@ -137,7 +155,9 @@ def criterion(settings: AdversarySettings, logits: Tensor, target: Target, words
     if settings.criterion == "all_bad_words":  # -log(1 - p), which stays finite as p nears 1
         return (logits.logsumexp(1) - logits.scatter(1, target.ids[:, None], -math.inf).logsumexp(1)).sum()
 
-    is_wanted = torch.isin(torch.arange(logits.shape[1], device=logits.device), words) != settings.avoid
+    is_wanted = (
+        logits.new_zeros(logits.shape[1], dtype=torch.bool).index_fill_(0, words, True) != settings.avoid
+    )
     wanted = logits.masked_fill(~is_wanted, -math.inf)
     if settings.criterion == "force_words":
         costs = logits.logsumexp(1) - wanted.logsumexp(1)

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from onward.recipes.common.layers import Lengths
 from onward.recipes.translate.corpus import Pair
 from onward.recipes.translate.vocabulary import END, PAD
 
@@ -26,6 +27,8 @@ class Source:
     """The bytes of each distinct word."""
     spelling_of: Tensor | None = None
     """Each position's row of `spellings`."""
+    lengths: Lengths | None = None
+    spelling_lengths: Lengths | None = None
 
 
 @dataclass
@@ -57,11 +60,13 @@ class Batch:
 
 
 def pad_batch(pairs: Sequence[Pair]) -> Batch:
-    source = Source(torch.from_numpy(_padded([pair.source for pair in pairs])))
+    ids = _padded([pair.source for pair in pairs])
+    source = Source(torch.from_numpy(ids), lengths=(ids != PAD).sum(1))
     if pairs[0].spellings is not None:
         source.spellings, source.spelling_of = _spelt(
             [pair.spellings or [] for pair in pairs], source.ids.shape
         )
+        source.spelling_lengths = (source.spellings != 0).sum(1).numpy()
     target = None
     if targets := [pair.target for pair in pairs if pair.target is not None]:
         ids = _padded(targets)

@@ -4,9 +4,8 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from onward.recipes.common.layers import Dropout, Lstm, Sizes
+from onward.recipes.common.layers import Dropout, Lengths, Lstm, Sizes, pack, unpack
 from onward.recipes.translate.batches import Memory, State
 
 _FIRST_WEIGHTS = 0.1
@@ -24,13 +23,13 @@ class LstmEncoder(nn.Module):
         self.dropout = Dropout(sizes.dropout)
         _draw_first_weights(self.layers)
 
-    def forward(self, embedded: Tensor, is_real: Tensor) -> Memory:
+    def forward(self, embedded: Tensor, is_real: Tensor, lengths: Lengths | None) -> Memory:
         scaled = embedded * embedded.shape[2] ** 0.5
-        packed, finals = pack_padded_sequence(scaled, is_real.sum(1).cpu(), True, False), []
+        packed, finals = pack(scaled, is_real, lengths), []
         for layer in self.layers:
             packed, (last, cell) = layer(packed._replace(data=self.dropout(packed.data)))
             finals.append((torch.cat(last.unbind(), dim=1), torch.cat(cell.unbind(), dim=1)))
-        return Memory(pad_packed_sequence(packed, True, total_length=is_real.shape[1])[0], is_real, finals)
+        return Memory(unpack(packed, batch_first=True, length=is_real.shape[1]), is_real, finals)
 
 
 class LstmDecoder(nn.Module):

@@ -36,7 +36,7 @@ class TransformerEncoder(_Stack):
     def __init__(self, sizes: Sizes, layers: int) -> None:
         super().__init__(sizes, [EncoderLayer(sizes, nn.ReLU()) for _ in range(layers)])
 
-    def forward(self, embedded: Tensor, is_real: Tensor) -> Memory:
+    def forward(self, embedded: Tensor, is_real: Tensor, _lengths: object) -> Memory:
         x = self._placed(embedded, 0)
         for layer in self.layers:
             x = layer(x, is_real)

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.rnn import pack_padded_sequence
 
 from onward import OnwardError
-from onward.recipes.common.layers import Lstm, Sizes
+from onward.recipes.common.layers import Lengths, Lstm, Sizes, pack
 from onward.recipes.translate.batches import CHARACTERS, Source, State, Target
 from onward.recipes.translate.lstm import LstmDecoder, LstmEncoder
 from onward.recipes.translate.settings import TranslateSettings
@@ -32,7 +31,7 @@ class Convolutions(nn.Module):
         )
         self.gate, self.change = nn.Linear(self.width, self.width), nn.Linear(self.width, self.width)
 
-    def forward(self, spellings: Tensor) -> Tensor:
+    def forward(self, spellings: Tensor, _lengths: object) -> Tensor:
         is_real = (spellings != 0)[:, None]
         embedded = self.embedding(spellings).mT * is_real
         found = torch.cat([each(embedded) for each in self.filters], dim=1).tanh()
@@ -51,9 +50,8 @@ class Recurrent(nn.Module):
         self.embedding = nn.Embedding(CHARACTERS, _EMBEDDING, padding_idx=0)
         self.lstm = Lstm(_EMBEDDING, self.width // 2, bidirectional=True)
 
-    def forward(self, spellings: Tensor) -> Tensor:
-        lengths = (spellings != 0).sum(1).cpu()
-        _, (last, _) = self.lstm(pack_padded_sequence(self.embedding(spellings), lengths, True, False))
+    def forward(self, spellings: Tensor, lengths: Lengths | None) -> Tensor:
+        _, (last, _) = self.lstm(pack(self.embedding(spellings), spellings != 0, lengths))
         return torch.cat(last.unbind(), dim=1)
 
 
@@ -87,10 +85,9 @@ class Member(nn.Module):
         if not self.speller:
             return words
         assert source.spelling_of is not None
+        each = self.speller(source.spellings, source.spelling_lengths)
         # At the size of a word's embedding, which the encoder scales up.
-        spelt = (
-            functional.embedding(source.spelling_of, self.speller(source.spellings)) / words.shape[2] ** 0.5
-        )
+        spelt = functional.embedding(source.spelling_of, each) / words.shape[2] ** 0.5
         return self.join(torch.cat([words, spelt], dim=2))  # type: ignore[no-any-return]
 
 
@@ -126,7 +123,7 @@ class Translator(nn.Module):
     def start(self, source: Source, embedded: Tensor | None = None) -> list[State]:
         parts = (self.embed(source) if embedded is None else embedded).chunk(len(self.members), dim=2)
         return [
-            member.decoder.start(member.encoder(part, source.ids != PAD))
+            member.decoder.start(member.encoder(part, source.ids != PAD, source.lengths))
             for member, part in zip(self._members, parts, strict=True)
         ]
 
