@@ -22,7 +22,7 @@ def describe_environment() -> dict[str, Any]:
     }
     if torch.cuda.is_initialized():
         found |= {
-            "gpu": torch.cuda.get_device_name(),
+            "gpu": _gpus_in_use(),
             "cudnn": torch.backends.cudnn.version(),
             "cublas_workspace": os.environ.get("CUBLAS_WORKSPACE_CONFIG"),
         }
@@ -36,6 +36,12 @@ def reasons_for_inexactness(was: dict[str, Any], now: dict[str, Any]) -> list[st
     if now["gpu"] and (not torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.benchmark):
         reasons.append("the GPU's kernels are not set to be deterministic")
     return reasons
+
+
+def _gpus_in_use() -> str:
+    """Name the kinds of GPU that hold tensors. A model need not be on the current one."""
+    used = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
+    return " and ".join(sorted(set(map(torch.cuda.get_device_name, used or [torch.cuda.current_device()]))))
 
 
 def _processor() -> str:
