@@ -16,7 +16,7 @@ from onward.checkpoint.frozen import Frozen
 from onward.checkpoint.manifest import FOUND, TensorEntry
 from onward.checkpoint.pinning import pinned_memory
 from onward.checkpoint.tracked import Captured, Tracked
-from onward.distributed.sharded.shards import address
+from onward.distributed.sharded.shards import address, is_sharded
 from onward.errors import OnwardError
 
 _LARGE = 2**17  # bytes. Whole pages for such a tensor waste a thirty-second at most.
@@ -57,9 +57,14 @@ class StateStager:
         self._buffers: dict[Block, dict[Name, Tensor]] = {}
         self._preparing: Thread | None = None
 
+    @property
+    def lends_the_state(self) -> bool:
+        """A model is sharded on CPUs because host memory is short, so it is not copied: await its save."""
+        return any(is_sharded(each) and each.is_cpu for each in self.tracked.all_parameters())
+
     def prepare(self, rank: int, processes: int) -> None:
         """Make the buffers that the optimizers' state will need. Touching new memory takes long."""
-        if self._preparing and self._preparing.is_alive():
+        if self.lends_the_state or (self._preparing and self._preparing.is_alive()):
             return
         with suppress(OnwardError):  # which the save reports
             objects = {name: self.tracked.capture(name) for name in self.tracked.parts}
@@ -118,8 +123,8 @@ class StateStager:
                     live[owner, name] = tensor
             captured.tensors.clear()
 
-        # Kept weights are a copy already.
-        blocks = _blocks_of({k: t for k, t in live.items() if k[0] in self.tracked.parts or k[0] == FOUND})
+        copied = () if self.lends_the_state else {*self.tracked.parts, FOUND}  # kept weights are a copy
+        blocks = _blocks_of({key: tensor for key, tensor in live.items() if key[0] in copied})
         # Stale buffers go first, so that there is never more than one copy of the state.
         self._buffers = {block: self._buffers[block] for block in blocks if block in self._buffers}
         self._buffers |= {block: _allocate(block) for block in blocks if block not in self._buffers}

@@ -42,6 +42,7 @@ class _Stall(NamedTuple):
 
     seconds: float
     waited: float
+    lasts_until_written: bool
 
 
 class Writer:
@@ -90,10 +91,13 @@ class Writer:
         self._stager.copy(snapshot, self._divide(snapshot))
         manifest = describe()
         manifest.frozen_in = self._stager.frozen.holder
-        arguments = (manifest, snapshot, replaces_best, _Stall(stall := time.monotonic() - began, waited))
-        self.stalled_seconds += stall
+        stall = _Stall(time.monotonic() - began, waited, self._stager.lends_the_state)
         self._done.clear()
+        arguments = manifest, snapshot, replaces_best, stall
         threading.Thread(target=self._write, args=arguments, name="onward-writer", daemon=True).start()
+        if stall.lasts_until_written:
+            self.wait()
+        self.stalled_seconds += time.monotonic() - began
 
     def amend_newest(self, name: str | None, ended_for_good: bool) -> None:
         """For what is asked once the loop is over, when the tracked objects may have moved on."""
@@ -211,10 +215,12 @@ class Writer:
         writing.commit(self._folder, manifest)
         self.last = manifest
         size = sum(file.size for file in manifest.files.values())
+        written = time.monotonic() - began
+        stalled = stall.seconds + written * stall.lasts_until_written
         # The writer takes its share of the processors from training.
-        cost = stall.seconds - stall.waited + time.thread_time() / (os.cpu_count() or 1)
-        self.cost = SaveCost(cost, time.monotonic() - began, size // len(reports))
-        seconds = {"stall": stall.seconds, "write": self.cost.write_seconds, "cost": cost}
+        cost = stalled - stall.waited + time.thread_time() / (os.cpu_count() or 1)
+        self.cost = SaveCost(cost, written, size // len(reports))
+        seconds = {"stall": stalled, "write": written, "cost": cost}
         timings = {f"{name}_seconds": round(value, 4) for name, value in seconds.items()}
         self._log.event("save", manifest.step, bytes=size, writers=len(reports), **timings)
         writing.clear_old(self._folder, manifest, self._keep)
