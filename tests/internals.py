@@ -177,7 +177,7 @@ def keep_no_weight_whole():
     """Have a model that is built in parts free all it can. Return a list of the bytes freed, which grows."""
     from onward.distributed.sharded import building
 
-    freed, release = [], building._give_back
+    freed, release = [], building.give_back
     building.WHOLE_BYTES = 0
-    building._give_back = lambda start, end: freed.append(end - start) or release(start, end)
+    building.give_back = lambda start, end: freed.append(end - start) or release(start, end)
     return freed

@@ -22,6 +22,7 @@ from onward.checkpoint.retention import carry_names, note_health, set_kept_weigh
 from onward.checkpoint.staging import Snapshot, StateStager
 from onward.checkpoint.tracked import EPOCH_START, GRADIENTS, STREAM
 from onward.distributed.group import Group
+from onward.distributed.sharded.memory import trim_heap
 from onward.metrics.progress import say
 from onward.storage.folder import Folder
 from onward.storage.lock import Lock
@@ -92,6 +93,8 @@ class Writer:
         manifest = describe()
         manifest.frozen_in = self._stager.frozen.holder
         stall = _Stall(time.monotonic() - began, waited, self._stager.lends_the_state)
+        if stall.lasts_until_written:
+            trim_heap()
         self._done.clear()
         arguments = manifest, snapshot, replaces_best, stall
         threading.Thread(target=self._write, args=arguments, name="onward-writer", daemon=True).start()

@@ -4,7 +4,6 @@ Every rank runs the same code, but keeps only its part of each weight that the c
 When the code reads such a weight again, the ranks give each other their parts.
 """
 
-import ctypes
 import gc
 import mmap
 import os
@@ -22,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from onward.distributed.group import Group
+from onward.distributed.sharded.memory import give_back, trim_heap
 
 WHOLE_BYTES = 2**26
 """How much of the weights that were used last stays whole."""
@@ -153,8 +153,8 @@ class KeepingParts(TorchFunctionMode):
             if storage := self._storages[number]():
                 start, size = storage.data_ptr(), storage.nbytes()
                 own = [min(size, self._part_bytes[number] * (self._group.rank + end)) for end in (0, 1)]
-                _give_back(start, start + own[0])
-                _give_back(start + own[1], start + size)
+                give_back(start, start + own[0])
+                give_back(start + own[1], start + size)
             if excess <= 0:
                 return
 
@@ -172,6 +172,7 @@ def keeping_parts(group: Group) -> Iterator[Callable[[list[Tensor]], None]]:
     # transformers would load the weights on other threads, which have no mode.
     with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), KeepingParts(group) as mode:
         yield mode.release
+    trim_heap()
 
 
 def on_meta(build: Callable[[], Any]) -> Any:
@@ -219,10 +220,3 @@ def _is_mapped(tensor: Tensor) -> bool:
 
 def _fills_its_storage(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-
-
-def _give_back(start: int, end: int) -> None:
-    """Give the whole pages between two addresses back to the system."""
-    start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
-    if end > start:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)

@@ -148,6 +148,8 @@ class RoundSum:
                 work = dist.all_to_all_single(as_bytes(received), as_bytes(packed), async_op=True)
         slices = range(self._round * size, min(len(self._weights), (self._round + 1) * size))
         self._sent = _Sent(work, received, members, total, slices)
+        if received.is_cpu:  # where sending takes the processor from computing, and waiting saves memory
+            self._add_up()
 
     def _add_up(self) -> None:
         if (sent := self._sent) is None:
