@@ -2,11 +2,11 @@
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])
-
-import simulated_gpu
+simulated_gpu = import_module("simulated_gpu")
 
 if reason := simulated_gpu.obstacle():
     sys.exit(reason)
