@@ -266,6 +266,7 @@ def train_recipe(folder, name, precision):
         (name, precision)
         for number, name in enumerate(RECIPES)
         for precision in (PRECISIONS if RUNS_ALL else [PRECISIONS[number % 3]])
+        if RUNS_ALL or name not in ("hybrid", "dual-glow", "gpt-choice")  # further modes of a recipe
     ],
 )
 def test_each_recipe_survives_a_kill_and_does_not_wait_for_the_gpu(with_files, name, precision):
