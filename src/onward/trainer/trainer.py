@@ -32,7 +32,6 @@ from onward.trainer.callbacks.validation import (
     EarlyStoppingCallback,
     MilestoneCallback,
     ValidationCallback,
-    needs_train_loss,
 )
 from onward.trainer.conclusion import Result, conclude, whole_best
 from onward.trainer.config.train_config import TrainConfig, config_from_name, config_from_task
@@ -88,8 +87,7 @@ class Trainer:
         self.parts = parts = TrainState(group, train_config)
         self.collate = parts.phases.around(parts.objective.collate)
         self._best_tracker = best_tracker = BestTracker(settings)
-        needs_loss = needs_train_loss(parts, best_tracker)
-        self._update = update = Update(group, parts.objective, parts.optimizer_groups, settings, needs_loss)
+        self._update = update = Update(group, parts.objective, parts.optimizer_groups, settings)
         validation = ValidationCallback(group, parts, settings, best_tracker, update)
         if not is_replay:
             check = partial(require_effect_in_training, train_config, parts, validation.is_wanted)

@@ -47,6 +47,10 @@ class ChangesCallback(LoopCallback):
         objective = self._parts.objective
         if objective.spares_recurrent_layers:
             yield "its recurrent layers now compute in float32"
+        if objective.device.type == "cuda" and objective.precision == "fp16" and self._parts.average:
+            yield "its moving average now leaves out the steps that overflow"
+        if objective.device.type == "cuda" and any(group.clip for group in self._parts.optimizer_groups):
+            yield "clipping now leaves a norm just under its limit alone"
         was_plain = (
             manifest.processes == 1 and objective.precision == "fp32" and not manifest.identity["compile"]
         )

@@ -40,10 +40,6 @@ def carried_validation_state(
     return state
 
 
-def needs_train_loss(parts: TrainState, best_tracker: BestTracker) -> bool:
-    return TRAIN_LOSS in _metrics_in_use(parts, best_tracker)
-
-
 def _metrics_in_use(parts: TrainState, best_tracker: BestTracker) -> set[str | None]:
     watched = {group.watched_metric(best_tracker) for group in parts.optimizer_groups}
     return (watched | {monitor.metric for monitor in best_tracker.monitors.values()}) - {None}
@@ -64,7 +60,7 @@ class ValidationCallback(LoopCallback):
         self._moments = Moments.of(settings.eval.every, settings.eval.at)
         self._best_tracker = best_tracker
         self._update = update
-        self._needs_train_loss = needs_train_loss(parts, best_tracker)
+        self._needs_train_loss = TRAIN_LOSS in _metrics_in_use(parts, best_tracker)
         has_plateaus = any(group.watches_for_plateaus for group in parts.optimizer_groups)
         self._evaluations = {}
         evaluation = partial(Evaluation, ranks, parts.objective, spared=parts.spared_generators)
@@ -90,9 +86,16 @@ class ValidationCallback(LoopCallback):
         self.is_wanted = bool(self._evaluations) or self._needs_train_loss
 
     def on_step_end(self, run: Run) -> None:
-        if self._needs_train_loss and self._update.outcome.has_moved:
+        self._add_losses(run)
+
+    def on_save(self, context: RunContext) -> None:
+        self._add_losses(context.run)  # `Update` comes first, and has just fetched the last of them
+
+    def _add_losses(self, run: Run) -> None:
+        for loss in self._update.losses if self._needs_train_loss else ():
             total, steps = run.state.get(_LOSSES, (0.0, 0))
-            run.state[_LOSSES] = total + self._update.outcome.loss, steps + 1
+            run.state[_LOSSES] = total + loss, steps + 1
+        self._update.losses.clear()
 
     def on_boundary(self, context: RunContext, is_last: bool) -> None:
         checkpointer, state, at = context.checkpointer, context.tracked.state, context.state.position
@@ -103,6 +106,7 @@ class ValidationCallback(LoopCallback):
             return
         if is_last or latest is None or self._moments.include(at.step, at.epoch, at.batch_index):
             self._update.require_finite_so_far()
+            self._add_losses(context.run)
             with context.account.of("validating"):
                 self._validate(context)
 

@@ -156,7 +156,7 @@ class Settings(Section):
     parallel: Annotated[Literal["replicate", "fsdp"], Word] = "replicate"
     """[`fsdp`](scaling.md#fsdp) shards a model that is too large for one device."""
     deterministic: bool = True
-    """False lets a [GPU](scaling.md#gpus) choose faster kernels, and gives up exactness."""
+    """False lets a [GPU](gpus.md) choose faster kernels, and gives up exactness."""
     compile: bool = False
     """Use [`torch.compile`](scaling.md#compiling), once for each shape of batch."""
     activation_checkpointing: bool = False

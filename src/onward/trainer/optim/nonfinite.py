@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from onward.distributed.group import Group
 from onward.errors import RunFailure
@@ -18,32 +19,47 @@ class _Unchecked(NamedTuple):
 
     step: int
     examples: list[int]
-    loss: Tensor
+    losses: dict[int, Tensor]
+    """Those of this process, by slice."""
     norm: Tensor
 
 
 class LateWatch:
     """Checks several steps at a time, after the fact, since reading a number from a GPU costs a sync.
 
-    Meanwhile `halt` tells the fused optimizer, on the device, to leave the weights alone.
+    Meanwhile `guard` keeps a gradient that is not finite from the weights, on the device.
     """
 
-    def __init__(self, group: Group, device: torch.device, allows_overflow: bool) -> None:
+    def __init__(
+        self, group: Group, device: torch.device, allows_overflow: bool, losses: list[float]
+    ) -> None:
+        """`losses` gains the loss of each step that is found to have moved the weights."""
         self._group = group
         self._allows_overflow = allows_overflow
+        self._losses = losses
         self._unchecked: list[_Unchecked] = []
-        self.halt = torch.zeros((), device=device)
+        self._halt = torch.zeros((), device=device)
 
-    def note(self, step: int, examples: list[int], losses: list[Tensor], norm: Tensor) -> None:
-        zero = torch.zeros_like(self.halt)
+    def note(self, step: int, examples: list[int], losses: dict[int, Tensor], norm: Tensor) -> None:
+        zero = torch.zeros_like(self._halt)
         is_bad = zero + ~norm.isfinite()
-        self.halt = is_bad if self._allows_overflow else torch.maximum(self.halt, is_bad)
-        loss = sum((loss.float() for loss in losses), zero)
-        self._unchecked.append(
-            _Unchecked(step, examples, loss, zero if self._allows_overflow else zero + norm)
-        )
+        self._halt = is_bad if self._allows_overflow else torch.maximum(self._halt, is_bad)
+        self._unchecked.append(_Unchecked(step, examples, losses, zero + norm))
         if len(self._unchecked) == _MOST_UNCHECKED:
             self.check()
+
+    def guard(self, optimizer: Optimizer) -> None:
+        """Call before the optimizer's step. After a bad step, a fused one stands still.
+
+        Any other gets zeros, and so still follows its momentum. That will not do for fp16's overflows.
+        """
+        if optimizer.defaults.get("fused"):
+            vars(optimizer)["found_inf"] = self._halt
+            return
+        halts = self._halt.bool()
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            if parameter.grad is not None:
+                parameter.grad.masked_fill_(halts, 0)
 
     def check(self) -> None:
         """Raise at the first step that is not finite.
@@ -53,15 +69,19 @@ class LateWatch:
         steps, self._unchecked = self._unchecked, []
         if not steps:
             return
-        numbers = torch.stack(
-            [number.float() for step in steps for number in (step.loss, step.norm)]
-        ).tolist()
-        first = next(
-            (place for place, number in enumerate(numbers) if not math.isfinite(number)), len(numbers)
+        on_device = [number for step in steps for number in (step.norm, *step.losses.values())]
+        numbers = iter(
+            torch.stack([number.to(self._halt.device, torch.float64) for number in on_device]).tolist()
         )
-        place, is_norm = divmod(min(self._group.share("the check of the losses", first)), 2)
-        if place < len(steps):
-            raise not_finite("gradient" if is_norm else "loss", steps[place].step, steps[place].examples)
+        own = [(next(numbers), {index: next(numbers) for index in step.losses}) for step in steps]
+        for step, *found in zip(steps, *self._group.share("the check of the losses", own), strict=True):
+            by_slice = sorted(item for _, losses in found for item in losses.items())
+            if not math.isfinite(loss := sum(value for _, value in by_slice)):
+                raise not_finite("loss", step.step, step.examples)
+            if all(math.isfinite(norm) for norm, _ in found):
+                self._losses.append(loss)
+            elif not self._allows_overflow:
+                raise not_finite("gradient", step.step, step.examples)
 
 
 def listed(examples: list[int]) -> str:

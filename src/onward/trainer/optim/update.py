@@ -19,7 +19,7 @@ from onward.metrics.window import IfFinite
 from onward.run.callback import LoopCallback
 from onward.run.context import RunContext
 from onward.run.rescue import reading_moves_state, rescue
-from onward.run.run import TaskRun
+from onward.run.run import Run, TaskRun
 from onward.trainer.config.settings import Settings
 from onward.trainer.objective import Objective, with_total
 from onward.trainer.optim.checks import Checks
@@ -39,15 +39,13 @@ class Outcome(NamedTuple):
     examples: list[int]
     counted: int
     """The task's largest count, such as its tokens."""
-    loss: float
-    """Not known where the numbers are looked at late."""
     has_moved: bool
 
 
 class _Gradients(NamedTuple):
     """What a step's passes have found. The gradients themselves are in `.grad`."""
 
-    own_losses: list[Tensor]
+    own_losses: dict[int, Tensor]
     counts: Counter[str]
     norms: dict[OptimizerGroup, Tensor]
     loss: float
@@ -63,15 +61,16 @@ class Update(LoopCallback):
         objective: Objective,
         groups: list[OptimizerGroup],
         settings: Settings,
-        needs_loss: bool,
     ) -> None:
         self._ranks = ranks
         self._objective = objective
         self._groups = groups
         self._with_gradients: list[OptimizerGroup] = []
         self._skips = Skips(settings.skip_steps)
-        self.outcome = Outcome([], 0, math.nan, has_moved=False)
+        self.outcome = Outcome([], 0, has_moved=False)
         """That of the latest step."""
+        self.losses: list[float] = []
+        """Those of the steps that have moved the weights, as they become known. Its reader empties it."""
         self._skips_nonfinite = settings.nonfinite == "skip"
         self._undoing = Undoing(objective, self._skips_nonfinite)
         self._checks = Checks(objective, self._undoing)
@@ -80,16 +79,18 @@ class Update(LoopCallback):
             self.scaler.scale(torch.zeros((), device=objective.device))
         self._may_draw = not all(group.is_built_in for group in groups)
         are_fused = all(group.optimizer.defaults.get("fused") for group in groups)
-        must_look_at_once = self._skips_nonfinite or needs_loss or not are_fused
+        # After an overflow, only a fused optimizer can stand still without the host, and no average can.
+        must_see_overflows = self.scaler and (settings.ema or not are_fused)
+        must_look_at_once = self._skips_nonfinite or must_see_overflows
         self._watch = None
         if syncs_are_costly(objective.device) and not must_look_at_once:
-            self._watch = LateWatch(ranks, objective.device, allows_overflow=bool(self.scaler))
+            self._watch = LateWatch(ranks, objective.device, bool(self.scaler), self.losses)
 
     def apply(self, run: TaskRun, step: Step, lrs: Mapping[OptimizerGroup, float]) -> None:
         examples = step.all_examples()
         if run.step + 1 in self._skips:
             run.log("skipped", examples=examples)
-            self.outcome = Outcome(examples, 0, math.nan, has_moved=False)
+            self.outcome = Outcome(examples, 0, has_moved=False)
             return
         context = run.context
         try:
@@ -113,6 +114,8 @@ class Update(LoopCallback):
 
         if self._watch:
             self._watch.note(run.step, examples, own_losses, norm)
+        elif has_moved:
+            self.losses.append(loss)
         if has_moved:
             for group, own_norm in norms.items():
                 run.log(
@@ -127,7 +130,7 @@ class Update(LoopCallback):
         if self.scaler and norms:  # it raises on a step with nothing to learn from
             self.scaler.update()
         self._with_gradients = list(norms)
-        self.outcome = Outcome(examples, max(counts.values(), default=0), loss, has_moved)
+        self.outcome = Outcome(examples, max(counts.values(), default=0), has_moved)
 
     def _checked_gradients(self, run: TaskRun, step: Step) -> _Gradients:
         is_spot_check = self._checks.is_spot_check(run.context)
@@ -164,8 +167,12 @@ class Update(LoopCallback):
     def on_boundary(self, context: RunContext, is_last: bool) -> None:
         while self._with_gradients:  # only now, so that `on_step_end` has seen them
             self._with_gradients.pop().clear_gradients()
-        at = context.state.position
-        if self._watch and context.spec.log_every.is_due(at.step, at.epoch, at.batch_index):
+
+    def on_step_end(self, run: Run) -> None:
+        """Look before a row is written, or the log would hold steps after the one that failed."""
+        assert isinstance(run, TaskRun)
+        at = run.context.state.position
+        if self._watch and run.context.spec.log_every.is_due(at.step, at.epoch, at.batch_index):
             self._watch.check()
 
     def on_save(self, context: RunContext) -> None:
@@ -196,14 +203,16 @@ class Update(LoopCallback):
 
     def _step(self, group: OptimizerGroup, lr: float, norm: Tensor) -> None:
         if group.clip and (self._watch or norm > group.clip):
-            torch.nn.utils.clip_grads_with_norm_(group.parameters, group.clip, norm)
+            # Just below the limit, torch would scale a little, and a replay would not.
+            above = norm.where(norm > group.clip, 0) if self._watch else norm
+            torch.nn.utils.clip_grads_with_norm_(group.parameters, group.clip, above)
         for each in group.optimizer.param_groups:
             each["lr"] = lr * each["lr_scale"]
         if self._watch:
-            vars(group.optimizer)["found_inf"] = self._watch.halt
+            self._watch.guard(group.optimizer)
         group.optimizer.step()
 
-    def _backward(self, run: TaskRun, step: Step) -> tuple[list[Tensor], Counter[str]]:
+    def _backward(self, run: TaskRun, step: Step) -> tuple[dict[int, Tensor], Counter[str]]:
         """Each slice adds its share of the whole step's mean, so the slices need no weighing after."""
         objective = self._objective
         counts: Counter[str] = Counter()
@@ -211,14 +220,14 @@ class Update(LoopCallback):
             step.seed_before()
             for own in step.of_all_slices(objective.counts):
                 counts.update(own)
-        examples, losses = step.size, []
+        examples, losses = step.size, {}
         for batch in step.each_slice("shares"):
             (_, index), weight = step.place()
             share = weight / examples
             values, extras, named = self._backward_slice(step, counts, batch, weight)
             if not weight:
                 continue
-            losses.append(values["loss"].detach())
+            losses[index] = values["loss"].detach()
             # The log weighs each slice by its share again.
             if self._watch:
                 step.notes[index] = (0.0, named)
