@@ -321,6 +321,7 @@ def test_a_bad_line_stops_all_processes_and_the_run_goes_on_once_it_is_mended():
         (lambda: onward.stream("a.json"), "it is a list"),
         (lambda: onward.stream("02.tar"), "is empty"),
         (lambda: onward.stream("short.tar"), "short.tar cannot be read: it is cut short"),
+        (lambda: onward.stream("spoilt.tar"), "spoilt.tar cannot be read: no header at 1024"),
         (lambda: onward.stream("a.parquet"), "a.parquet cannot be read"),
         (lambda: onward.stream("a.jsonl.gz"), "a.jsonl.gz cannot be read"),
         (lambda: onward.stream("*.tar", shuffle_buffer=True), "shuffle_buffer must be a whole number"),
@@ -330,6 +331,7 @@ def test_a_bad_line_stops_all_processes_and_the_run_goes_on_once_it_is_mended():
 def test_bad_files_and_arguments_are_refused(make, message):
     write("tar")
     Path("short.tar").write_bytes(Path("00.tar").read_bytes()[:1536])
+    Path("spoilt.tar").write_bytes(Path("00.tar").read_bytes()[:1024] + b"?" * 2048)
     Path("a.json").write_text('[{"id": 1}]')
     for name in ("a.csv", "a.parquet", "a.jsonl.gz"):
         Path(name).write_text("id\n1\n")

@@ -26,13 +26,14 @@ pytestmark = pytest.mark.slow
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
+        self.dropout = 0.1
         self.norm, self.up, self.down = nn.LayerNorm(7), nn.Linear(7, 37), nn.Linear(37, 7)
         self.key, self.value, self.gate = nn.Linear(7, 7), nn.Linear(7, 7), nn.Parameter(torch.tensor(0.7))
 
     def forward(self, hidden, memory):
         hidden = hidden + self.key(memory) * self.value(memory)
         return hidden + self.gate * self.down(
-            nn.functional.dropout(self.up(self.norm(hidden)), 0.1, self.training)
+            nn.functional.dropout(self.up(self.norm(hidden)), self.dropout, self.training)
         )
 
 
@@ -149,16 +150,20 @@ def own_loop(folder, how, optimizer, kill_at=None):
         scalars = {block.gate for block in model.blocks}
         for module in (*model.blocks, model):
             fully_shard(module, ignored_params=scalars)
-    optimizer = OPTIMIZERS[optimizer](model.parameters())
+    optimizer = OPTIMIZERS[optimizer](parameters := list(model.parameters()))
     with onward.Run(folder, model=model, optimizer=optimizer, threads=1, save_every=2) as run:
         for step in run.steps(toy.rows(42), 17, slices=4, count=lambda rows: (rows[:, 1] > 0).sum(), steps=5):
             for rows in step:
                 loss = (model(rows) - rows[:, :1])[rows[:, 1] > 0].square().mean()
                 loss.backward()
                 run.log(loss=loss)
-            run.log(norm=nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+            run.log(norm=nn.utils.clip_grad_norm_(parameters, 0.5))
+            model.embed.weight.grad += torch.randn_like(model.embed.weight.grad)
             optimizer.step()
-            optimizer.zero_grad()
+            with torch.no_grad():  # after which FSDP2 would leave the root's weights gathered
+                model(toy.rows(2))
+            model.zero_grad()
+            model.blocks[0].dropout *= 0.9
             if run.step == kill_at:
                 internals.settle(run)
                 die()
@@ -174,7 +179,7 @@ def test_an_own_loop_gives_the_unsharded_run_across_a_kill_and_a_change_of_count
 
     call(own_loop, "plain", None, optimizer).ok()
     together(3, sharded, 3).killed()
-    together(2, sharded).ok()
+    assert "Not saved" not in together(2, sharded).ok().err
 
     assert starts("run") == [0, 2]
     assert_same_run("run", "plain")
@@ -193,6 +198,18 @@ def test_slices_that_call_different_blocks_are_refused():
     assert "called different blocks" in together(2, choose).err
 
 
+def test_a_penalty_on_sharded_weights_is_refused_inside_a_slice():
+    def penalise():
+        model = onward.shard(lambda: nn.Sequential(nn.Linear(1, 1)))
+        model(torch.ones(1)).sum().backward()  # FSDP2's own sum works outside a run
+        with onward.Run("run", model=model) as run:
+            for step in run.steps(steps=1):
+                for _ in step:
+                    (model(torch.ones(1)) + model[0].weight.full_tensor().square()).sum().backward()
+
+    assert "outside its block's forward pass" in call(penalise).err
+
+
 class Irregular(nn.Module):
     """Reads its weights back as it is built, in the ways that real models do."""
 
@@ -207,6 +224,8 @@ class Irregular(nn.Module):
         self.first[1].weight.data.mul_(0.5)[3].zero_()
         self.register_buffer("noise", torch.randn(96), persistent=False)
         self.scale = float(self.layers[0].weight.detach().std())
+        scripted = torch.jit.CompilationUnit("def twice(weight):\n    return 2 * weight\n")
+        self.layers[2].weight.data = scripted.twice(self.layers[1].weight.data)
         self.double()
 
     def forward(self, rows):

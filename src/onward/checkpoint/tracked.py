@@ -28,6 +28,7 @@ from onward.checkpoint.tensor_files import describe, read_into
 from onward.checkpoint.witness import sampled_digest
 from onward.distributed.group import Group
 from onward.distributed.sharded.shards import Shard, address
+from onward.distributed.sharded.units import units_of
 from onward.errors import OnwardError
 
 GRADIENTS = "run.gradients"
@@ -80,6 +81,8 @@ class Tracked:
         if bad := [name for name in self.objects if not re.fullmatch(r"\w{1,100}", name, re.ASCII)]:
             raise OnwardError(f"{bad[0]!r} will name a file, so use only letters, digits and underscores.")
         self.modules = {name: value for name, value in self.objects.items() if isinstance(value, nn.Module)}
+        for unit in units_of(self.modules.values()):
+            unit.keep_sharded()
         self.optimizers = {
             name: value for name, value in self.objects.items() if isinstance(value, Optimizer)
         }

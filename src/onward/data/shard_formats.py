@@ -104,9 +104,11 @@ def _samples(path: str, offset: int) -> _Placed:
                     yield sample, member.offset
                     sample = {}
                 sample |= {"__key__": folder + slash + stem, ending: contents.read()}
-            # tarfile takes a file that is cut short between two members for a whole one.
-            if file.tell() < archive.offset + tarfile.BLOCKSIZE:
-                raise tarfile.ReadError("it is cut short")
+            # tarfile takes a missing or a damaged header for the end, which is a block of zeros.
+            file.seek(archive.offset)
+            if (last := file.read(tarfile.BLOCKSIZE)) != bytes(tarfile.BLOCKSIZE):
+                is_cut = len(last) < tarfile.BLOCKSIZE
+                raise tarfile.ReadError("it is cut short" if is_cut else f"no header at {archive.offset}")
             if sample:
                 yield sample, archive.offset
 

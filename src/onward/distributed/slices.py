@@ -146,8 +146,6 @@ class Step:
             yield self._batches[0]
             self._slice, self._passes = None, self._passes + 1
             return
-        for unit in self._units:
-            unit.reshard()
         marks, parameters, total = self._shared.marks(), self._shared.all_parameters(), sum(self._counts)
         weights = [1 if mode == "shares" else count and count / total for count in self._counts]
         self._sum = (

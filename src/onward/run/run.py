@@ -207,8 +207,6 @@ class Run:
         context, checkpointer, group = self._context, self._context.checkpointer, self._context.group
         slices = _up_to(MAX_SLICES, "slices", slices) or checkpointer.restorer.earlier("slices", group.size)
         units = self._task.units if self._task else units_of(context.tracked.modules.values())
-        for unit in units:
-            unit.reshard()
         require_unwrapped(group, context.tracked.parameters(), units)
         if units and not context.is_sharded:
             context.held.enter_context(exact_operators())

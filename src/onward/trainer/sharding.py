@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from onward.distributed.group import Group
 from onward.distributed.launch import ensure_process_group, join
-from onward.distributed.sharded.building import keeping_parts
+from onward.distributed.sharded.building import HandingOver, keeping_parts
 from onward.distributed.sharded.shards import is_sharded
 from onward.distributed.sharded.units import units_of
 from onward.errors import OnwardError
@@ -35,9 +35,9 @@ def shard(build: Callable[[], Model], *, device: str = "auto", precision: str = 
         raise OnwardError(f"precision is {precision!r}. Choose from: fp32, {', '.join(_HALVED)}.")
     group = join()
     chosen = choose_device(device, torch.are_deterministic_algorithms_enabled(), group.size)
-    with keeping_parts(group) as release:
+    with keeping_parts(group) as handing_over:
         model = build()
-        shard_blocks(model, model, group, chosen, precision, release)
+        shard_blocks(model, model, group, chosen, precision, handing_over)
     return model
 
 
@@ -55,8 +55,6 @@ class Root(nn.Module):
 
     def through(self, compute: Callable[[], Any]) -> Any:
         terms, whole = self(compute)
-        if not torch.is_grad_enabled():
-            self.reshard()  # type: ignore[operator]
         return replace(whole(), terms=terms) if isinstance(whole(), Loss) else terms
 
 
@@ -66,7 +64,7 @@ def shard_blocks(
     group: Group,
     device: torch.device,
     precision: str,
-    release: Callable[[list[Tensor]], None],
+    handing_over: HandingOver,
 ) -> None:
     """Make a unit of each block, and one of the rest for `root`. Scalars stay whole in every process."""
     from torch.distributed.device_mesh import init_device_mesh
@@ -78,13 +76,16 @@ def shard_blocks(
     # The root holds a block that shares a weight with another.
     blocks = [b for b in blocks_of(model) if all(uses[name] == count for name, count in _uses(b).items())]
     for unit in (*blocks, root):
-        _move(unit, device, release)
-        scalars = {parameter for parameter in unit.parameters() if not parameter.ndim}
-        with torch._C.DisableTorchFunction():
+        whole = [parameter for parameter in unit.parameters() if not is_sharded(parameter)]
+        with handing_over([*whole, *unit.buffers()]):
+            _move(unit, whole, device)
+            del whole
+            scalars = {parameter for parameter in unit.parameters() if not parameter.ndim}
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not root, ignored_params=scalars)
     narrowed = {p for block in blocks if precision in _HALVED for p in _multiplied(block)}
     for each in units_of([root]):
         each.gather_as(_HALVED.get(precision, torch.float32), narrowed)
+        each.keep_sharded()
 
 
 def _uses(module: nn.Module) -> Counter[int]:
@@ -99,10 +100,8 @@ def _require_shardable(model: nn.Module) -> None:
             raise OnwardError(f"{name} cannot be sharded, since it is not contiguous. Drop channels_last.")
 
 
-def _move(unit: nn.Module, device: torch.device, release: Callable[[list[Tensor]], None]) -> None:
-    """Bring a unit's tensors to the device. A parameter that has no values yet gets memory there."""
-    parameters = [parameter for parameter in unit.parameters() if not is_sharded(parameter)]
-    release([*parameters, *unit.buffers()])
+def _move(unit: nn.Module, parameters: list[nn.Parameter], device: torch.device) -> None:
+    """Bring to the device what FSDP would not. A parameter that has no values yet gets memory there."""
     empty = {
         p: nn.Parameter(torch.empty_like(p, device=device), p.requires_grad) for p in parameters if p.is_meta
     }

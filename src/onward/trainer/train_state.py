@@ -113,7 +113,7 @@ class TrainState:
                 model = None
                 vars(self._task).clear()  # of whatever it has kept from that build
                 vars(self._task).update(attributes)
-        with keeping_parts(self._group) as release:
+        with keeping_parts(self._group) as handing_over:
             if model is None:
                 model = self._new_model()
                 if any(parameter.is_meta for parameter in model.parameters()):
@@ -123,7 +123,7 @@ class TrainState:
                     )
             self._prepare(model, device, None)
             self.objective.root = root = Root(model)
-            shard_blocks(root, model, self._group, device, self._settings.precision, release)
+            shard_blocks(root, model, self._group, device, self._settings.precision, handing_over)
 
     def _last_step(self, position: Position) -> int | None:
         """None for a stream that is read by epochs."""

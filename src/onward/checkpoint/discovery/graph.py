@@ -262,11 +262,13 @@ class Graph:
         """Name the attributes that are plumbing, or that a tracked object's own state holds."""
         attributes, is_named = attributes_of(value), id(value) in self._named
         if isinstance(value, nn.Module):
-            if isinstance(value, LazyModuleMixin) or _is_sharded(value):
+            is_tracked = is_named or self.is_in_named_module(parent)
+            if isinstance(value, LazyModuleMixin) or (_is_sharded(value) and not is_tracked):
                 return _Names(lambda _: True)  # these swap their own parameters and hooks
-            if type(value).__module__.startswith(_WRAPPERS):
+            if type(value).__module__.startswith(_WRAPPERS) and not _is_sharded(value):
                 return _Names(lambda name: name != "_modules")
-            return _MODULE_PLUMBING | ({"training"} if is_named or self.is_in_named_module(parent) else set())
+            of_fsdp = {name for name in attributes if name.startswith("__composable_api")}
+            return _MODULE_PLUMBING | of_fsdp | ({"training"} if is_tracked else set())
         skipped = {"_iterator", "end_of_dataloader", "remainder"} if isinstance(value, DataLoader) else set()
         if isinstance(value, Optimizer):
             skipped |= _OPTIMIZER_PLUMBING | {name for name in attributes if name.endswith("_hooks")}

@@ -9,7 +9,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -18,11 +18,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from onward.distributed.group import Group
 from onward.distributed.sharded.memory import give_back, trim_heap
 
+HandingOver = Callable[[list[Tensor]], AbstractContextManager[None]]
 WHOLE_BYTES = 2**26
 """How much of the weights that were used last stays whole."""
 
@@ -58,7 +60,11 @@ class KeepingParts(TorchFunctionMode):
         self._in_parts: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        with _disable_current_modes():
+            return self._call(func, args, kwargs or {})
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(func, "__name__", "")
         name = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else name
         tensors = list(filter(_is_in_memory, tree_leaves((args, kwargs))))
         for tensor in tensors:
@@ -91,12 +97,12 @@ class KeepingParts(TorchFunctionMode):
             for number in sorted(set.intersection(*self._group.share("the model", set(alive)))):
                 self._use(number, is_read=True)
 
-    def release(self, tensors: list[Tensor]) -> None:
-        """Ready these for FSDP, which the mode does not see. It takes a parameter's rows, and all else."""
-        with torch._C.DisableTorchFunction():
-            for tensor in filter(_is_in_memory, tensors):
-                if not (isinstance(tensor, nn.Parameter) and self._is_cut_by_rows(tensor)):
-                    self._use(self._number(tensor), is_read=True, for_good=True)
+    def make_whole(self, values: Any, but_for_rows: bool = False) -> None:
+        """Ready tensors for code that this mode does not see. FSDP needs only a parameter's own rows."""
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            for tensor in filter(_is_in_memory, tree_leaves(values)):
+                if not (but_for_rows and isinstance(tensor, nn.Parameter) and self._is_cut_by_rows(tensor)):
+                    self._use(self._number(tensor), is_read=True, for_good=but_for_rows)
 
     def _number(self, tensor: Tensor) -> int:
         return self._numbers.get(tensor.untyped_storage(), _OTHER)
@@ -138,7 +144,7 @@ class KeepingParts(TorchFunctionMode):
             storage: Any = self._storages[number]()
             self._whole[number] = storage.nbytes()
             if is_read:
-                self._group.share(f"building the model, at its weight {number}", None)
+                self._group.share(f"weight {number} of the model, which all must build alike", None)
                 with self._group.connected():
                     for rank, part in enumerate(self._parts(number)):
                         dist.broadcast(part, rank, self._group.channel)
@@ -163,15 +169,37 @@ class KeepingParts(TorchFunctionMode):
         return whole.split(self._part_bytes[number])  # type: ignore[no-any-return]
 
 
+class _OutsidePython(TorchDispatchMode):
+    """Sees the operations of TorchScript and of extensions, which no function mode does."""
+
+    def __init__(self, parts: KeepingParts) -> None:
+        super().__init__()
+        self._parts = parts
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view:
+            self._parts.make_whole((args, kwargs))
+        with torch._C.DisableTorchFunction():
+            return func(*args, **(kwargs or {}))
+
+
 @contextmanager
-def keeping_parts(group: Group) -> Iterator[Callable[[list[Tensor]], None]]:
-    """Build a model under this. It gives the function to call on tensors before FSDP takes them."""
-    if group.size == 1:
-        yield lambda _: None
-        return
-    # transformers would load the weights on other threads, which have no mode.
-    with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), KeepingParts(group) as mode:
-        yield mode.release
+def keeping_parts(group: Group) -> Iterator[HandingOver]:
+    """Build a model under this. It gives the context in which FSDP may take some of its tensors."""
+    parts = KeepingParts(group)
+
+    @contextmanager
+    def handing_over(tensors: list[Tensor]) -> Iterator[None]:
+        parts.make_whole(tensors, but_for_rows=True)
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            yield
+
+    with ExitStack() as modes:
+        # transformers would load the weights on other threads, which have no mode.
+        in_turn = patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
+        for mode in (in_turn, parts, _OutsidePython(parts)) if group.size > 1 else ():
+            modes.enter_context(mode)
+        yield handing_over
     trim_heap()
 
 

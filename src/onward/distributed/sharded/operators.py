@@ -16,6 +16,7 @@ from onward.distributed.sharded.owners import owned_wholes
 from onward.distributed.sharded.shards import as_bytes, is_sharded, local_part, replicated_like, shard_of
 
 _SUMS = "linalg_vector_norm", "norm", "sum", "mean", "prod", "dot", "mm", "addmm", "mv", "_foreach_powsum"
+_DRAWS = "randn_like", "rand_like", "normal_", "uniform_", "bernoulli_"
 _FUSED_OPTIMIZERS = "_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"
 _WIDEST_VECTOR = 64  # numbers
 
@@ -25,7 +26,7 @@ def exact_operators() -> Iterator[None]:
     from torch.distributed.tensor import DTensor
 
     ours: dict[str, Any] = dict.fromkeys(_SUMS, _on_wholes) | dict.fromkeys(_FUSED_OPTIMIZERS, _fused_step)
-    ours["_foreach_norm"] = _norms
+    ours |= dict.fromkeys(_DRAWS, _drawn_whole) | {"_foreach_norm": _norms}
     handlers = DTensor._op_dispatcher._custom_op_handlers
     before = dict(handlers)
     for name, handler in ours.items():
@@ -43,6 +44,19 @@ def _on_wholes(operator: Any, args: Any, kwargs: Any) -> Any:
     model = next(filter(is_sharded, tree_leaves(args)))
     args, kwargs = tree_map_only(type(model), _whole, (args, kwargs))
     return tree_map_only(Tensor, lambda result: replicated_like(model, result), operator(*args, **kwargs))
+
+
+def _drawn_whole(operator: Any, args: Any, kwargs: Any) -> Tensor:
+    """Draw the whole tensor's noise, as every rank does alike, and keep this rank's rows."""
+    target, *options = args
+    whole = local_part(target).new_empty(target.shape)
+    drawn = operator(whole, *tree_map_only(type(target), _whole, options), **kwargs)
+    result: Tensor = target if drawn is whole else torch.empty_like(target, dtype=drawn.dtype)
+    shard, local = shard_of(target), local_part(result)
+    local.copy_(
+        drawn.view(-1)[shard.start // target.itemsize if shard else 0 :][: local.numel()].view_as(local)
+    )
+    return result
 
 
 def _whole(tensor: Any) -> Tensor:

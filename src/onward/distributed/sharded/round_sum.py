@@ -64,14 +64,20 @@ class RoundSum:
         """Around all rounds."""
         with ExitStack() as units:
             for number, unit in enumerate(self._units):
-                note_call, send = partial(self._calls.append, number), partial(self._send, unit.parameters)
-                units.enter_context(unit.handing_over(note_call, send))
+                on_forward = partial(self._calls.append, number)
+                units.enter_context(unit.handing_over(on_forward, partial(self._send, unit.parameters)))
             yield
 
     def take(self, index: int) -> None:
         """End the round in which this rank has computed that slice, or a stand-in."""
         for unit in self._units:
             unit.reshard()
+            if any(parameter.grad is not None for parameter in unit.parameters):
+                raise OnwardError(
+                    "A slice has used a sharded weight outside its block's forward pass, as a penalty over "
+                    "model.parameters() does, and that gradient cannot be summed over the slices. "
+                    "Compute that inside the block, or after the slices, or use weight decay."
+                )
         gradients = [parameter.grad for parameter in self._unsharded]
         for parameter in self._unsharded:
             parameter.grad = None
@@ -88,8 +94,8 @@ class RoundSum:
         if len({calls for _, calls in holdings}) > 1:
             raise OnwardError(
                 "The slices of this step called different blocks of the sharded model, so some got the wrong "
-                "weights. Call every block in every slice, in one order. To drop a layer or choose a head, "
-                "call it and leave its result out, or keep it outside the blocks."
+                "weights. Call every block and backward() in every slice, in one order. To drop a layer or "
+                "choose a head, multiply its result by 0, or keep it outside the blocks."
             )
         self._add_up()
         used, gradients = reduce(or_, (bits for bits, _ in holdings)), self._earlier
@@ -141,6 +147,7 @@ class RoundSum:
         _, sums = self._sums.setdefault(key, (members, defaultdict(OrderedSum)))
         total = sums[self._times_sent[key]]
         self._times_sent[key] += 1
+        self._calls.append(~key[0])
         received, work = packed, None
         if size > 1:
             received = torch.empty_like(packed)

@@ -24,8 +24,23 @@ class Unit:
         return [each.sharded_param for each in self._group.fsdp_params]
 
     def reshard(self) -> None:
-        """Free the gathered weights. A root keeps them after a forward pass, for a backward pass."""
         self._group._to_sharded()
+
+    def keep_sharded(self) -> None:
+        """Free the gathered weights now, and after each forward pass outside the slices.
+
+        A root keeps them for a backward pass. With none, `zero_grad` or a save would find those copies.
+        """
+        group, post_forward = self._group, self._group.post_forward
+
+        def then_reshard(*args: Any) -> Any:
+            output = post_forward(*args)
+            if "post_backward" not in vars(group):
+                self.reshard()
+            return output
+
+        self.reshard()
+        vars(group).setdefault("post_forward", then_reshard)
 
     def gather_as(self, dtype: torch.dtype, chosen: Collection[Tensor]) -> None:
         """Apply FSDP's mixed-precision policy to some parameters. Its own interface takes all or none."""
@@ -36,6 +51,7 @@ class Unit:
         def set_types() -> None:
             for parameter, policy in policies:
                 parameter.init_dtype_attrs(policy)
+                group._orig_dtype = group._reduce_dtype = parameter.orig_dtype
 
         group._init_mp_dtypes = set_types
 
@@ -58,6 +74,7 @@ class Unit:
             return (args, kwargs) if _call_after(post_backward, (args, kwargs)) else add_node(args, kwargs)
 
         group.post_backward, group._register_post_backward_hook = post_backward, watch_inputs
+        group.reduce_scatter_unused_params = False  # or FSDP2 would find zeros to reduce
         try:
             yield
         finally:

@@ -184,8 +184,8 @@ class Settings(Section):
     """Whether to `stop` or [`skip`](trainer.md#a-loss-that-is-not-finite) when a loss or gradient is not
     finite."""
     device: Annotated[str, Word, AfterValidator(_device)] = "auto"
-    """`cpu`, `cuda`, `cuda:N` or `mps`. Only `cpu` has been run. Another kind of device ends
-    [bit-exactness](guarantee.md)."""
+    """`cpu`, `cuda`, `cuda:N` or `mps`. Only `cpu` has been run, and `cuda` [in simulation](gpus.md).
+    Another kind of device ends [bit-exactness](guarantee.md)."""
     workers: Annotated[Whole, Field(le=1024)] = 0
     """The number of [loader processes](data.md#loader-workers)."""
     time_limit: Annotated[str, checked_by(parse_duration, "time_limit")] | None = None
