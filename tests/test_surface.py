@@ -21,7 +21,7 @@ NAMES = (
     "Callback Loss OnwardError Run Task attach generator load mix now repeat_draws seed shard stream train"
 )
 TOOLKIT = (
-    "ASSETS DrivenRun Listed ReadFile Section Vocabulary Word evaluating is_drill is_run json_list "
+    "ASSETS LORA DrivenRun Listed ReadFile Section Vocabulary Word evaluating is_drill is_run json_list "
     "load_weights may_store missing_extra pass_over printable read_asset say start_at suggestion to_device"
 )
 TASK = (

@@ -18,6 +18,7 @@ NAMES = (
     "restarts",
     "imports",
     "translation",
+    "chats",
     "scaling",
     "sharding",
 )

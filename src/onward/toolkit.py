@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from onward.checkpoint.discovery.kinds import pass_over
-from onward.checkpoint.layout import ASSETS, RUN_FILE, read_run_file
+from onward.checkpoint.layout import ASSETS, LORA, RUN_FILE, read_run_file
 from onward.errors import missing_extra, suggestion
 from onward.metrics.progress import printable, say
 from onward.run.adapting import DrivenRun, is_drill, start_at
@@ -21,6 +21,7 @@ from onward.trainer.warm_start.settings import InitSettings
 
 __all__ = [
     "ASSETS",
+    "LORA",
     "DrivenRun",
     "Listed",
     "ReadFile",

@@ -16,7 +16,7 @@ from onward import train
 from onward.recipes.common import cache, files
 from onward.recipes.gpt import corpus
 from onward.recipes.gpt.backbone import Backbone, learn_tokenizer
-from onward.recipes.gpt.language import continuation
+from onward.recipes.gpt.generation import generate
 from onward.trainer.config.train_config import config_from_command
 from processes import call, onward
 from recipes.classifying import refusal
@@ -186,7 +186,10 @@ def test_greedy_text_equals_transformers_and_goes_on_past_the_context(kind):
     (prompt,) = backbone.encode(["the film"])
     expected = model.generate(torch.tensor([prompt]), max_new_tokens=10, do_sample=False, use_cache=False)[0]
 
-    short, long = (continuation(model, backbone, "the film", length, 0, 32) for length in (10, 40))
+    short, long = (
+        generate(model, backbone, prompt, [0], Gpt("-", sample_length=n, temperature=0, context=32))
+        for n in (10, 40)
+    )
 
     assert "the film" + short == backbone.encoder.decode(expected.tolist())
     assert len(long) > len(short) > 0

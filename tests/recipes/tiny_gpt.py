@@ -38,13 +38,13 @@ def write_table(path="rows.csv", count=40):
     return Path(path)
 
 
-def make_tiny_gpt(folder, kind="gpt2"):
+def make_tiny_gpt(folder, kind="gpt2", positions=32):
     learnt = Tokenizer.from_str(learn_tokenizer([" ".join(WORDS)] * 2, 300))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=learnt, eos_token=END_OF_TEXT)
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0}
-    sizes = {"n_positions": 32, "n_embd": 16, "n_layer": 3, "n_head": 2}
+    sizes = {"n_positions": positions, "n_embd": 16, "n_layer": 3, "n_head": 2}
     newer = {
-        "max_position_embeddings": 32,
+        "max_position_embeddings": positions,
         "hidden_size": 16,
         "intermediate_size": 32,
         "num_hidden_layers": 3,

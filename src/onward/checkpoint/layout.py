@@ -14,6 +14,7 @@ from onward.storage.lease import LEASE, LOCK
 RUN_FILE = "run.json"
 CONFIG = "config.yaml"
 EXPORT_NOTE = "export.json"
+LORA = "lora.json"  # among the assets of a model with an adapter
 ASSETS = "assets"
 SAMPLES = "samples"
 DAMAGED = "damaged"

@@ -247,11 +247,12 @@ def export(
         list[str] | None,
         Option(metavar="PATTERN", help="Write only these tensors, such as 'encoder.*'. May be repeated."),
     ] = None,
+    merge: Annotated[bool, Option("--merge", help="Add a LoRA adapter into its model's weights.")] = False,
 ) -> None:
     """Write a checkpoint's weights as model.safetensors, with what is needed to load them."""
     from onward.inference.export import export_run
 
-    print(export_run(run, out, checkpoint, only or ()))
+    print(export_run(run, out, checkpoint, only or (), merge))
 
 
 def average(

@@ -10,11 +10,12 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from onward.checkpoint.layout import ASSETS, EXPORT_NOTE, contents, is_run, require_run
+from onward.checkpoint.layout import ASSETS, EXPORT_NOTE, LORA, contents, is_run, require_run
 from onward.checkpoint.manifest import DTYPES, checksum
 from onward.checkpoint.reading import Checkpoint, pick, saved_steps
 from onward.checkpoint.tensor_files import header_for, raw_bytes
 from onward.errors import OnwardError
+from onward.inference.lora import ADAPTER, IN_AN_ADAPTER, adapter_keys, digest_of_base, merged
 from onward.inference.opening import FromRun, damage_explained, opened, read_note
 from onward.inference.outputs import checksum_of, real_location, require_apart_from_runs, stored_checksum
 from onward.inference.staging import staged, writing
@@ -26,31 +27,50 @@ from onward.trainer.config.trees import to_yaml
 from onward.trainer.patterns import matching
 
 
-def export_run(location: str, out: str, which: str | None, only: Sequence[str] = ()) -> str:
+def export_run(
+    location: str, out: str, which: str | None, only: Sequence[str] = (), merge: bool = False
+) -> str:
     """Export one checkpoint, or the tensors of it that `only` matches. Return a message for the user."""
     with opened(location, which) as trained:
+        if merge and (only or not trained.lora):
+            why = "--only is given" if only else f"{trained.folder} has no LoRA adapter"
+            raise OnwardError(f"--merge has no effect: {why}. Leave it out.")
         files, note, part = trained.weight_files(), trained.note, ""
         if only:
             whole = files[WEIGHTS]
             chosen = matching("--only", only, whole)
             files = {WEIGHTS: {key: weight for key, weight in whole.items() if key in chosen}}
             note, part = note | {"only": list(only)}, f"{len(chosen)} of the {len(whole)} tensors of "
-        written = _write_export(trained, out, files, note)
+        written = _write_export(trained, out, files, note, merge)
         return f"Wrote {part}step {note['step']} of {trained.folder} to {written}."
 
 
 def _write_export(
-    trained: Trained, out: str, files: Mapping[str, Mapping[str, Weight]], note: dict[str, Any]
+    trained: Trained,
+    out: str,
+    files: Mapping[str, Mapping[str, Weight]],
+    note: dict[str, Any],
+    merge: bool = False,
 ) -> str:
     """Write an export's files, and return where the main weights now are."""
     target = open_folder(out)
     require_apart_from_runs(out)
-    assets = trained.assets()
+    assets, config, lora = trained.assets(), trained.config(), trained.lora
+    note = {key: value for key, value in note.items() if key != "base"}
     if note.get("only"):  # a warm start reads them, but from_pretrained would make up what the part lacks
         assets = {f"{ASSETS}/{name.removeprefix(f'{ASSETS}/')}": path for name, path in assets.items()}
+    elif lora and merge:
+        files = {WEIGHTS: merged(files[WEIGHTS], lora)}
+        del assets[LORA]
+        config = config and config | {"task": {k: v for k, v in config["task"].items() if k != "lora"}}
+    elif lora:
+        names = adapter_keys(whole := files[WEIGHTS], lora)
+        files = {ADAPTER: {name: whole[key] for key, name in names.items()}}
+        note["base"] = digest_of_base(whole, names)
+        assets = {IN_AN_ADAPTER.get(name, name): path for name, path in assets.items()}
     assets = {name: path for name, path in assets.items() if name not in (EXPORT_NOTE, SETTINGS, *files)}
     others = {name: trained.folder.read(path) for name, path in assets.items()}
-    if (config := trained.config()) is not None:
+    if config is not None:
         others[SETTINGS] = to_yaml(config).encode()
     checksums = {name: checksum(content) for name, content in others.items()}
 
@@ -67,7 +87,7 @@ def _write_export(
         target.write(EXPORT_NOTE, [json.dumps(note, indent=2).encode(), b"\n"])
         for name, content in others.items():
             target.write(name, [content])
-    return target.where(WEIGHTS)
+    return target.where(ADAPTER if ADAPTER in files else WEIGHTS)
 
 
 def _earlier_files(target: Folder, trained: Trained) -> list[str]:

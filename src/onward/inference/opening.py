@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from onward import seeds
 from onward.checkpoint.codec.modules import ModuleState
+from onward.checkpoint.codec.values import dtype_name
 from onward.checkpoint.layout import ASSETS, CONFIG, EXPORT_NOTE, is_run
 from onward.checkpoint.manifest import DTYPES, FORMAT, require_known_format
 from onward.checkpoint.reading import Checkpoint, pick
@@ -22,6 +23,7 @@ from onward.checkpoint.tracked import restore_part
 from onward.checkpoint.weights import Stored, stored_weights
 from onward.distributed.group import Group
 from onward.errors import DamageError, OnwardError, OnwardWarning, suggestion
+from onward.inference.lora import ADAPTER, IN_AN_ADAPTER, adapter_keys, digest_of_base
 from onward.inference.overrides import BUILDING
 from onward.inference.trained import SETTINGS, WEIGHTS, Trained, Weight, files_under
 from onward.redaction import HIDDEN
@@ -92,7 +94,7 @@ def opened(
         elif which not in (None, str(note["step"])):
             raise OnwardError(f"{folder} is an export, which holds one set of weights. Name no checkpoint.")
         else:
-            yield FromExport(folder, held, note)
+            yield (FromAdapter if "base" in note else FromExport)(folder, held, note)
 
 
 @contextmanager
@@ -159,7 +161,10 @@ class FromRun(Trained):
             own = stored_weights(checkpoint, module, averaged=False)
             files[WEIGHTS if module == self._main else f"{module}.safetensors"] = {
                 key: Weight(
-                    own[key].entry.dtype, used.entry.shape, partial(self._read, checkpoint, key, used)
+                    own[key].entry.dtype,
+                    used.entry.shape,
+                    partial(self._read, checkpoint, key, used),
+                    used.entry.checksum,
                 )
                 for key, used in stored_weights(checkpoint, module).items()
             }
@@ -233,7 +238,7 @@ class FromExport(Trained):
     def __init__(self, folder: Folder, held: ExitStack, note: dict[str, Any]) -> None:
         super().__init__(folder, held, note)
         self._files = list(files_under(folder))
-        for name in [WEIGHTS, *note.get("weights", ()), *note.get("assets", ())]:
+        for name in [*(note.get("weights") or [WEIGHTS]), *note.get("assets", ())]:
             if name not in self._files:
                 raise OnwardError(f"{folder.where(name)} is missing. {_CURE}")
 
@@ -303,3 +308,32 @@ class FromExport(Trained):
             }
         except (SafetensorError, KeyError) as error:
             raise OnwardError(f"{self.folder.where(name)} is damaged ({error}). {_CURE}") from None
+
+
+class FromAdapter(FromExport):
+    """Reads the export of a LoRA adapter. Its task loads the base model."""
+
+    def assets(self) -> dict[str, str]:
+        first_names = {now: name for name, now in IN_AN_ADAPTER.items()}
+        return {first_names.get(name, name): path for name, path in super().assets().items()}
+
+    def weight_files(self) -> dict[str, dict[str, Weight]]:
+        return {WEIGHTS: _weights_of(self.model(self.train_config({})))}
+
+    def fill(self, model: nn.Module, name: str | None = None) -> None:
+        live, stored = _weights_of(model), self._weights(ADAPTER)
+        names = adapter_keys(live, self.lora or {})
+        if {n: live[key].shape for key, n in names.items()} != {n: w.shape for n, w in stored.items()}:
+            raise OnwardError(
+                f"{self.folder.where(ADAPTER)} does not fit the model. Leave task.lora as it was."
+            )
+        if digest_of_base(live, names) != self.note["base"]:
+            raise OnwardError(
+                f"{self.folder} is an adapter for other weights than task.model has now. Give the model that "
+                "it was trained on as task.model."
+            )
+        model.load_state_dict({key: stored[each].value() for key, each in names.items()}, strict=False)
+
+
+def _weights_of(model: nn.Module) -> dict[str, Weight]:
+    return {key: Weight(dtype_name(t), list(t.shape), t.detach) for key, t in model.state_dict().items()}

@@ -1,5 +1,6 @@
 """Defines a trained model in a folder, and builds it from its task. `opening.py` has the two kinds."""
 
+import json
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from onward import seeds
+from onward.checkpoint.layout import LORA
 from onward.errors import OnwardError
 from onward.inference.overrides import BUILDING, SCORING, require_effect_in_use
 from onward.inference.trust import require_code_outside
@@ -33,6 +35,8 @@ class Weight(NamedTuple):
     shape: list[int]
     read: Callable[[], Tensor]
     """May give a wider type than `dtype`, so that an average is rounded only once."""
+    checksum: str | None = None
+    """That of the stored tensor, where it is known without reading."""
 
     def value(self) -> Tensor:
         return self.read().to(dtype=getattr(torch, self.dtype))
@@ -62,6 +66,17 @@ class Trained(ABC):
     @abstractmethod
     def fill(self, model: nn.Module, name: str | None = None) -> None:
         """Load the trained weights into a model that the task has just built."""
+
+    @property
+    def lora(self) -> dict[str, Any] | None:
+        """The config of the model's adapter, if it has one."""
+        path = self.assets().get(LORA)
+        try:
+            return dict(json.loads(self.folder.read(path))) if path else None
+        except (ValueError, TypeError) as error:
+            raise OnwardError(
+                f"{self.folder.where(path or LORA)} is damaged ({error}). Copy it again."
+            ) from None
 
     @property
     def moment(self) -> seeds.Moment:

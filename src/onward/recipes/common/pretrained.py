@@ -17,6 +17,10 @@ def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     source = Path(os.path.expanduser(name))
     if not source.is_dir() and (name.startswith(("/", ".", "~")) or source.exists()):
         raise OnwardError(f"task.model: {name} is not a folder. Give a model's folder or its Hub name.")
+    if (source / "adapter_config.json").is_file() and not (source / "config.json").is_file():
+        raise OnwardError(
+            f"task.model: {name} is an adapter. Give its base model, or an export made with --merge."
+        )
     try:
         with quiet():
             return auto_class.from_pretrained(

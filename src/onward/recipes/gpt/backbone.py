@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from torch import nn
 from onward import OnwardError
 from onward.recipes.common import needed
 from onward.recipes.common.checks import TokenCounts
+from onward.recipes.common.lora import LoraSettings, add_lora, export_lora
 from onward.recipes.common.pretrained import (
     config_fingerprint,
     load_pretrained,
@@ -82,6 +83,13 @@ class Backbone:
         return cls(_with_dropout(config, dropout), load_tokenizer(name), name if has_weights else None)
 
     @classmethod
+    def reopened(cls, folder: Path, settings: GptSettings) -> Self:
+        """Read what `export` wrote. The weights under an adapter are not there, but in `task.model`."""
+        if settings.lora and settings.pretrained:
+            return cls.pretrained(settings.pretrained, settings.dropout)
+        return cls.pretrained(str(folder), None, has_weights=False)
+
+    @classmethod
     def new(cls, settings: GptSettings, tokenizer_json: str) -> Self:
         transformers = needed("transformers", "gpt")
         tokenizer = transformers.PreTrainedTokenizerFast(
@@ -127,7 +135,17 @@ class Backbone:
         _fuse_gelu(model)
         return model.train()
 
-    def export(self, folder: Path, with_markers: bool = False) -> None:
+    def adapted(self, model: Any, lora: LoraSettings | None) -> nn.Module:
+        if lora:
+            add_lora(model, lora, model.base_model_prefix, "gpt")
+        return cast(nn.Module, model)
+
+    def export(self, folder: Path, with_markers: bool = False, lora: LoraSettings | None = None) -> None:
+        if lora:
+            with torch.device("meta"):
+                outline = self._random()
+            about = {"task_type": "CAUSAL_LM", "base_model_name_or_path": self._source}
+            export_lora(folder, outline, lora, outline.base_model_prefix, (), **about)
         config = copy.deepcopy(self.config)
         if with_markers:
             config.marker_ids, config.vocab_size = list(self.markers), self.markers.classify + 1
@@ -164,6 +182,16 @@ class Backbone:
 def tokens_of(embeddings: nn.Module, output: nn.Module) -> Vocabulary:
     cure = "To keep its tokenizer, give an export of it as task.model in place of init.from."
     return Vocabulary("tokens", [embeddings, output], token_names, cure)
+
+
+def finished_logits(logits: torch.Tensor, config: Any) -> torch.Tensor:
+    """What some models do after their output layer."""
+    scale: float = (getattr(config, "logit_scale", None) or 1) / (
+        getattr(config, "logits_scaling", None) or 1
+    )
+    if cap := getattr(config, "final_logit_softcapping", None):
+        return (logits * (scale / float(cap))).tanh() * float(cap)
+    return logits if scale == 1 else logits * scale
 
 
 def learn_tokenizer(texts: Iterable[str], size: int) -> str:

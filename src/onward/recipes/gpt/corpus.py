@@ -32,7 +32,7 @@ class Files:
         self.key = [[digest_of(path) for path in paths], encoding]
 
     def fault(self) -> str | None:
-        cure = "Write the texts alone to a plain file."
+        cure = "Write the texts alone to a plain file, or for chats set task.mode=chat."
         for path in self.paths:
             lines = [
                 piece.removesuffix("\n") for piece in islice(read_blocks(path, self.encoding), _FIRST_LINES)

@@ -17,13 +17,11 @@ from onward.recipes.common.settings import listed
 from onward.recipes.common.summaries import counted, first_few, if_any
 from onward.recipes.gpt.backbone import Backbone, tokens_of
 from onward.recipes.gpt.corpus import Corpus, Files, Windows
+from onward.recipes.gpt.generation import LONGEST_PROMPT, generate
 from onward.recipes.gpt.settings import GptSettings
 from onward.toolkit import Vocabulary
 
 _NO_TARGET = -100
-_LONGEST_PROMPT = 1_000_000
-
-_CACHE_NAMES = ("cache", "past_key_values")  # transformers is renaming the second to the first
 
 
 class LanguageModelling(Task):
@@ -82,8 +80,7 @@ class LanguageModelling(Task):
         return {"loss": (batch["targets"] != _NO_TARGET).sum()}
 
     def model(self) -> nn.Module:
-        model: nn.Module = self._backbone.build(self._settings.transfer)
-        return model
+        return self._backbone.adapted(self._backbone.build(self._settings.transfer), self._settings.lora)
 
     def vocabularies(self, model: Any) -> list[Vocabulary]:
         return [tokens_of(model.get_input_embeddings(), model.get_output_embeddings())]
@@ -108,7 +105,7 @@ class LanguageModelling(Task):
         return {"text": "\n\n----\n\n".join(texts)} if texts else {}
 
     def inputs(self, path: Path) -> list[str]:
-        prompts = list(read_text_lines(path, self._settings.encoding, _LONGEST_PROMPT))
+        prompts = list(read_text_lines(path, self._settings.encoding, LONGEST_PROMPT))
         # An empty line asks for a sample with no prompt, but those after the last prompt are an editor's.
         last = max((i for i, prompt in enumerate(prompts) if prompt.strip()), default=len(prompts))
         prompts, after = prompts[: last + 1], prompts[last + 1 :]
@@ -126,16 +123,15 @@ class LanguageModelling(Task):
         return {"prompt": prompts, "continuation": [self._continue(model, prompt) for prompt in prompts]}
 
     def export(self, folder: Path) -> None:
-        self._backbone.export(folder)
+        self._backbone.export(folder, lora=self._settings.lora)
 
     def reopen(self, folder: Path) -> None:
-        self._backbone = Backbone.pretrained(str(folder), None, has_weights=False)
+        self._backbone = Backbone.reopened(folder, self._settings)
 
     def _continue(self, model: nn.Module, prompt: str) -> str:
-        settings = self._settings
-        return continuation(
-            model, self._backbone, prompt, settings.sample_length, settings.temperature, self._context
-        )
+        backbone, end = self._backbone, self._backbone.tokenizer.eos_token_id
+        tokens = backbone.encode([prompt])[0] or [backbone.encode(["."])[0][0] if end is None else end]
+        return generate(model, backbone, tokens, [end], self._settings)
 
     @property
     def _context(self) -> int:
@@ -159,30 +155,3 @@ class LanguageModelling(Task):
             )
         cut = files.characters - held_out
         return {"train": Corpus(files, 0, cut)} | ({"valid": Corpus(files, cut)} if held_out else {})
-
-
-def continuation(
-    model: Any, backbone: Backbone, prompt: str, length: int, temperature: float, context: int
-) -> str:
-    """Continue a text. `model.generate` would follow the Hub's defaults, and fail past the last position."""
-    device, end = model.get_input_embeddings().weight.device, backbone.tokenizer.eos_token_id
-    tokens = backbone.encode([prompt])[0] or [backbone.encode(["."])[0][0] if end is None else end]
-    given = len(tokens)
-    cache: dict[str, Any] = {}
-    for _ in range(length):
-        cache = cache if len(tokens) <= context else {}  # past that, every token's position moves
-        unread = tokens[-1:] if cache else tokens[-context:]
-        with torch.compiler.set_stance("force_eager"):  # each token would be another shape to compile
-            output = model(input_ids=torch.tensor([unread], device=device), use_cache=True, **cache)
-        cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
-        logits = (
-            output.logits[0, -1, : backbone.encoder.get_vocab_size()].cpu().double()
-        )  # MPS has no float64
-        logits = logits - logits.max()
-        chosen = torch.multinomial((logits / temperature).softmax(0), 1) if temperature else logits.argmax()
-        if int(chosen) == end:
-            break
-        tokens.append(int(chosen))
-    # Decoded together, since a token's spaces may depend on the one before.
-    before, whole = backbone.encoder.decode(tokens[:given]), backbone.encoder.decode(tokens)
-    return str(whole[len(before) :])
