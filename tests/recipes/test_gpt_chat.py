@@ -94,7 +94,7 @@ def test_bad_chats_are_refused_with_their_line(rows, message):
 
 
 @pytest.mark.parametrize(
-    ("kind", "is_packed"), [("llama", 1), ("gpt2", 1), ("gemma2", 1), ("cohere", 1), ("gpt1", 0)]
+    ("kind", "is_packed"), [("llama", 1), ("gpt2", 1), ("gemma2", 0), ("cohere", 1), ("gpt1", 0)]
 )
 def test_loss_and_gradients_are_those_of_each_chat_alone(kind, is_packed, monkeypatch):
     monkeypatch.setattr("onward.recipes.gpt.chunked_loss._LOGITS_AT_ONCE", 1)
@@ -113,6 +113,16 @@ def test_loss_and_gradients_are_those_of_each_chat_alone(kind, is_packed, monkey
     torch.testing.assert_close(loss, expected)
     gradients = [[each.grad for each in model.parameters()] for model in (ours, theirs)]
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-4)
+
+
+def test_a_model_that_does_more_than_its_body_and_head_is_refused():
+    task = Gpt(write_chats(), mode="chat", pretrained=model_with())
+    model, batch = task.model(), task.collate([task.data("train")[0]])
+    task.initialize(model, batch)
+    model.register_forward_hook(lambda _, __, output: type(output)(logits=2 * output.logits))
+
+    with pytest.raises(onward.OnwardError, match="cannot compute in chunks"):
+        task.initialize(model, batch)
 
 
 @pytest.mark.slow

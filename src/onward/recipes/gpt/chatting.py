@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -22,7 +24,7 @@ from onward.recipes.gpt.generation import LONGEST_PROMPT, generate
 from onward.recipes.gpt.packing import Chat, can_pack, collated, predicting, use_packed_attention
 from onward.recipes.gpt.rows import split_rows
 from onward.recipes.gpt.settings import GptSettings
-from onward.toolkit import Vocabulary
+from onward.toolkit import Vocabulary, evaluating, to_device
 
 _STYLE = "chats.json"
 
@@ -120,14 +122,24 @@ class Chatting(Task):
     def vocabularies(self, model: Any) -> list[Vocabulary]:
         return [tokens_of(model.get_input_embeddings(), model.get_output_embeddings())]
 
-    def loss(self, model: Any, batch: Mapping[str, Any]) -> Loss:
-        head, targets = model.get_output_embeddings(), batch["targets"]
-        nats, right = summed_loss(
-            lambda hidden: finished_logits(head(hidden).float(), model.config),
-            list(head.parameters()),
-            predicting(model, batch),
-            targets,
+    def initialize(self, model: Any, batch: Any) -> None:
+        """Refuse a model that does more than its body and its head, which the loss calls apart."""
+        chats = [(np.array(ids, np.int32), np.arange(4) > 0) for ids in ([5, 6, 7, 8], [5, 6, 9, 8])]
+        device = batch["targets"].device
+        with evaluating(model):
+            own = model(input_ids=torch.tensor([[5, 6, 7], [5, 6, 9]], device=device), use_cache=False).logits
+            with suppress(RuntimeError):
+                ours = self._logits(model, predicting(model, to_device(collated(chats, self._packs), device)))
+                if (ours - own.flatten(0, 1)).abs().max() <= 0.02 * own.abs().max():
+                    return
+        raise OnwardError(
+            f"task.model is a {model.config.model_type}, whose logits this recipe cannot compute in chunks. "
+            "Choose another, or train it with TRL and onward.attach."
         )
+
+    def loss(self, model: Any, batch: Mapping[str, Any]) -> Loss:
+        weights, targets = list(model.get_output_embeddings().parameters()), batch["targets"]
+        nats, right = summed_loss(partial(self._logits, model), weights, predicting(model, batch), targets)
         sums = {"nats": nats.detach(), "right": right, "tokens": right.new_full((), len(targets))}
         return Loss({"loss": nats}, outputs={name: [value] for name, value in sums.items()})
 
@@ -166,6 +178,9 @@ class Chatting(Task):
     def reopen(self, folder: Path) -> None:
         self._is_plain = json.loads((folder / _STYLE).read_text())["is_plain"]
         self._backbone = Backbone.reopened(folder, self._settings)
+
+    def _logits(self, model: Any, hidden: Tensor) -> Tensor:
+        return finished_logits(model.get_output_embeddings()(hidden).float(), model.config)
 
     def _asking(self, prompt: str, row: Row | None = None) -> Row:
         """Put a bare text as the training data puts its prompts."""

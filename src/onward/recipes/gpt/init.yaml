@@ -1,7 +1,7 @@
 # A causal language model. Start or resume with: onward train THIS_FILE
 task:
   name: gpt
-  mode: language            # or fine-tune on a table: classification, entailment, similarity or choice
+  mode: language            # or chat, or fine-tune on a table: classification, entailment, similarity or choice
   train: train.txt          # language: a text file or a list of them; else CSV, TSV, JSONL or Parquet
   valid: null
   test: null
@@ -13,16 +13,17 @@ task:
   transfer: null            # take only the embeddings and this many of the lowest blocks; -1 takes nothing
   context: null             # tokens; null is 256 from scratch, else the model's limit up to 1,024
   dropout: null             # null is the model's own, 0.1 from scratch
+  lora: null                # true trains an adapter alone; or {rank: 16, alpha: 32, dropout: 0, layers: []}
   # From scratch only:
   layers: 4
   width: 256
   heads: 4
   vocabulary: 8192          # the size of the byte-level BPE that is learnt from train
 
-  # Samples of the language mode, and its `onward predict`:
+  # Samples of the language and chat modes, and their `onward predict`:
   prompts: ""               # a text or a list of texts to continue
   sample_length: 100        # tokens
-  temperature: 0.8          # 0 always takes the likeliest token
+  temperature: null         # 0 always takes the likeliest token; null is 0 for chat, and else 0.8
 
   # Fine-tuning only:
   text: text                # a column's name or number; two for a pair; else several are joined by spaces
@@ -47,7 +48,8 @@ precision: fp32             # or bf16
 # batch_size: 16
 # optimizer: {lr: 1.0e-3, weight_decay: 0.01, clip: 1.0}      # lr is 5.0e-5 with task.model
 # schedule: {name: cosine, warmup: 0.02}
-# For fine-tuning:
+# For chat: batch_size 8, lr 2.0e-5, and a linear schedule. With task.lora, lr is 2.0e-4 in any mode.
+# For fine-tuning on a table:
 # batch_size: 32
 # optimizer: {lr: 6.25e-5, weight_decay: 0.01, clip: 1.0}
 # schedule: {name: linear, warmup: 0.002}

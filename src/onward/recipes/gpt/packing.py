@@ -18,17 +18,15 @@ Chat = tuple[NDArray[np.int32], NDArray[np.bool_]]
 """The tokens, and which of them are targets."""
 
 _ATTENTION = "onward_packed"
+# In these, tokens meet only in an attention that can be replaced. Others may seem so, and not be.
+_FAMILIES = {
+    *("cohere", "gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo"),
+    *("olmo2", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
+}
 
 
 def can_pack(config: Any, context: int) -> bool:
-    """Tell whether tokens meet only in attention that can be replaced, and that spans the whole context."""
-    kind = needed("transformers", "gpt").MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    is_plain = kind.is_backend_compatible() and getattr(kind, "_supports_sdpa", False)
-    layers = set(getattr(config, "layer_types", None) or ())
-    has_state = getattr(kind, "_is_stateful", False) or layers - {"full_attention", "sliding_attention"}
-    return bool(
-        is_plain and not has_state and (getattr(config, "sliding_window", None) or context) >= context
-    )
+    return config.model_type in _FAMILIES and (getattr(config, "sliding_window", None) or context) >= context
 
 
 def use_packed_attention(model: Any) -> None:
