@@ -38,15 +38,26 @@ def train(
     accept_changes: Annotated[
         bool, Option("--accept-changes", help="Resume even though settings or data have changed.")
     ] = False,
+    multirun: Annotated[
+        bool, Option("--multirun", "-m", help="Train every combination of lists such as seed=0,1 in turn.")
+    ] = False,
 ) -> None:
     """Start a run, or resume it."""
     began = time.monotonic()
+    from onward.trainer.config.sweeps import Sweep, hinting_at_multirun
+
+    if multirun:
+        from onward.tools.grid.grid import Grid
+
+        sweep = Sweep(overrides or [])
+        return Grid(began, accept_changes).train(what, sweep)
     from onward.distributed.launch import join
     from onward.trainer.config.train_config import config_from_command
     from onward.trainer.trainer import Trainer
 
     join()  # first, so that even a mistake in the settings is shown once
-    Trainer(config_from_command(what, overrides or [])).train(accept_changes, began)
+    with hinting_at_multirun(overrides or []):
+        Trainer(config_from_command(what, overrides or [])).train(accept_changes, began)
 
 
 def _recipes() -> list[str]:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
+from textwrap import shorten
 from typing import IO, Any
 
 from onward.checkpoint.cadence import choose_interval, latest_cost
@@ -21,6 +22,8 @@ from onward.redaction import redacted, redacted_command
 from onward.storage import lease
 from onward.storage.folder import Folder, open_folder
 from onward.storage.lease import LEASE
+from onward.tools.contrast import best_score, differing, shown, stored_settings
+from onward.tools.grid.names import keys_in
 from onward.tools.log_search import last_rows, open_log, rows_at
 from onward.tools.pace import last_step_of, seconds_a_step
 
@@ -28,13 +31,24 @@ Status = dict[str, Any]
 _TAIL_BYTES = 2**18
 _WATCH_SECONDS = 1.0
 _MOST_LISTED = 12
+_MOST_SETTINGS = 4
+_LONGEST_STATE = 48
 
 
 def read_status(location: str) -> Status | list[Status]:
     """Return one run's status, or a list of them for a folder of runs."""
     folder = open_folder(location)
     runs = runs_in(folder)
-    return status_of(folder) if runs == [folder] else list(map(status_of, runs))
+    return status_of(folder) if runs == [folder] else statuses_of(runs)
+
+
+def statuses_of(runs: list[Folder]) -> list[Status]:
+    """Return the runs' statuses, each with the settings in which they differ and its best score."""
+    configs = list(map(stored_settings, runs))
+    return [
+        status | {"settings": settings, "score": best_score(status["best"], config)}
+        for status, settings, config in zip(map(status_of, runs), differing(configs), configs, strict=True)
+    ]
 
 
 def status_of(folder: Folder) -> Status:
@@ -169,11 +183,7 @@ def _resume_command(folder: Folder, facts: dict[str, Any], newest: Manifest | No
 
 def format_status(status: Status | list[Status]) -> str:
     if isinstance(status, list):
-        rows = [
-            (run["dir"], progress_of(run), state_of(run), _time_left(run) or "-", _size(run))
-            for run in status
-        ]
-        return aligned([("run", "step", "state", "time left", "disk"), *rows])
+        return _table(status)
     best = dict(status["best"] or {})
     facts = {
         "run": status["dir"],
@@ -201,6 +211,20 @@ def format_status(status: Status | list[Status]) -> str:
     if status["state"] in ("stopped", "failed"):
         facts["resume"] = status["resume"] or "run your script or notebook again"
     return aligned([(name, str(value)) for name, value in facts.items() if value is not None])
+
+
+def _table(runs: list[Status]) -> str:
+    named = {key for run in runs for key in keys_in(run["dir"].rpartition("/")[2])}
+    keys = sorted({key for run in runs for key in run["settings"]}, key=lambda key: (key not in named, key))
+    most = max(_MOST_SETTINGS, len(named))
+    columns = {"run": [run["dir"] for run in runs], "step": list(map(progress_of, runs))}
+    columns["state"] = [shorten(state_of(run), _LONGEST_STATE, placeholder="...") for run in runs]
+    columns |= {key: [shown(run["settings"], key) for run in runs] for key in keys[:most]}
+    if any(run["score"] for run in runs):
+        columns["best"] = [format_values(run["score"]) if run["score"] else "-" for run in runs]
+    columns |= {"time left": [_time_left(run) or "-" for run in runs], "disk": list(map(_size, runs))}
+    more = "\nMore settings differ, and --json lists them all." if keys[most:] else ""
+    return aligned([list(columns), *zip(*columns.values(), strict=True)]) + more
 
 
 def watch(location: str, as_json: bool) -> None:

@@ -172,17 +172,23 @@ class Trainer:
             # Check it now, before the log is cut back and loses the test scores.
             whole_best(run, self._best_tracker.best(run.state))
 
-    def _open_run(self, accept_changes: bool, began: float) -> TaskRun:
-        settings, parts, task = self._settings, self.parts, self._train_config.task
+    def identity(self) -> dict[str, Any]:
+        """Return the settings and data that decide the result. All processes must call this."""
+        parts = self.parts
         valid = fingerprint(parts.data["valid"]) if "valid" in parts.data else None
         data = {"data": fingerprint(parts.training_data), "validation data": valid}
         data |= join().on_rank_zero("the data", parts.contents)
+        return self._train_config.identity() | data
+
+    def _open_run(self, accept_changes: bool, began: float) -> TaskRun:
+        settings, parts, task = self._settings, self.parts, self._train_config.task
+        identity = self.identity()
         tracked: dict[str, Any] = {group.tracked_as: group.optimizer for group in parts.optimizer_groups}
         tracked |= {"model": parts.model, "scaler": self._update.scaler, EMA: parts.average}
         tracked |= _callbacks_of(task, settings.seed)
         spec = TaskSpec(
             task=task,
-            identity=self._train_config.identity() | data,
+            identity=identity,
             script_seed=self._script,
             units=units_of([parts.objective.root] if parts.objective.root else []),
             has_test_split="test" in parts.data,
