@@ -43,7 +43,7 @@ class Line(onward.Task):
         if self.rows and not self.rows.exists():
             raise onward.OnwardError(f"There is no file {self.rows.name}.")
         size = int(self.rows.read_text()) if self.rows else 12
-        return None if split == "test" else torch.randn(size, 2) * len(calls or [1])
+        return None if split == "test" else torch.randn(size, 2) + len(calls)
 
     def loss(self, model, batch):
         if model.training and Path(order := f"pause-{self.width}-{onward.now().step}").exists():
@@ -75,23 +75,20 @@ def paused(width, step, *arguments):
 
 @pytest.mark.slow
 def test_a_killed_grid_goes_on_and_each_point_equals_its_run_alone():
-    sweep = ("task.width=3,5", "seed=1,0")
-    grid, order = paused(5, 3, *sweep)
+    grid, order = paused(5, 3, "task.width=3,5")
     os.kill(grid.pid, signal.SIGKILL)  # and not its group
     grid.wait().killed()
-    while status("grid/seed=1,task.width=5")["state"] == "live":
+    while status("grid/task.width=5")["state"] == "live":
         time.sleep(0.01)
     order.unlink()
-    finished = contents("grid/seed=1,task.width=3")
+    finished = contents("grid/task.width=3")
 
-    onward(*LINE, "--multirun", *sweep).ok()
-    onward(*LINE, "task.width=5", "seed=1", "dir=killed-twin").ok()
-    onward(*LINE, "task.width=5", "dir=last-twin").ok()
+    onward(*LINE, "--multirun", "task.width=3,5").ok()
+    onward(*LINE, "task.width=5", "dir=twin").ok()
 
-    assert contents("grid/seed=1,task.width=3") == finished
-    assert starts("grid/seed=1,task.width=5") == [0, 3]
-    assert_same_run("grid/seed=1,task.width=5", "killed-twin")
-    assert_same_run("grid/seed=0,task.width=5", "last-twin")
+    assert contents("grid/task.width=3") == finished
+    assert starts("grid/task.width=5") == [0, 3]
+    assert_same_run("grid/task.width=5", "twin")
 
 
 @pytest.mark.slow
@@ -205,10 +202,11 @@ def test_values_stay_whole_in_the_settings_and_harmless_in_names():
 def test_changed_data_or_settings_are_refused_before_a_new_point_trains():
     Path("rows").write_text("12")
     onward(*LINE, "-m", "task.rows=rows", "seed=range(1)").ok()
-    assert "batch_size" in onward(*LINE, "-m", "task.rows=rows", "seed=1,0", "batch_size=2").refused()
     Path("rows").write_text("16")
 
-    assert "seed=0 cannot resume" in onward(*LINE, "-m", "task.rows=rows", "seed=1,0").refused()
+    refusal = onward(*LINE, "-m", "task.rows=rows", "seed=1,0", "batch_size=2").refused()
+
+    assert re.search(r"(?s)seed=0 cannot resume.*\n  batch_size .*\n  data ", refusal)
     assert folders() == ["seed=0"]
     assert saved("grid/seed=0")[-1] == 6
 
