@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import json
+import os
 import re
 import shlex
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from processes import call, command, die, onward, script
+from processes import KILLED, call, command, die, onward, script
 from runs import DATA, EXAMPLES, assert_same_run, manifest, metrics, needs_data, starts, tensors
 
 TEXTS = ["this film was very good, and it is not bad", "thanks!"]
@@ -134,3 +135,62 @@ def test_the_goemotions_config_resumes_exports_predicts_and_warm_starts_the_next
     fresh = {name for owner, name in new if owner == "model" and new[owner, name] != old[owner, name]}
     assert fresh == {"classifier.weight", "classifier.bias"}
     assert "accuracy" in metrics("runs/sentiment", "valid")[-1]
+
+
+@pytest.mark.slow
+def test_the_image_task_resumes_predicts_and_exports_what_transformers_opens():
+    call(image_story).ok()  # in one process, which has transformers imported
+
+
+def image_story():
+    import transformers
+    from PIL import Image
+
+    torch.manual_seed(0)
+    for channel, name in enumerate(("red", "green", "blue")):
+        Path("photos", name).mkdir(parents=True)
+        for number in range(10):
+            pixels = torch.randint(100, (12, 10 + number, 3), dtype=torch.uint8)
+            pixels[..., channel] += 150
+            Image.fromarray(pixels.numpy()).save(f"photos/{name}/{number}.png")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.ViTConfig(image_size=8, patch_size=4, num_labels=5, **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained("tiny")
+    Path("tiny/preprocessor_config.json").write_text(
+        '{"image_processor_type": "ViTImageProcessor", "size": 8}'
+    )
+    train = (
+        "train",
+        f"{EXAMPLES / 'image_folder.py'}:ImageFolder",
+        "task.folder=photos",
+        "task.pretrained=tiny",
+    )
+    train += ("optimizer.lr=1e-3", "batch_size=4", "checkpoint.every=2")
+
+    def killed_in_step_10():
+        steps, take_step = itertools.count(1), torch.optim.AdamW.step
+        torch.optim.AdamW.step = lambda self: die() if next(steps) == 10 else take_step(self)
+        command(*train, "dir=killed")
+
+    if not (child := os.fork()):
+        killed_in_step_10()
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == KILLED
+    succeeds(*train, "dir=killed")
+    succeeds(*train, "dir=whole")
+    succeeds("export", "killed", "--out", "out")
+    shutil.rmtree("tiny")
+    Path("photos").rename("new")
+    succeeds("predict", "out", "new", "--out", "new.jsonl")
+
+    assert starts("killed")[1] > 0
+    assert_same_run("killed", "whole")
+    assert metrics("whole", "valid")[-1]["accuracy"] == 1
+    rows = [json.loads(line) for line in Path("new.jsonl").read_text().splitlines()]
+    assert [row["label"] for row in rows] == ["blue"] * 10 + ["green"] * 10 + ["red"] * 10
+    model = transformers.AutoModelForImageClassification.from_pretrained("out")
+    inputs = transformers.AutoImageProcessor.from_pretrained("out")(
+        Image.open(rows[0]["file"]), return_tensors="pt"
+    )
+    chances = model(**inputs).logits.softmax(dim=1)[0]
+    assert chances[model.config.label2id["blue"]].item() == pytest.approx(rows[0]["probability"], abs=1e-5)
