@@ -278,13 +278,13 @@ REFUSED = [
     ("a.csv", "text,label\n".encode("utf-16-le"), {}, "zero byte.*task.encoding"),
     ("a.csv.gz", SAVED["gzipped"][:-9], {}, "damaged or incomplete gzip"),
     ("a.csv.gz", SAVED["gzipped"][:-8] + bytes(8), {}, "damaged or incomplete gzip"),
-    ("a.xlsx", "PK", {}, "Save it as .csv"),
+    ("a.xls", "PK", {}, "Save it as .csv"),
     ("a.jsonl", "\n", {}, "no rows"),
     ("a.jsonl", ROW + '{"text": "b', {}, "line 2 is not valid JSON"),
     ("a.jsonl", ROW + '{"text": "b"}', {}, "line 2 has no column 'label'"),
     ("a.jsonl", ROW.replace('"a"', r'"\ud83d"'), {}, "line 1 has half of a character"),
     ("a.jsonl", "[" * 200_000, {}, "line 1 is (nested too deeply|not valid JSON)"),
-    ("a.json", f"[{ROW.strip()}]", {}, "not a JSON object.*lines=True"),
+    ("a.jsonl", f"[{ROW.strip()}]", {}, "not a JSON object.*lines=True"),
 ]
 
 

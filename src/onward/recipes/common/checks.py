@@ -41,7 +41,8 @@ def _structure_of(path: Path, lines: list[str]) -> str | None:
     start = "\n".join(lines)[:10_000]
     if opening := next((opening for opening in _OPENINGS if start.startswith(opening)), None):
         return _OPENINGS[opening]
-    if _JSON.match(start) or (format_of(path) == "jsonl" and start.lstrip().startswith(("{", "[", '"'))):
+    is_named_json = format_of(path) in ("json", "jsonl")
+    if _JSON.match(start) or (is_named_json and start.lstrip().startswith(("{", "[", '"'))):
         return "JSON"
     is_named_table = format_of(path) == "csv" or ".tsv" in map(str.lower, path.suffixes[-2:])
     if format_of(path) == "csv" and any(line.startswith('"') and line.endswith('"') for line in lines):

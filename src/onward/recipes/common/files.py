@@ -15,8 +15,8 @@ from onward.recipes.common.cache import hash_file
 
 MAX_LINE = 10_000_000  # characters
 MAX_GROWTH = 200  # of a gzip file as it is unpacked. Real text grows 3 to 30 times.
+ALWAYS_UNPACKED = 2**24  # bytes
 
-_ALWAYS_UNPACKED = 2**24  # bytes
 _GZIP_MAGIC = b"\x1f\x8b"
 _FORMATS = {
     ".csv": "csv",
@@ -25,9 +25,11 @@ _FORMATS = {
     ".txt": "tsv",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
-    ".json": "jsonl",
+    ".json": "json",
     ".parquet": "parquet",
     ".pq": "parquet",
+    ".xlsx": "xlsx",
+    ".xlsm": "xlsx",
 }
 
 _BLOCK = 2**16  # characters
@@ -46,7 +48,8 @@ def format_of(path: Path) -> str | None:
     return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def place(path: Path, number: int, unit: str = "line") -> str:
+def place(path: Path, number: int, unit: str | None = None) -> str:
+    unit = unit or ("row" if format_of(path) in ("parquet", "xlsx") else "line")
     return f"{path.name}, {unit} {number}"
 
 
@@ -97,7 +100,7 @@ class _Bounded(io.RawIOBase):
         count = self._file.readinto(buffer)
         self._unpacked += count
         # Against what has been read and not the file's size, so that the refusal comes early.
-        if self._unpacked > _ALWAYS_UNPACKED and self._unpacked > MAX_GROWTH * self._packed():
+        if self._unpacked > ALWAYS_UNPACKED and self._unpacked > MAX_GROWTH * self._packed():
             raise OnwardError(
                 f"{self._path} unpacks to over {MAX_GROWTH} times its size, which real data seldom does. "
                 "If it is the right file, unpack it with gunzip and give the result."

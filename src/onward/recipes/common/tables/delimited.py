@@ -4,22 +4,31 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from onward import OnwardError
-from onward.recipes.common.files import MAX_LINE, QuotingError, place, read_lines
+from onward.recipes.common.files import MAX_LINE, QuotingError, format_of, place, read_lines
 from onward.recipes.common.summaries import if_any
 from onward.recipes.common.tables.dialect import find_separator, guess_quoted, is_spaced
-from onward.recipes.common.tables.table import Table, Wanted, count_named, fold, locate, other_columns
+from onward.recipes.common.tables.table import (
+    Table,
+    Wanted,
+    count_named,
+    fold,
+    id_columns,
+    locate,
+    other_columns,
+)
 
 Headerless = Callable[[list[list[str]]], Sequence[int] | None]
 
+LAYOUT_ROWS = 200
+
 _MAX_TITLE_ROWS = 20
 _NUMBERS = re.compile(r"[-+.,; ]*+\d[-+.,; \deE]*+")  # one, or a list such as 4,27
-
-_LAYOUT_ROWS = 200
 
 
 class Row(NamedTuple):
@@ -69,7 +78,7 @@ def find_layout(
         hint = " If the file has no header, give column numbers, counted from 0."
     if top > 0 and (header is False or hint):
         hint += f" Without a header, a title (line {rows[0].line}) must be removed."
-    if len(cells) == 1:
+    if len(cells) == 1 and format_of(path) != "xlsx":
         hint += " If it has more than one column, set task.separator."
     return Layout(None if header is False else top, locate(wanted, cells, place(path, line), hint))
 
@@ -125,6 +134,7 @@ def read_delimited(
     quoted: bool | None,
     encoding: str,
     headerless: Headerless | None,
+    with_ids: bool,
 ) -> Table:
     _allow_long_cells()
     lines = list(read_lines(path, encoding))
@@ -135,14 +145,37 @@ def read_delimited(
 
     empty: list[int] = []
     rows = _rows(path, lines, separator, quoted, spaced, empty)
-    head = list(islice(rows, _LAYOUT_ROWS))
+    cure = (
+        f"a text that holds {separator!r} or a line break needs quotes around it. The file was read with "
+        f"task.separator={separator!r} and task.quoted={str(quoted).lower()}."
+    )
+    table = table_of(path, rows, wanted, header, headerless, with_ids, cure)
+    return replace(table, passed_over=[*table.passed_over, *if_any(len(empty), "row", "with nothing")])
+
+
+def table_of(
+    path: Path,
+    rows: Iterator[Row],
+    wanted: Wanted,
+    header: bool | None,
+    headerless: Headerless | None,
+    with_ids: bool,
+    uneven_cure: str = "",
+) -> Table:
+    """Finds the header among rows that are not empty, and takes the wanted columns from below it."""
+    head = list(islice(rows, LAYOUT_ROWS))
     if not head:
         return Table(path, [], [])
     top, positions = find_layout(path, head, wanted, header, headerless)
     model = head[top or 0]
     width = max([_filled_width(model.cells), *(position + 1 for position in positions)])
+    names: list[str | int] = [
+        i if top is None else cell.strip() or i for i, cell in enumerate(model.cells[:width])
+    ]
+    ids = id_columns(names, positions) if with_ids else {}
+    read = [*positions, *ids.values()]
 
-    columns: list[list[str]] = [[] for _ in positions]
+    columns: list[list[str]] = [[] for _ in read]
     starts, repeats = [], 0
     for line, cells in chain(head if top is None else head[top + 1 :], rows):
         if top is not None and width > 1 and cells == model.cells:
@@ -151,30 +184,25 @@ def read_delimited(
         if len(cells) != len(model.cells) and not _filled_width(cells) <= width <= len(cells):
             raise OnwardError(
                 f"{place(path, line)} has {len(cells)} cell{'s' * (len(cells) > 1)} where line {model.line} "
-                f"has {len(model.cells)}. Mend or remove that row; a text that holds {separator!r} or a "
-                f"line break needs quotes around it. The file was read with task.separator={separator!r} "
-                f"and task.quoted={str(quoted).lower()}."
+                f"has {len(model.cells)}. Mend or remove that row; {uneven_cure}"
             )
         starts.append(line)
-        for column, position in zip(columns, positions, strict=True):
+        for column, position in zip(columns, read, strict=True):
             column.append(cells[position])
-    names: list[str | int] = [
-        i if top is None else cell.strip() or i for i, cell in enumerate(model.cells[:width])
-    ]
     passed_over = [
-        *other_columns(names, positions),
+        *other_columns(names, read),
         *if_any(top or 0, "row", "above the header"),
         *if_any(repeats, "row", "with the header again"),
-        *if_any(len(empty), "row", "with nothing"),
     ]
     chosen = {setting: names[position] for setting, position in zip(wanted, positions, strict=True)}
-    return Table(path, columns, starts, chosen, passed_over)
+    of_ids = dict(zip(ids, columns[len(positions) :], strict=True))
+    return Table(path, columns[: len(positions)], starts, chosen, passed_over, of_ids)
 
 
 def likely_header(path: Path, wanted: Wanted, separator: str | None, encoding: str) -> list[str]:
     """The cells of the early row that holds the most of the wanted names. The rest is not read."""
     _allow_long_cells()
-    lines = list(islice(filter(str.strip, read_lines(path, encoding)), _LAYOUT_ROWS))
+    lines = list(islice(filter(str.strip, read_lines(path, encoding)), LAYOUT_ROWS))
     separator = find_separator(path, lines, wanted, separator)
     rows = (next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in lines)
     return max(rows, key=lambda cells: count_named(wanted, cells), default=[])

@@ -1,6 +1,7 @@
 """What every format is read into: how its columns are found by name, and how its cells become texts."""
 
 import math
+import re
 import unicodedata
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from onward import OnwardError
-from onward.recipes.common.files import QuotingError, format_of, place, read_lines
+from onward.recipes.common.files import QuotingError, place, read_lines
 from onward.recipes.common.summaries import first_few
 from onward.toolkit import suggestion
 
@@ -17,6 +18,8 @@ Wanted = Mapping[str, str | int]
 """The name of each setting, and the column's name or number that it holds."""
 
 AS_A_TABLE = "To read its columns, give it the suffix of its format, such as .csv or .jsonl."
+
+_ID_NAME = re.compile(r"(?i:^(idx|index|[gu]?uid)|(^|[-_. ])id)$|[a-z](Id|ID)$")
 
 
 def fold(name: str) -> str:
@@ -74,7 +77,7 @@ class Places:
 
     path: Path
     numbers: Sequence[int]
-    unit: str
+    unit: str | None
 
     def __call__(self, row: int) -> str:
         """The place of a row, counted from 0: "train.tsv, line 12"."""
@@ -90,21 +93,42 @@ class Table:
 
     path: Path
     columns: list[list[Any]]
-    """In the order asked: text for CSV and TSV, native values for JSONL and Parquet."""
+    """In the order asked: text for CSV and TSV, native values for the other formats."""
     lines: Sequence[int]
-    """Where each row starts in the file, from 1. For Parquet, the row's number."""
+    """Where each row starts in the file, from 1. Or, where there are no lines, its number."""
     chosen: Mapping[str, str | int] = field(default_factory=dict)
     """Each setting's column, by the name that the file gives it or else by its number."""
     passed_over: Sequence[str] = ()
     """In words, the columns and rows that were not read."""
+    ids: Mapping[str, list[Any]] = field(default_factory=dict)
+    """The other columns that are named like ids, if they were asked for."""
+    unit: str | None = None
+    """What `lines` counts, where the file's suffix does not tell."""
 
     @property
     def where(self) -> Places:
-        return Places(self.path, self.lines, "row" if format_of(self.path) == "parquet" else "line")
+        return Places(self.path, self.lines, self.unit)
 
     @property
     def choice_of_columns(self) -> str:
         return ", ".join(f"{setting}={column!r}" for setting, column in self.chosen.items())
+
+    def carried(self) -> dict[str, Sequence[Any]]:
+        """The ids and the chosen columns by name, to stand beside each row's prediction."""
+        names = (name if isinstance(name, str) else f"column {name}" for name in self.chosen.values())
+        return {
+            name: [cell if isinstance(cell, str | int | float | None) else str(cell) for cell in cells]
+            for name, cells in [*self.ids.items(), *zip(names, self.columns, strict=True)]
+        }
+
+
+def id_columns(names: Sequence[str | int], positions: Sequence[int]) -> dict[str, int]:
+    """Where the columns are that are named like ids, such as `idx` or `ReviewId`, and are not chosen."""
+    return {
+        name: position
+        for position, name in enumerate(names)
+        if isinstance(name, str) and position not in positions and _ID_NAME.search(name)
+    }
 
 
 def other_columns(names: Sequence[str | int], positions: Iterable[int]) -> list[str]:
