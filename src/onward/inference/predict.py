@@ -5,7 +5,7 @@ batches in turn, and rank 0 writes each line as soon as all before it are writte
 """
 
 import os
-from collections.abc import Generator, Mapping, Sized
+from collections.abc import Generator, Mapping, Sequence, Sized
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,8 @@ from onward.trainer.config.task_fields import task_paths
 from onward.trainer.devices import autocast, to_device
 from onward.trainer.evaluation import Evaluation
 from onward.trainer.task import Task, refuse_data_faults, say_what_was_read
+
+_Columns = Mapping[str, Sequence[Any]]
 
 
 class _Predicted(NamedTuple):
@@ -56,12 +58,13 @@ def predict(
         say_what_was_read(train_config.task)
         objective = objective_of(trained, train_config, group)
         prediction = _Prediction(group, objective, data, train_config.settings)
+        carried = _carried_by(data, total)
 
         with writing(out):
             output = (
                 _Output(held.enter_context(target.replacing()), form, total) if group.is_rank_zero else None
             )
-        with Progress(0, prediction.batches) as progress, closing(prediction.rounds(form)) as rounds:
+        with Progress(0, prediction.batches) as progress, closing(prediction.rounds(form, carried)) as rounds:
             for batches in rounds:
                 if output:
                     with writing(out):
@@ -73,6 +76,16 @@ def predict(
             held.close()
     if output:
         say(f"Wrote {output.rows} {'row' if output.rows == 1 else 'rows'} to {out}.")
+
+
+def _carried_by(data: Any, total: int | None) -> _Columns:
+    """The columns that the data set asks to have written beside its predictions, such as ids."""
+    carried = getattr(data, "carried", None)
+    if not isinstance(carried, Mapping):  # a data set may use the name for something else
+        return {}
+    if any(_length(column) != total for column in carried.values()):
+        raise OnwardError(f"Each column of {type(data).__name__}.carried must have one entry per example.")
+    return carried
 
 
 def _require_input(source: Path, out: str) -> None:
@@ -98,14 +111,16 @@ class _Prediction(Evaluation):
     def batches(self) -> int | None:
         return None if self._order is None else len(self._batches)
 
-    def rounds(self, form: Format) -> Generator[list[_Predicted], None, None]:
+    def rounds(self, form: Format, carried: _Columns) -> Generator[list[_Predicted], None, None]:
         """Yield each round's predictions: those of all ranks on rank 0, and none on the others."""
         with self._own_batches() as own_batches:
             for own_batch in own_batches:
-                own = self._group.on_each("a prediction", partial(self._predict, form, *own_batch))
+                own = self._group.on_each("a prediction", partial(self._predict, form, carried, *own_batch))
                 yield list(filter(None, self._group.collect(own)))
 
-    def _predict(self, form: Format, number: int, examples: int, batch: Any) -> _Predicted | None:
+    def _predict(
+        self, form: Format, carried: _Columns, number: int, examples: int, batch: Any
+    ) -> _Predicted | None:
         if not examples:
             return None
         objective = self._objective
@@ -125,6 +140,9 @@ class _Prediction(Evaluation):
         first = number * (self._batch_size or 1)
         places = range(first, first + examples) if self._order is None else self._batches[number]
         named = {str(name): column for name, column in columns.items()}
+        # Last, since some formats hold only the first column.
+        for name, column in carried.items():
+            named[f"input/{name}" if name in named else str(name)] = [column[place] for place in places]
         return _Predicted(list(named), dict(zip(places, form.lines(named), strict=True)))
 
 
