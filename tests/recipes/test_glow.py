@@ -403,6 +403,7 @@ def test_the_summary_counts_images_classes_and_what_is_passed_over():
     assert task.summary().splitlines() == [
         "train: 5 of 6 images in pets (8 by 8, grey)",
         "  example: pets/cat/0.png: cat",
+        "  levels: 2",
         "  classes: 2 (cat 4, dog 1)",
         "  passed over: 1 file with another suffix (1 .heic); 1 run folder (run); 1 file with further "
         "frames, from the second on",

@@ -81,13 +81,18 @@ class Facts(BaseModel):
     def of(cls, training: Aligned, settings: GlowSettings) -> Self:
         facts = cls(shapes=[list(images.pixels.shape[1:]) for images in training.domains])
         facts.learnt_from = training.domains[0].fingerprint
-        for images, (_, *sides) in zip(training.domains, facts.shapes, strict=True):
-            if any(side % 2**settings.levels for side in sides):
-                raise OnwardError(
-                    f"{images.path} has sides of {sides}, and {settings.levels} levels need multiples of "
-                    f"{2**settings.levels}. Lower task.levels, or "
-                    + ("pad the volumes." if settings.volumes else "set task.size.")
+        sides = facts.shapes[0][1:]  # which the domains share
+        levels = settings.fit_levels(sides)
+        if any(side % 2**levels for side in sides):
+            cure = "pad the volumes." if settings.volumes else "set task.size."
+            raise OnwardError(
+                f"{training.domains[0].path} has sides of {sides}, and "
+                + (
+                    f"{levels} levels need multiples of {2**levels}. Lower task.levels, or {cure}"
+                    if levels > 1
+                    else f"a flow needs even ones. To get those, {cure}"
                 )
+            )
         if settings.condition:
             labels = training.required_labels("list a file of labels last in task.train")
             if settings.condition == "number":
@@ -143,6 +148,12 @@ class Examples:
         }
         label = {} if self.labels is None else {"label": self.labels[row]}
         return example | label | ({"name": names[row]} if (names := self._domains[0].names) else {})
+
+    @property
+    def carried(self) -> dict[str, Sequence[Any]]:
+        """Tells which image a prediction is for."""
+        rows, names = self.rows.tolist(), self._domains[0].names
+        return {"name": [names[row] for row in rows]} if names else {"index": rows}
 
     def describe(self, index: int) -> str:
         return " and ".join(images.place(self.rows[index]) for images in self._domains)

@@ -14,7 +14,7 @@ task:
   bits: 8                   # fewer, such as 5, give cleaner samples
   augment: none             # shift; or affine, which also flips, turns, zooms and shears
 
-  levels: 3                 # each side must be a multiple of 2 to this power
+  levels: null              # each halves the sides; null is as many as they allow, up to 3
   depth: 32                 # steps in each level, or a list
   width: 512                # of a coupling's network
   mixing: convolution       # lu, reverse or shuffle

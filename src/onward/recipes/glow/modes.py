@@ -82,6 +82,7 @@ class Mode(Task):
 
     def reopen(self, folder: Path) -> None:
         self._facts = read_facts(folder, "glow", Facts)
+        self._settings.fit_levels(self._facts.shapes[0][1:])
 
     def _dequantised(self, batch: Batch, has_noise: bool = True) -> list[Tensor]:
         return [dequantised(pixels, self._settings.bits, has_noise) for pixels in batch["images"]]
@@ -98,11 +99,9 @@ class Mode(Task):
         add_images(self._settings.overview, "input", aligned, examples, self._facts, settings)
         return aligned, examples
 
-    def _as_images(self, x: Tensor, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:
+    def _as_images(self, x: Tensor) -> dict[str, Tensor | Sequence[Any]]:
         """Columns for `predict`."""
-        return {"image": quantised(x, self._settings.bits)} | (
-            {"name": batch["name"]} if "name" in batch else {}
-        )
+        return {"image": quantised(x, self._settings.bits)}
 
     def _examples_to_show(self, model: nn.Module) -> Batch:
         assert self._shown
@@ -187,12 +186,12 @@ class Single(Mode):
 
     def predict(self, model: Any, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:
         if "latent" in batch:
-            return self._as_images(model.decode(model.flow.unflattened(batch["latent"])), batch)
+            return self._as_images(model.decode(model.flow.unflattened(batch["latent"])))
         if (temperature := batch.get("temperature")) is not None:
             noise = (
                 torch.randn(len(temperature), model.flow.size).to(temperature.device) * temperature[:, None]
             )
-            return self._as_images(model.decode(model.flow.unflattened(noise), batch.get("label")), batch)
+            return self._as_images(model.decode(model.flow.unflattened(noise), batch.get("label")))
         # Latents are standardised without the class, so that they decode without one.
         encoded = model(*self._dequantised(batch, has_noise=False))
         columns: dict[str, Tensor | Sequence[Any]] = {"latent": flattened(encoded.standardised)}
@@ -203,7 +202,7 @@ class Single(Mode):
             columns["bits_per_dim"] = bits_per_dimension(
                 model(x, batch.get("label")).nats, x, self._settings.bits
             )
-        return columns | ({"name": batch["name"]} if "name" in batch else {})
+        return columns
 
     @property
     def _domain(self) -> int:
@@ -253,7 +252,7 @@ class Paired(Single):
         if self._settings.chosen_action != "translate":
             return super().predict(model[self._settings.side], batch)
         return self._as_images(
-            _translated(model, self._settings.side, *self._dequantised(batch, has_noise=False)), batch
+            _translated(model, self._settings.side, *self._dequantised(batch, has_noise=False))
         )
 
     def _latent_error(self, model: Any, encoded: Mapping[str, Encoded], b: Tensor) -> Tensor:
@@ -309,7 +308,7 @@ class Conditional(Mode):
 
     def predict(self, model: Any, batch: Batch) -> dict[str, Tensor | Sequence[Any]]:
         (x,) = self._dequantised(batch, has_noise=False)
-        return self._as_images(model.predict(x, batch.get("label"), self._settings.temperature), batch)
+        return self._as_images(model.predict(x, batch.get("label"), self._settings.temperature))
 
     def _label_error(self, guess: Tensor, labels: Tensor) -> Tensor:
         if (kind := self._settings.chosen_label_loss) == "softmax":

@@ -28,6 +28,7 @@ class Latents:
                 f"{path} should hold one array of [images, {size}] numbers, as task.action=encode writes."
             )
         self._rows = arrays[0]
+        self.carried = {"index": range(len(self._rows))}
         if (
             bad := next((n for n, row in enumerate(self._rows) if not np.isfinite(row).all()), None)
         ) is not None:
@@ -42,10 +43,17 @@ class Latents:
         return {"latent": torch.from_numpy(self._rows[index].astype(np.float32))}
 
 
-def read_orders(path: Path, encoding: str, facts: Facts) -> tuple[list[dict[str, Any]], int]:
+class Orders(list[dict[str, Any]]):
+    """A data set of the samples to draw, for `task.action=sample`."""
+
+    def __init__(self) -> None:
+        self.carried: dict[str, list[Any]] = {"temperature": []}
+
+
+def read_orders(path: Path, encoding: str, facts: Facts) -> tuple[Orders, int]:
     """Each line is a temperature, and then a class if the model has classes. Headings are counted."""
     headings = 0
-    orders: list[dict[str, Any]] = []
+    orders = Orders()
     wanted = "a temperature, such as 0.7" + ", a space and a class" * bool(facts.classes)
     for number, line in enumerate(read_text_lines(path, encoding, LONGEST_LINE), start=1):
         if cell_in(line) == "" or (not orders and _is_title(line, facts)):
@@ -59,9 +67,11 @@ def read_orders(path: Path, encoding: str, facts: Facts) -> tuple[list[dict[str,
                 f"{place(path, number)} is {line[:40]!r}. Each line asks for a sample by {wanted}."
             )
         orders.append({"temperature": torch.tensor(temperature)})
+        orders.carried["temperature"].append(temperature)
         if facts.classes:
             name = order[2] if order[2] in facts.classes else as_class(cell_in(order[2]) or order[2])
             orders[-1]["label"] = facts.encoded([name], place(path, number))[0]
+            orders.carried.setdefault("class", []).append(name)
     if not orders:
         raise OnwardError(f"{path} asks for no sample. Begin each line with {wanted}.")
     return orders, headings

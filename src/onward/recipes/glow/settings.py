@@ -1,5 +1,6 @@
 """The `glow` recipe's settings, and which of them go together."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,6 +15,7 @@ from onward.toolkit import Listed, Word
 
 Mixing = Literal["convolution", "lu", "reverse", "shuffle"]
 
+_USUAL_LEVELS = 3
 _ONLY_IN = {
     "paired": ("latent_loss", "latent_weight", "bits_weight", "side"),
     "conditional": ("observed_weight", "label_loss", "temperature"),
@@ -42,7 +44,7 @@ class GlowSettings(Checked):
     bits: Annotated[int, Field(ge=1, le=8)] = 8
     augment: Annotated[Literal["none", "shift", "affine"], Word] = "none"
 
-    levels: Annotated[int, Field(gt=0, le=12)] = 3
+    levels: Annotated[int, Field(gt=0, le=12)] | None = None
     depth: Count | list[Count] = 32
     width: Count = 512
     mixing: Annotated[Mixing, Word] = "convolution"
@@ -84,10 +86,10 @@ class GlowSettings(Checked):
             raise OnwardError(
                 f"With task.mode={self.mode}, task.action is one of: {', '.join(_ACTIONS[self.mode])}."
             )
-        if len(self.depths) != self.levels:
-            raise OnwardError(
-                f"task.depth lists {len(self.depths)} levels, and task.levels is {self.levels}."
-            )
+        if isinstance(self.depth, list) and self.levels is None:
+            self.levels = len(self.depth) or None
+        if isinstance(self.depth, list) and len(self.depth) != self.levels:
+            raise OnwardError(f"task.depth lists {len(self.depth)} levels, and task.levels is {self.levels}.")
         for split in ("train", "valid", "test"):
             if not (count := len(files_of(self, split))) and split != "train":
                 continue
@@ -95,6 +97,13 @@ class GlowSettings(Checked):
                 shape = {"single": "IMAGES", "paired": "A,B", "conditional": "OBSERVED,TARGET"}[self.mode]
                 labels = f" or [{shape},LABELS]" if self.condition else ""
                 raise OnwardError(f"With these settings, task.{split} should be [{shape}]{labels}.")
+
+    def fit_levels(self, sides: Sequence[int]) -> int:
+        """Give `levels` a value if it has none. Each level halves the sides."""
+        if self.levels is None:
+            fitting = (n for n in range(_USUAL_LEVELS, 0, -1) if not any(side % 2**n for side in sides))
+            self.levels = next(fitting, 1)
+        return self.levels
 
     def unused_fields(self) -> dict[str, str]:
         unused = {
@@ -123,7 +132,7 @@ class GlowSettings(Checked):
 
     @property
     def depths(self) -> list[int]:
-        return self.depth if isinstance(self.depth, list) else [self.depth] * self.levels
+        return self.depth if isinstance(self.depth, list) else [self.depth] * (self.levels or _USUAL_LEVELS)
 
     @property
     def chosen_action(self) -> str:

@@ -20,6 +20,8 @@ def add_images(
     is_part = len(examples) < total
     amount = f"{len(examples):,} of " * is_part + counted(total, noun)
     details = {"example": examples.describe(0)}
+    if is_training:
+        details["levels"] = str(settings.levels)
     if aligned.labels and examples.labels is not None:
         details["example"] += f": {aligned.labels[examples.rows[0]]}"
         labels = examples.labels[examples.rows]
