@@ -111,13 +111,14 @@ def labels_of(task, split="train"):
 def test_the_printed_config_shows_every_setting_and_its_default():
     shown = yaml.safe_load((files("onward.recipes.classify") / "init.yaml").read_text())["task"]
     defaults = {f.metadata.get("setting", f.name): f.default for f in dataclasses.fields(Classify)}
+    defaults["valid_size"] = Classify(train=Path("absent.csv")).valid_size
     assert shown == {**defaults, "name": "classify", "train": "train.csv", "valid": "valid.csv"}
 
 
 def test_making_the_task_reads_nothing():
     task = Classify(train=Path("absent.csv"), pretrained="./absent")
     assert task.pretrained == "./absent"
-    assert task.data("valid") is None
+    assert task.data("test") is None
 
 
 def test_the_task_can_be_sent_to_a_loader_worker(classify):

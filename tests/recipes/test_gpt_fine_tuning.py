@@ -243,7 +243,7 @@ def test_the_submission_gives_the_test_accuracy_of_the_best_weights(tiny):
     onward("export", "runs/gpt", "--out", "out").ok()
     shutil.rmtree(own), Path("rows.csv").unlink()
 
-    onward("predict", "out", test, "--out", "submission.tsv").ok()
+    onward("predict", "out", test, "--out", "submission.tsv", "task.with_inputs=false").ok()
     onward("predict", "out", test, "--out", "noisy.jsonl", "task.passes=5").ok()
 
     header, *lines = csv.reader(Path("submission.tsv").read_text().splitlines(), delimiter="\t")

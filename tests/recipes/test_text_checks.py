@@ -144,11 +144,13 @@ def test_classify_counts_what_it_read_and_what_it_passed_over():
         "  example: a.csv, line 3: yes: it | good xyzzy",
         "  passed over: the column 'id'; 1 row above the header; 1 row with the header again; "
         "1 row with nothing; 1 text cut at 6 tokens, or just that long",
+        "valid: none, since a.csv has too few rows to spare. "
+        "Give task.valid, or a number of rows as task.valid_size.",
         "input: b.jsonl, 1 row",
         "  columns: task.text[0]='before', task.text[1]='text'",
         "  tokens: 1",
         "  example:  | a",
-        "  passed over: the column 'id'; 1 line with nothing",
+        "  passed over: 1 line with nothing",
     ]
 
 

@@ -24,6 +24,7 @@ from onward.recipes.common.pretrained import (
     quiet,
     unknown_id,
 )
+from onward.recipes.common.regression import Scale
 
 _TEXTS_AT_ONCE = 4096
 # These number their positions from the padding id plus one.
@@ -87,7 +88,7 @@ class Encoder:
         }
         return cached_arrays("classify-2", key, lambda: self._tokenise(columns))
 
-    def classifier(self, classes: Classes, bias: Tensor) -> nn.Module:
+    def classifier(self, classes: Classes | Scale, bias: Tensor) -> nn.Module:
         """The encoder under a head for the classes. A new output layer starts with the given bias."""
         auto_class = _import_transformers().AutoModelForSequenceClassification
         model, new = self._model(auto_class, self._classifier_config(classes))
@@ -108,7 +109,7 @@ class Encoder:
             pooler.requires_grad_(False)  # only a context goes through it, and no gradient does
         return cast(nn.Module, model.train())
 
-    def export(self, folder: Path, classes: Classes | None = None) -> None:
+    def export(self, folder: Path, classes: Classes | Scale | None = None) -> None:
         """With classes, the config is that of `classifier`; without, that of `network`."""
         with quiet():
             (self._classifier_config(classes) if classes else self._config).save_pretrained(folder)
@@ -139,14 +140,17 @@ class Encoder:
             )
         return model, new
 
-    def _classifier_config(self, classes: Classes) -> Any:
+    def _classifier_config(self, classes: Classes | Scale) -> Any:
         classifiers = _import_transformers().MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         if type(self._config) not in classifiers:
             raise OnwardError(f"task.model: transformers has no text classifier for {self.name}.")
         config = copy.deepcopy(self._config)
         config.id2label = dict(enumerate(classes.names))
         config.label2id = {name: index for index, name in enumerate(classes.names)}
-        config.problem_type = f"{'multi' if classes.multi_label else 'single'}_label_classification"
+        kind = f"{'multi' if classes.multi_label else 'single'}_label_classification"
+        config.problem_type = "regression" if isinstance(classes, Scale) else kind
+        if isinstance(classes, Scale):
+            config.label_mean, config.label_std = classes.mean, classes.std
         config.architectures = [classifiers[type(config)].__name__]
         config.dtype = torch.float32
         return config

@@ -1,17 +1,18 @@
 """A tokenised split, and how its examples are padded into a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from onward.recipes.common.cache import Arrays, fingerprint
-from onward.recipes.common.classes import Targets
+from onward.recipes.common.classes import Classes, Targets
+from onward.recipes.common.regression import Scale
 from onward.recipes.common.rows import Rows
 
 Example = dict[str, Any]
@@ -31,9 +32,15 @@ class Tokens:
         inputs = {name: values for name, values in self.arrays.items() if name != "lengths"}
         return {name: torch.tensor(values[span], dtype=torch.long) for name, values in inputs.items()}
 
+    def take(self, is_taken: NDArray[np.bool_]) -> "Tokens":
+        of_tokens = is_taken.repeat(self.lengths)
+        return Tokens({k: v[is_taken if k == "lengths" else of_tokens] for k, v in self.arrays.items()})
+
 
 class Examples:
     """A tokenised split as a data set, with its targets if they are known."""
+
+    carried: Mapping[str, Sequence[Any]] | None = None
 
     def __init__(
         self, text: Tokens, context: Tokens | None, targets: Targets | None, names: list[str], source: str
@@ -68,26 +75,21 @@ class TrainingExamples(Examples):
         text: Tokens,
         context: Tokens | None,
         targets: Targets,
-        names: list[str],
+        classes: Classes | Scale,
         source: str,
         read: Callable[[], Rows],
     ) -> None:
         """`read` reads the table again, so that training need not keep the texts in memory."""
-        super().__init__(text, context, targets, names, source)
-        self._names, self._read = names, read
+        super().__init__(text, context, targets, classes.names, source)
+        self._classes, self._read = classes, read
 
     def describe(self, index: int) -> str:
         assert self.targets is not None
-        return self._rows.describe(index, classes_in(self.targets[index], self._names))
+        return self._rows.describe(index, self._classes.spelt(self.targets[index]))
 
     @cached_property
     def _rows(self) -> Rows:
         return self._read()
-
-
-def classes_in(target: Any, names: list[str]) -> list[str]:
-    """`target` is one row of `Targets`."""
-    return list(compress(names, target)) if target.ndim else [names[target]]
 
 
 def pad_batch(

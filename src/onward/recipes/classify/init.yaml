@@ -1,8 +1,9 @@
 # Text classification with a pretrained encoder. Start or resume with: onward train THIS_FILE
 task:
   name: classify
-  train: train.csv          # CSV, TSV, JSONL or Parquet, gzipped or not
-  valid: valid.csv          # null for none
+  train: train.csv          # CSV, TSV, Excel, JSON, JSONL or Parquet, gzipped or not
+  valid: valid.csv          # null to hold out valid_size of the training rows
+  valid_size: 0.1           # a share or a number of rows; 0 for no validation
   test: null
   model: distilbert/distilbert-base-uncased   # a name on the Hugging Face Hub, or a folder
   vectors: null             # a .vec file of fixed word vectors, in the model's place and under the LSTM head
@@ -11,6 +12,7 @@ task:
   text: text                # a column's name or its number from 0; two for pairs: [premise, hypothesis]
   context: joined           # a pair is one input; pooled or embedding: the LSTM head reads the first apart
   label: label              # holds names or numbers; several are joined by commas or given as a list
+  regression: null          # true to predict a number, and then set eval.best to rmse or pearson
   labels: null              # a file of label names, one a line; null takes them from the training data
   groups: null              # a JSON file that joins labels into classes: {"positive": ["joy", "love"], ...}
   multi_label: null         # null: true if any training row has several labels
@@ -19,10 +21,12 @@ task:
   max_length: null          # longer texts are cut to this many tokens; null is the model's limit
   per_class: false          # also score each class: precision/joy, recall/joy, f1/joy, support/joy
   embeddings: false         # onward predict also writes each text's embedding
+  with_inputs: true         # and each row's ids and texts
   header: null              # these three are worked out from the file when null
   separator: null
   quoted: null
   encoding: utf-8
+  sheet: null               # of a workbook in which several have the columns
   check_data: true          # false takes data that looks like a mistake as it is
 
 dir: runs/classify

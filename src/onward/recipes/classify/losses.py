@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from onward.recipes.common.regression import squared_errors
+
 Weighting = Literal["none", "max", "sum"]
 
 
@@ -32,7 +34,12 @@ def log_odds(counts: Tensor, examples: int) -> Tensor:
 
 
 def example_losses(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Targets are class ids (single-label) or a boolean table of examples by classes (multi-label)."""
+    """Targets are class ids (single-label) or a boolean table of examples by classes (multi-label).
+
+    Floats are the standardised numbers of regression.
+    """
+    if targets.is_floating_point():
+        return squared_errors(logits, targets)
     if targets.ndim == 1:
         return functional.cross_entropy(logits, targets, weights, reduction="none")
     cells = functional.binary_cross_entropy_with_logits(logits, targets.to(logits), weights, reduction="none")

@@ -41,7 +41,7 @@ def read_rows(path: Path, text: Sequence[Column], label: Column, **layout: Any) 
 def read_texts(path: Path, text: Sequence[Column], **layout: Any) -> Rows:
     """The texts to predict for. An empty one is kept, so that the answers line up with the file's rows."""
     if len(text) == 1 and (lines := plain_lines(path, layout["encoding"], layout["separator"])):
-        return Rows(path, [lines], faults=[structure_fault(path, lines, AS_A_TABLE)])
+        return Rows(path, [lines], faults=[structure_fault(path, lines, AS_A_TABLE)], carried={"text": lines})
     faults = []
 
     def first_column(rows: list[list[str]]) -> tuple[int] | None:
@@ -52,10 +52,10 @@ def read_texts(path: Path, text: Sequence[Column], **layout: Any) -> Rows:
         return (0,)
 
     settings = _by_setting(text)
-    table = read_table(path, settings, headerless=first_column, **layout)
+    table = read_table(path, settings, headerless=first_column, with_ids=True, **layout)
     texts = texts_in(table, table.columns)
     faults.append(column_fault(path, dict(zip(settings, texts, strict=True)), {}))
-    return Rows(path, texts, None, table.choice_of_columns, table.passed_over, faults)
+    return Rows(path, texts, None, table.choice_of_columns, table.passed_over, faults, table.carried())
 
 
 def _by_setting(text: Sequence[Column]) -> dict[str, Column]:

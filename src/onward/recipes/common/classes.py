@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,7 +33,8 @@ from onward.recipes.common.summaries import first_few
 from onward.recipes.common.tables.table import fold, lines_of
 from onward.toolkit import ReadFile, suggestion
 
-Targets = NDArray[np.int64] | NDArray[np.bool_]
+Targets = NDArray[Any]
+"""Class ids, a boolean table of rows by classes, or standardised numbers."""
 
 _FILE = "classes.json"
 _HEADING = re.compile(r"(labels?|class(es)?|category|categories)([ _]?names?)?")
@@ -118,10 +120,15 @@ class Classes:
         """How many examples each class has."""
         return np.bincount(targets.nonzero()[1] if self.multi_label else targets, minlength=len(self.names))
 
-    def describe(self, targets: Targets) -> str:
-        """Gives "2 (cat 40, dog 38)"."""
+    def spelt(self, target: Any) -> list[str]:
+        """The classes in one row of `Targets`."""
+        return list(compress(self.names, target)) if self.multi_label else [self.names[target]]
+
+    def details(self, targets: Targets) -> dict[str, str]:
+        """For a split's summary: "2 (cat 40, dog 38)"."""
         each = (f"{name} {count:,}" for name, count in zip(self.names, self.counts(targets), strict=True))
-        return f"{len(self.names):,} ({first_few(each)})" + ", any number to a row" * self.multi_label
+        several = ", any number to a row" * self.multi_label
+        return {"classes": f"{len(self.names):,} ({first_few(each)}){several}"}
 
     def fault(self, path: Path, targets: Targets) -> str | None:
         """What looks like a mistake in the training data's classes."""

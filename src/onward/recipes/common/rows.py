@@ -8,9 +8,9 @@ import math
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,14 @@ class Rows:
     columns: str = ""
     passed_over: Sequence[str] = ()
     faults: Sequence[str | None] = ()
+    carried: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """The columns that tell which row a prediction is for."""
+
+    def take(self, rows: Sequence[int]) -> "Rows":
+        assert self.labels
+        cells, where = self.labels.cells, self.labels.where
+        labels = LabelColumn(self.path, [cells[row] for row in rows], lambda row: where(rows[row]))
+        return replace(self, texts=[[column[row] for row in rows] for column in self.texts], labels=labels)
 
     def describe(self, row: int, classes: Sequence[str]) -> str:
         """Give a row for people to read: "train.tsv, line 12: joy, love: What a day"."""
@@ -128,7 +136,7 @@ def _require_classes(column: LabelColumn, rows: list[list[str]], uses: Counter[s
     for label in uses:
         parts = [part.strip() for part in re.split("[;|]", label)]
         if _FRACTION.fullmatch(label):
-            fault = f"the label {label} looks like a score, and only classes are learnt"
+            fault = f"the label {label} looks like a score. To predict scores, set task.regression=true"
         elif len(parts) > 1 and all(part in uses for part in parts):
             fault = f"{label!r} looks like several labels, which must be joined by commas"
         else:
@@ -141,4 +149,5 @@ def _require_classes(column: LabelColumn, rows: list[list[str]], uses: Counter[s
     if len(rows) >= 50 and len(uses) >= len(rows) and max(uses.values()) == 1:
         raise OnwardError(
             f"No two rows of {column.path} share a label. Does task.label name the right column?"
+            + " To predict a number, set task.regression=true." * all(map(WHOLE_NUMBER.fullmatch, uses))
         )

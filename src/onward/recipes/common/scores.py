@@ -1,4 +1,4 @@
-"""Classification scores, computed once over a whole split."""
+"""Scores of classification and regression, computed once over a whole split."""
 
 import math
 from collections.abc import Sequence
@@ -48,6 +48,32 @@ def ranking_scores(scores: Tensor, true: Tensor) -> dict[str, float]:
         name: math.fsum(score(*pair) for pair in pairs) / len(pairs) if pairs else math.nan
         for name, score in (("roc_auc", roc_auc_score), ("pr_auc", average_precision_score))
     }
+
+
+def regression_scores(predicted: Tensor, true: Tensor) -> dict[str, float]:
+    """Correlations and errors from two vectors. A correlation is NaN if either vector is constant."""
+    predicted, true = predicted.cpu().double(), true.cpu().double()
+    errors = predicted - true
+    return {
+        "pearson": _correlation(predicted, true),
+        "spearman": math.nan if errors.isnan().any() else _correlation(_ranks(predicted), _ranks(true)),
+        "mae": errors.abs().mean().item(),
+        "rmse": errors.square().mean().sqrt().item(),
+    }
+
+
+def _correlation(a: Tensor, b: Tensor) -> float:
+    if a.min() == a.max() or b.min() == b.max():
+        return math.nan
+    a, b = a - a.mean(), b - b.mean()
+    return float(((a * b).sum() / a.norm() / b.norm()).clamp(-1, 1))
+
+
+def _ranks(values: Tensor) -> Tensor:
+    """Equal values share the mean of their ranks."""
+    _, places, counts = values.unique(return_inverse=True, return_counts=True)
+    ranks: Tensor = (counts.cumsum(0) - (counts.double() - 1) / 2)[places]
+    return ranks
 
 
 def _f1_scores(hits: Tensor, predictions: Tensor, support: Tensor) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """The modes that fine-tune a language model on a table: classification, entailment, similarity and choice."""
 
+import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch.nn.functional import cross_entropy
 from onward import Loss, OnwardError, Task
 from onward.recipes.common.cache import Arrays
 from onward.recipes.common.classes import Classes, Targets, class_names
+from onward.recipes.common.regression import Scale, labels_fault, squared_errors
 from onward.recipes.common.rows import LabelColumn, Rows
 from onward.recipes.common.scores import single_label_scores
 from onward.recipes.common.summaries import counted, if_any
@@ -29,7 +31,7 @@ _HEAD_DROPOUT = 0.1
 
 
 class FineTuning(Task):
-    """Fine-tune a language model on a table, with a head that classifies or chooses."""
+    """Fine-tune a language model on a table, with a head that classifies, chooses or gives a number."""
 
     def __init__(self, settings: GptSettings) -> None:
         self._settings = settings
@@ -40,7 +42,7 @@ class FineTuning(Task):
             "batch_size": 32,
             "optimizer": {"lr": 6.25e-5, "weight_decay": 0.01, "clip": 1.0},
             "schedule": {"name": "linear", "warmup": 0.002},
-            "eval": {"best": "accuracy"},
+            "eval": {"best": "rmse" if self._settings.regression else "accuracy"},
         }
 
     def data(self, split: str) -> Examples | None:
@@ -56,12 +58,13 @@ class FineTuning(Task):
         tokens, targets = self._training
         spare = len(rows.texts[0]) - sum(map(len, splits.values())) if split == "train" else 0
         self._note(split, rows, chosen, tokens, targets, spare)
-        return TrainingFileExamples(
-            tokens, chosen, targets, rows, self._classes.names, self._backbone.fingerprint
-        )
+        return TrainingFileExamples(tokens, chosen, targets, rows, self._classes, self._backbone.fingerprint)
 
     def inputs(self, path: Path) -> Examples:
-        return self._whole("input", read_rows(path, self._settings, is_labelled=False))
+        rows = read_rows(path, self._settings, is_labelled=False)
+        examples = self._whole("input", rows)
+        examples.carried = rows.carried if self._settings.with_inputs else None
+        return examples
 
     def lengths(self, dataset: Examples) -> Sequence[int]:
         lengths: list[int] = dataset.lengths.tolist()
@@ -80,18 +83,24 @@ class FineTuning(Task):
         return WithHead(self._backbone.build(settings.transfer), self._backbone.markers, classes, dropout)
 
     def vocabularies(self, model: WithHead) -> list[Vocabulary]:
-        head = None if self._settings.choices else model.head  # one score, whatever the choices are called
+        head = None if self._settings.choices or self._settings.regression else model.head  # no classes
         classes = Vocabulary("classes", [head], class_names, "task.labels sets their order.")
         return [tokens_of(*model.token_layers()), classes]
 
     def loss(self, model: WithHead, batch: Mapping[str, Tensor]) -> Loss:
         weight = self._settings.lm_weight if model.training else 0  # scores are of the task alone
         logits, hidden = model(batch["tokens"], batch["lengths"])
-        terms = {"task": cross_entropy(logits, batch["targets"], reduction="sum")}
+        targets = batch["targets"]
+        if self._settings.regression:
+            terms, guesses = {"task": squared_errors(logits, targets).sum()}, logits[:, 0].detach()
+        else:
+            terms, guesses = {"task": cross_entropy(logits, targets, reduction="sum")}, logits.argmax(1)
         terms |= {"lm": weight * model.lm_loss(hidden, batch)} if weight else {}
-        return Loss(terms, outputs={"guesses": logits.argmax(1), "targets": batch["targets"]})
+        return Loss(terms, outputs={"guesses": guesses, "targets": targets})
 
     def metrics(self, outputs: Mapping[str, Tensor]) -> dict[str, float]:
+        if isinstance(scale := self._classes, Scale):
+            return scale.scores(outputs["guesses"], outputs["targets"])
         names = self._classes.names
         named = names if self._settings.per_class else ()
         scores = single_label_scores(outputs["guesses"], outputs["targets"], len(names), named)
@@ -99,13 +108,16 @@ class FineTuning(Task):
 
     def predict(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor | Sequence[Any]]:
         settings = self._settings
-        is_numbered = settings.choices and not self._classes.file
-        names = range(len(settings.choices)) if is_numbered else self._classes.names
         model.train(bool(settings.passes))
         logits = torch.stack(
             [model(batch["tokens"], batch["lengths"])[0] for _ in range(settings.passes or 1)]
         ).cpu()
         model.eval()
+        if isinstance(classes := self._classes, Scale):
+            values = classes.values(logits[..., 0])
+            spread = {"std": values.std(0, correction=0)} if settings.passes else {}
+            return {"index": batch["rows"], "prediction": values.mean(0), **spread}
+        names = range(len(settings.choices)) if settings.choices and not classes.file else classes.names
         chances = logits.softmax(2)
         columns: dict[str, Tensor | Sequence[Any]] = {
             "index": batch["rows"],
@@ -124,9 +136,12 @@ class FineTuning(Task):
     def export(self, folder: Path) -> None:
         self._classes.export(folder)
         self._backbone.export(folder, with_markers=True)
+        # transformers cannot load this head. With no labels it builds none, where it would make up two.
+        config = json.loads((file := folder / "config.json").read_bytes()) | {"id2label": {}, "label2id": {}}
+        file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
     def reopen(self, folder: Path) -> None:
-        self._classes = Classes.reopen(folder)
+        self._classes = (Scale if self._settings.regression else Classes).reopen(folder)
         self._backbone = Backbone.pretrained(str(folder), None, has_weights=False)
 
     def _prepared(self, rows: Rows) -> tuple[Arrays, Targets | None]:
@@ -151,8 +166,8 @@ class FineTuning(Task):
         is_chosen = np.isin(np.arange(total := len(rows.texts[0])), chosen)
         counts = self._backbone.counts(tokens["tokens"][is_chosen.repeat(tokens["lengths"].sum(1))])
         faults = [*rows.faults, counts.fault(rows.path, is_scored=targets is not None)]
-        if split == "train" and targets is not None:
-            faults.append(self._classes.fault(rows.path, targets))
+        if split == "train" and rows.labels and targets is not None:
+            faults.append(labels_fault(self._classes, rows.labels, targets, self._settings.regression))
         layout, first = self._layout, int(chosen[0])
         longest = int(layout.reach_the_limit(tokens)[chosen].sum())
         cut = if_any(longest, "row", f"with a text cut at {layout.longest_text:,} tokens, or just that long")
@@ -163,9 +178,9 @@ class FineTuning(Task):
             [*rows.passed_over, *if_any(spare, "row", "beyond task.train_size"), *cut],
             faults,
             columns=rows.columns,
-            classes="" if targets is None else self._classes.describe(targets[chosen]),
+            **({} if targets is None else self._classes.details(targets[chosen])),
             tokens=str(counts),
-            example=rows.describe(first, [] if targets is None else [self._classes.names[targets[first]]]),
+            example=rows.describe(first, [] if targets is None else self._classes.spelt(targets[first])),
         )
 
     @property
@@ -182,9 +197,11 @@ class FineTuning(Task):
         return self._prepared(self._training_rows)
 
     @cached_property
-    def _classes(self) -> Classes:
+    def _classes(self) -> Classes | Scale:
         settings, column = self._settings, self._training_rows.labels
         assert column is not None
+        if settings.regression:
+            return Scale.find(column)
         listing = Path(settings.labels) if settings.labels else None
         classes = Classes.find(column, listing, multi_label=False, encoding=settings.encoding)
         if settings.choices:

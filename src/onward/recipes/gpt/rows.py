@@ -24,12 +24,13 @@ def read_rows(path: Path, settings: GptSettings, is_labelled: bool) -> Rows:
         and not is_labelled
         and (lines := plain_lines(path, settings.encoding, settings.separator))
     ):
-        return Rows(path, [lines], None, faults=[structure_fault(path, lines, AS_A_TABLE)])
+        return Rows(
+            path, [lines], None, faults=[structure_fault(path, lines, AS_A_TABLE)], carried={"text": lines}
+        )
     columns = {f"task.text[{i}]" if len(texts) > 1 else "task.text": name for i, name in enumerate(texts)}
     columns |= {f"task.choices[{i}]": name for i, name in enumerate(settings.choices)}
-    table = read_table(
-        path, columns | ({"task.label": settings.label} if is_labelled else {}), **settings.table_options
-    )
+    wanted = columns | ({"task.label": settings.label} if is_labelled else {})
+    table = read_table(path, wanted, with_ids=not is_labelled, **settings.table_options)
     parts = [[text.strip() for text in column] for column in texts_in(table, table.columns[: len(columns)])]
     if not settings.is_pair:
         joined = [" ".join(filter(None, cells)) for cells in zip(*parts[: len(texts)], strict=True)]
@@ -40,7 +41,7 @@ def read_rows(path: Path, settings: GptSettings, is_labelled: bool) -> Rows:
     others = {f"task.choices[{i}]": cells for i, cells in enumerate(parts[len(named) :])}
     fault = column_fault(path, named, others | ({"task.label": table.columns[-1]} if is_labelled else {}))
     if not is_labelled:  # an empty row is kept, so that the answers line up with the file
-        return Rows(path, parts, None, table.choice_of_columns, table.passed_over, [fault])
+        return Rows(path, parts, None, table.choice_of_columns, table.passed_over, [fault], table.carried())
     for row, cells in enumerate(zip(*parts, strict=True)):
         if not (all if settings.choices else any)(cells[bool(settings.choices) :]):
             what = "a choice" if settings.choices else "the text"

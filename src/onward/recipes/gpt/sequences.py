@@ -1,5 +1,6 @@
 """GPT-1's input transformations: each example becomes one token sequence or several."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from onward.recipes.common.cache import Arrays, cached_arrays, fingerprint
+from onward.recipes.common.classes import Classes
+from onward.recipes.common.regression import Scale
 from onward.recipes.common.rows import Rows
 from onward.recipes.gpt.backbone import Backbone, Markers
 from onward.recipes.gpt.settings import Mode
@@ -52,15 +55,17 @@ class Layout:
 
 
 class Example(NamedTuple):
-    """One row's token sequences, and its class if that is known."""
+    """One row's token sequences, and its class or standardised number if that is known."""
 
     row: int
     sequences: list[Tensor]
-    target: int | None
+    target: float | None
 
 
 class Examples:
     """A data set of some rows of a tokenised table."""
+
+    carried: Mapping[str, Sequence[Any]] | None = None
 
     def __init__(
         self, tokens: Arrays, rows: NDArray[Any], targets: NDArray[Any] | None, also: str = ""
@@ -86,7 +91,7 @@ class Examples:
         row = int(self._rows[index])
         spans = zip(self._ends[row] - self._lengths[row], self._ends[row], strict=True)
         sequences = [torch.tensor(self._tokens[start:end], dtype=torch.long) for start, end in spans]
-        return Example(row, sequences, None if self._targets is None else int(self._targets[row]))
+        return Example(row, sequences, None if self._targets is None else self._targets[row].item())
 
 
 class TrainingFileExamples(Examples):
@@ -98,17 +103,17 @@ class TrainingFileExamples(Examples):
         rows: NDArray[Any],
         targets: NDArray[Any] | None,
         table: Rows,
-        names: list[str],
+        classes: Classes | Scale,
         model: str,
     ) -> None:
-        """`names` are the classes', and `model` is the backbone's fingerprint."""
-        super().__init__(tokens, rows, targets, also=repr([names, model]))
-        self._table, self._names = table, names
+        """`model` is the backbone's fingerprint."""
+        super().__init__(tokens, rows, targets, also=repr([classes.names, model]))
+        self._table, self._classes = table, classes
 
     def describe(self, index: int) -> str:
         row, _, target = self[index]
         assert target is not None
-        return self._table.describe(row, [self._names[target]])
+        return self._table.describe(row, self._classes.spelt(target))
 
 
 def tokenised(parts: list[list[str]], backbone: Backbone, layout: Layout) -> Arrays:
