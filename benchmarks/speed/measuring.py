@@ -48,7 +48,7 @@ def in_turn(
 
 
 @contextmanager
-def timing_steps(first: int, last: int) -> Iterator[list[float]]:
+def timing_steps(first: int, last: int, clock: Callable[[], float] = now) -> Iterator[list[float]]:
     """Gives the times at which those two optimizer steps end, so that no set-up or clean-up counts."""
     from unittest.mock import patch
 
@@ -60,7 +60,7 @@ def timing_steps(first: int, last: int) -> Iterator[list[float]]:
         nonlocal done
         done += 1
         if done == (first, last, None)[len(times)]:
-            times.append(now())
+            times.append(clock())
 
     # Torch calls this after each step, for profilers. A hook might draw noise, so Onward would seed for it.
     with patch.object(Optimizer, "_optimizer_step_code", note):

@@ -32,6 +32,7 @@ from onward.recipes.classify.lstm import Context, LstmClassifier, LstmSettings
 from onward.recipes.classify.rows import read_rows, read_texts
 from onward.recipes.classify.words import WordVectors, word_names
 from onward.recipes.common.classes import Classes, Targets, class_names
+from onward.recipes.common.lora import Lora, checked_lora, with_lora_defaults
 from onward.recipes.common.pretrained import token_names
 from onward.recipes.common.regression import Scale, labels_fault
 from onward.recipes.common.rows import LabelColumn, Rows
@@ -74,6 +75,7 @@ class Classify(Checked, Task, TableSettings):
     max_length: Count | None = None
     per_class: bool = False
     embeddings: bool = field(default=False, metadata=FREE)
+    lora: Lora = None
     regression: bool | None = None
     valid_size: NotNegative | None = None
     with_inputs: bool = field(default=True, metadata=FREE)
@@ -90,7 +92,9 @@ class Classify(Checked, Task, TableSettings):
             self.pretrained = str(Path(self.pretrained).absolute())
         if (lstm := switch(self.lstm)) is not None or self.vectors:  # word vectors have no other head
             lstm = LstmSettings.model_validate(lstm or {})
-        self.lstm = lstm
+        self.lstm, self.lora = lstm, checked_lora(self.lora)
+        if self.lora and self.lstm:
+            raise OnwardError("task.lora goes with the model's own head, not with task.lstm or task.vectors.")
         if self.context != "joined" and (len(self._text_columns) != 2 or not self.lstm):
             raise OnwardError(
                 f"task.context is {self.context}, which needs the LSTM head and two columns. "
@@ -100,13 +104,14 @@ class Classify(Checked, Task, TableSettings):
         self._is_reopened = False
 
     def defaults(self) -> Mapping[str, Any]:
-        return {
+        usual = {
             "epochs": 3,
             "batch_size": 32,
             "optimizer": {"lr": 5e-5, "weight_decay": 0.01, "clip": 1.0},
             "schedule": {"name": "linear", "warmup": 0.1},
             "eval": {"best": "rmse" if self.regression else "f1_macro"},
         }
+        return with_lora_defaults(usual) if self.lora else usual
 
     def data(self, split: str) -> Examples | None:
         if split == "train" or (split == "valid" and self.valid_size and not self.valid):
@@ -152,7 +157,7 @@ class Classify(Checked, Task, TableSettings):
         if self.lstm:
             return LstmClassifier(source.network(), source.width, self.lstm, self.context, bias)
         assert isinstance(source, Encoder)
-        return source.classifier(classes, bias)
+        return source.classifier(classes, bias, self.lora)
 
     def vocabularies(self, model: Any) -> list[Vocabulary]:
         encoder, head = (
@@ -200,14 +205,15 @@ class Classify(Checked, Task, TableSettings):
         elif self.lstm:
             self._source.export(folder / _LSTM_ENCODER)
         else:
-            self._source.export(folder, self._classes)
+            self._source.export(folder, self._classes, self.lora)
 
     def reopen(self, folder: Path) -> None:
         classes = (Scale if self.regression else Classes).reopen(folder)
         with reading_saved("words"):
             words = WordVectors.reopen(folder, self.max_length) if self.vectors else None
         name = str(folder / _LSTM_ENCODER if self.lstm else folder)
-        self._found = classes, words or Encoder(name, self.max_length, self._is_pair, is_pretrained=False)
+        name = self.pretrained if self.lora else name  # an adapter's export has no other weights
+        self._found = classes, words or Encoder(name, self.max_length, self._is_pair, bool(self.lora))
         self._is_reopened = True
 
     def _answers(self, logits: Tensor) -> dict[str, Tensor | Sequence[Any]]:

@@ -17,6 +17,7 @@ from onward.recipes.common.cache import Arrays, cached_arrays
 from onward.recipes.common.checks import TokenCounts
 from onward.recipes.common.classes import Classes
 from onward.recipes.common.layers import use_fast_dropout
+from onward.recipes.common.lora import LoraSettings, add_lora, export_lora
 from onward.recipes.common.pretrained import (
     config_fingerprint,
     load_pretrained,
@@ -88,7 +89,9 @@ class Encoder:
         }
         return cached_arrays("classify-2", key, lambda: self._tokenise(columns))
 
-    def classifier(self, classes: Classes | Scale, bias: Tensor) -> nn.Module:
+    def classifier(
+        self, classes: Classes | Scale, bias: Tensor, lora: LoraSettings | None = None
+    ) -> nn.Module:
         """The encoder under a head for the classes. A new output layer starts with the given bias."""
         auto_class = _import_transformers().AutoModelForSequenceClassification
         model, new = self._model(auto_class, self._classifier_config(classes))
@@ -98,6 +101,8 @@ class Encoder:
             _restart(output, bias, std=getattr(self._config, "initializer_range", 0.02))
         skip_unread_tokens(model)
         use_fast_dropout(model)
+        if lora:
+            add_lora(model, lora, model.base_model_prefix, "classify", _head_of(model))
         return cast(nn.Module, model.train())
 
     def network(self) -> nn.Module:
@@ -109,11 +114,19 @@ class Encoder:
             pooler.requires_grad_(False)  # only a context goes through it, and no gradient does
         return cast(nn.Module, model.train())
 
-    def export(self, folder: Path, classes: Classes | Scale | None = None) -> None:
+    def export(
+        self, folder: Path, classes: Classes | Scale | None = None, lora: LoraSettings | None = None
+    ) -> None:
         """With classes, the config is that of `classifier`; without, that of `network`."""
         with quiet():
             (self._classifier_config(classes) if classes else self._config).save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
+        if classes and lora:
+            with quiet(), torch.device("meta"):
+                auto_class = _import_transformers().AutoModelForSequenceClassification
+                outline = auto_class.from_config(self._classifier_config(classes), trust_remote_code=False)
+            about = {"task_type": "SEQ_CLS", "base_model_name_or_path": self.name}
+            export_lora(folder, outline, lora, outline.base_model_prefix, _head_of(outline), **about)
 
     def _model(self, auto_class: Any, config: Any) -> tuple[Any, set[str]]:
         """The model, and the names of the tensors that the pretrained weights did not fill."""
@@ -202,6 +215,13 @@ def output_layer(classifier: Any) -> tuple[str, nn.Linear]:
         for name, layer in classifier.named_modules()
         if isinstance(layer, nn.Linear) and not name.startswith(f"{classifier.base_model_prefix}.")
     ][-1]
+
+
+def _head_of(classifier: Any) -> list[str]:
+    """Name the modules that read the encoder's output. A pooler may not have been pretrained."""
+    body = classifier.base_model_prefix
+    outside = [name for name, part in classifier.named_children() if name != body and [*part.parameters()]]
+    return outside + [f"{body}.pooler"] * (getattr(classifier.base_model, "pooler", None) is not None)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ task:
   test: null
   model: distilbert/distilbert-base-uncased   # a name on the Hugging Face Hub, or a folder
   vectors: null             # a .vec file of fixed word vectors, in the model's place and under the LSTM head
+  lora: null                # true trains an adapter and the head; or {rank: 16, alpha: 32, dropout: 0, layers: []}
   lstm: null                # true for an LSTM head, or any of its settings, which are by default:
   # {width: 256, layers: 1, bidirectional: true, dropout: 0.1, summary: concat, embedding: 128, hidden: []}
   text: text                # a column's name or its number from 0; two for pairs: [premise, hypothesis]

@@ -1,7 +1,7 @@
 """A causal model of `transformers` and its tokenizer: pretrained, new, or read back from an export."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
@@ -140,14 +140,15 @@ class Backbone:
             add_lora(model, lora, model.base_model_prefix, "gpt")
         return cast(nn.Module, model)
 
-    def export(self, folder: Path, with_markers: bool = False, lora: LoraSettings | None = None) -> None:
+    def export(self, folder: Path, lora: LoraSettings | None, head: Sequence[str] = ()) -> None:
+        """A model with a `head` has the markers too."""
         if lora:
             with torch.device("meta"):
                 outline = self._random()
-            about = {"task_type": "CAUSAL_LM", "base_model_name_or_path": self._source}
-            export_lora(folder, outline, lora, outline.base_model_prefix, (), **about)
+            about = {"task_type": None if head else "CAUSAL_LM", "base_model_name_or_path": self._source}
+            export_lora(folder, outline, lora, outline.base_model_prefix, head, **about)
         config = copy.deepcopy(self.config)
-        if with_markers:
+        if head:
             config.marker_ids, config.vocab_size = list(self.markers), self.markers.classify + 1
         config.architectures = [
             needed("transformers", "gpt").MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__

@@ -85,9 +85,8 @@ def rows_in(path: Path, settings: GptSettings) -> Iterator[Row]:
             if line.strip():
                 yield Row(_parsed(line, place(path, number)), place(path, number))
         return
-    if not (
-        keys := sorted(columns_among(path, _KEYS, separator=settings.separator, encoding=settings.encoding))
-    ):
+    options: Any = {name: getattr(settings, name) for name in ("separator", "encoding", "sheet")}
+    if not (keys := sorted(columns_among(path, _KEYS, **options))):
         raise OnwardError(f"{path} has no column of chats. {_FORMS}")
     table = read_table(path, {key: key for key in keys}, **settings.table_options)
     for row, cells in enumerate(zip(*table.columns, strict=True)):

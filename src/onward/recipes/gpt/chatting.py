@@ -173,7 +173,7 @@ class Chatting(Task):
     def export(self, folder: Path) -> None:
         (folder / _STYLE).write_text(json.dumps({"is_plain": self._is_plain}))
         self._backbone.tokenizer.chat_template = self._template.source
-        self._backbone.export(folder, lora=self._settings.lora)
+        self._backbone.export(folder, self._settings.lora)
 
     def reopen(self, folder: Path) -> None:
         self._is_plain = json.loads((folder / _STYLE).read_text())["is_plain"]

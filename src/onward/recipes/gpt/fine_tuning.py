@@ -21,7 +21,7 @@ from onward.recipes.common.rows import LabelColumn, Rows
 from onward.recipes.common.scores import single_label_scores
 from onward.recipes.common.summaries import counted, if_any
 from onward.recipes.gpt.backbone import Backbone, tokens_of
-from onward.recipes.gpt.head import WithHead
+from onward.recipes.gpt.head import HEAD, WithHead
 from onward.recipes.gpt.rows import read_rows, split_rows
 from onward.recipes.gpt.sequences import Example, Examples, Layout, TrainingFileExamples, pad_batch, tokenised
 from onward.recipes.gpt.settings import GptSettings
@@ -80,7 +80,11 @@ class FineTuning(Task):
         settings = self._settings
         classes = None if settings.choices else len(self._classes.names)
         dropout = _HEAD_DROPOUT if settings.dropout is None else settings.dropout
-        return WithHead(self._backbone.build(settings.transfer), self._backbone.markers, classes, dropout)
+        backbone = self._backbone
+        model = WithHead(backbone.build(settings.transfer), backbone.markers, classes, dropout)
+        if settings.lora:
+            model.add_lora(settings.lora, backbone.markers, [ids[-1] for ids in backbone.encode([*"#|="])])
+        return model
 
     def vocabularies(self, model: WithHead) -> list[Vocabulary]:
         head = None if self._settings.choices or self._settings.regression else model.head  # no classes
@@ -135,14 +139,14 @@ class FineTuning(Task):
 
     def export(self, folder: Path) -> None:
         self._classes.export(folder)
-        self._backbone.export(folder, with_markers=True)
+        self._backbone.export(folder, self._settings.lora, HEAD)
         # transformers cannot load this head. With no labels it builds none, where it would make up two.
         config = json.loads((file := folder / "config.json").read_bytes()) | {"id2label": {}, "label2id": {}}
         file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
     def reopen(self, folder: Path) -> None:
         self._classes = (Scale if self._settings.regression else Classes).reopen(folder)
-        self._backbone = Backbone.pretrained(str(folder), None, has_weights=False)
+        self._backbone = Backbone.reopened(folder, self._settings)
 
     def _prepared(self, rows: Rows) -> tuple[Arrays, Targets | None]:
         targets = self._classes.targets(rows.labels) if rows.labels else None  # before any download

@@ -1,15 +1,17 @@
 """The causal model with a task's head on its classify token, and the auxiliary language-model loss."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from onward.recipes.common.lora import LoraSettings, add_lora
 from onward.recipes.common.pretrained import quiet
-from onward.recipes.gpt.backbone import Markers
+from onward.recipes.gpt.backbone import Markers, finished_logits
 
+HEAD = ("head",)
 _STD = 0.02
 
 
@@ -46,6 +48,14 @@ class WithHead(nn.Module):
             logits = self.head(self.dropout(read.sum(1)))
         return logits.float(), hidden
 
+    @torch.no_grad()
+    def add_lora(self, settings: LoraSettings, markers: Markers, like: Sequence[int]) -> None:
+        """Frozen weights must come out the same at each start, so the markers copy the tokens in `like`."""
+        for layer in self.token_layers():
+            for weight in layer.parameters():
+                weight[list(markers)] = weight[list(like)]
+        add_lora(self, settings, self._body, "gpt", HEAD)
+
     def token_layers(self) -> tuple[nn.Module, nn.Module]:
         """The embeddings and the output layer."""
         body: Any = self.get_submodule(self._body)
@@ -56,19 +66,9 @@ class WithHead(nn.Module):
         tokens, places = batch["tokens"], batch["has_next"]
         logits = self.get_submodule(self._output)(hidden.index_select(0, places)).float()
         losses = cross_entropy(
-            _finished(logits, self._config), tokens.flatten()[places + 1], reduction="none"
+            finished_logits(logits, self._config), tokens.flatten()[places + 1], reduction="none"
         )
         return (losses / (batch["lengths"][places // tokens.shape[2]] - 1)).sum()
-
-
-def _finished(logits: Tensor, config: Any) -> Tensor:
-    """What some models do after their output layer."""
-    scale: float = (getattr(config, "logit_scale", None) or 1) / (
-        getattr(config, "logits_scaling", None) or 1
-    )
-    if cap := getattr(config, "final_logit_softcapping", None):
-        return (logits * (scale / float(cap))).tanh() * float(cap)
-    return logits if scale == 1 else logits * scale
 
 
 @torch.no_grad()

@@ -36,6 +36,9 @@ task:
   per_class: false          # also score each class
   probabilities: false      # onward predict also writes logits and probabilities
   passes: null              # onward predict averages this many passes with dropout on, and gives their spread
+  regression: null          # true to predict a number, and then set eval.best to rmse or pearson
+  with_inputs: true         # onward predict also writes each row's ids and texts
+  sheet: null               # of a workbook in which several have the columns
   header: null              # these three are worked out from the file when null
   separator: null
   quoted: null

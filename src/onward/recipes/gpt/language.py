@@ -123,7 +123,7 @@ class LanguageModelling(Task):
         return {"prompt": prompts, "continuation": [self._continue(model, prompt) for prompt in prompts]}
 
     def export(self, folder: Path) -> None:
-        self._backbone.export(folder, lora=self._settings.lora)
+        self._backbone.export(folder, self._settings.lora)
 
     def reopen(self, folder: Path) -> None:
         self._backbone = Backbone.reopened(folder, self._settings)

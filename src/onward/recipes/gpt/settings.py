@@ -18,8 +18,8 @@ Mode = Literal["language", "chat", "classification", "entailment", "similarity",
 _FROM_SCRATCH = ("layers", "width", "heads", "vocabulary")
 _GENERATING = ("language", "chat")
 _FOR_SAMPLES = ("prompts", "sample_length")
-_FOR_TABLES = ("train_size", "header", "separator", "quoted")
-_FOR_HEADS = ("labels", "lm_weight", "per_class", "probabilities", "passes")
+_FOR_TABLES = ("train_size", "header", "separator", "quoted", "sheet")
+_FOR_HEADS = ("labels", "lm_weight", "per_class", "probabilities", "passes", "with_inputs")
 _TEMPERATURE = 0.8
 
 
@@ -57,6 +57,8 @@ class GptSettings(Checked, TableSettings):
     per_class: bool = False
     probabilities: bool = field(default=False, metadata=FREE)
     passes: Count | None = field(default=None, metadata=FREE)
+    regression: bool | None = None
+    with_inputs: bool = field(default=True, metadata=FREE)
 
     def __post_init__(self) -> None:
         if self.pretrained and Path(self.pretrained).is_dir():
@@ -75,6 +77,11 @@ class GptSettings(Checked, TableSettings):
         # Not left to `unused_fields`: the data would be read in the wrong mode first, and be blamed.
         if self.choices and self.mode != "choice":
             raise OnwardError(f"task.choices would have no effect: task.mode is {self.mode}. Leave it out.")
+        if self.regression and self.mode in (*_GENERATING, "choice"):
+            raise OnwardError(
+                f"task.regression does not go with task.mode={self.mode}. "
+                "Choose classification for one text, or entailment or similarity for two."
+            )
         if self.mode != "language" and len(self.training_files) > 1:
             raise OnwardError(f"task.train lists several files, and task.mode={self.mode} reads one.")
         if self.mode not in _GENERATING:
@@ -95,6 +102,7 @@ class GptSettings(Checked, TableSettings):
             )
             | unused_if(self.mode == "chat", ["compile"], "each slice of chats has a length of its own")
             | unused_if(self.mode != "classification", ["delimiter"], mode)
+            | unused_if(self.regression, ["labels", "per_class", "probabilities"], "task.regression is true")
             | unused_if(self.pretrained, _FROM_SCRATCH, "task.model brings its own sizes")
             | unused_if(not self.pretrained, ["transfer"], "there is no task.model to take layers from")
             | unused_if(self.valid, ["valid_size"], "task.valid names the validation data")
