@@ -25,6 +25,7 @@ from onward.recipes.ehr.examples import (
     Masking,
     pad_batch,
     with_label,
+    with_next_visit,
     with_patient,
 )
 from onward.recipes.ehr.histories import Histories
@@ -79,6 +80,8 @@ class Ehr(EhrSettings, Task):
             {"compile": "the recipe calls the parts of its model, and never the whole"}
             | unused_if(train.stays is None, ["long_stay"], "task.train has no discharge dates")
             | unused_if(train.labels is not None, _FOR_PRETRAINING, "the run has labels, so it fine-tunes")
+            | unused_if(train.labels is None, ["head"], "the run has no labels, so it pre-trains")
+            | unused_if(not self.train_size, ["train_seed"], "task.train_size is not set")
             | unused_if(not self.labels, ["label"], "it names a column of task.labels, which is not set")
             | unused_if(all(pickled), _FOR_EVENTS, "pickled records are already in order")
             | unused_if(not any(pickled), ["types"], "task.train is a table, not pickled records")
@@ -86,11 +89,11 @@ class Ehr(EhrSettings, Task):
         )
 
     def lengths(self, dataset: Examples) -> Sequence[int]:
-        lengths: list[int] = dataset.lengths.tolist()
+        lengths: list[int] = (dataset.lengths + self._reads_next_visit).tolist()
         return lengths
 
     def collate(self, examples: list[Example]) -> dict[str, Any]:
-        return pad_batch(examples)
+        return pad_batch(list(map(with_next_visit, examples)) if self._reads_next_visit else examples)
 
     def model(self) -> nn.Module:
         return self._blueprint.model(self.dropout)
@@ -106,6 +109,8 @@ class Ehr(EhrSettings, Task):
                         f"Warning: task.pretrained may have trained on {seen:,} of the {split} patients, "
                         "which would flatter the scores. Hold out the same patients in both runs."
                     )
+        if self._reads_next_visit and (labels := self._splits["train"].labels) is not None:
+            objectives.start_at_base_rate(model, float(labels.mean()))
         parameters = sum(parameter.numel() for parameter in model.parameters())
         say(f"{len(self._blueprint.vocabulary):,} ids in the vocabulary, {parameters:,} parameters")
 
@@ -135,12 +140,16 @@ class Ehr(EhrSettings, Task):
     def _examples(self, split: str, histories: Histories, finish: Finish) -> Examples:
         blueprint = self._blueprint
         usual = _FINE_TUNING_LENGTH if blueprint.is_classifier else blueprint.positions
-        length = min(self.max_length or usual, blueprint.positions)
+        length = min(self.max_length or usual, blueprint.positions - self._reads_next_visit)
         examples = Examples(histories, blueprint, length, finish, is_warm=bool(self.pretrained))
         add_patients(
             self.overview, split, examples, blueprint, split != "input" and split not in self.split_files
         )
         return examples
+
+    @property
+    def _reads_next_visit(self) -> bool:
+        return self.head == "next_visit" and self._blueprint.is_classifier
 
     @cached_property
     def _source(self) -> Blueprint | None:

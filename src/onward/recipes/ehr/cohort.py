@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from onward import OnwardError
+from onward.recipes.common.stratified import stratified
 from onward.recipes.common.summaries import if_any
 from onward.recipes.ehr.columns import find_columns, read_columns
 from onward.recipes.ehr.events import read_events
@@ -49,6 +50,11 @@ def read_splits(settings: EhrSettings, held_out: tuple[float, float] | None) -> 
             train, np.argsort(train.draws("subset"))[: settings.subset], "beyond task.subset"
         )
     _require_usable(splits, settings)
+    if settings.train_size:
+        train = splits["train"]
+        labels = np.zeros_like(train.lengths) if train.labels is None else train.labels
+        chosen = stratified(labels, settings.train_size, settings.train_seed)
+        splits["train"] = _only(train, chosen, "beyond task.train_size")
     return splits
 
 

@@ -97,6 +97,16 @@ def masked(codes: Tensor, rate: float, vocabulary_size: int, generator: torch.Ge
     return {"codes": shown, "targets": targets}
 
 
+def with_next_visit(example: Example) -> Example:
+    """Add a hidden code in a visit after the last. It comes first, where BERT's pooler reads."""
+    codes, visits = example["codes"], example["visits"]
+    return example | {
+        "codes": torch.cat([codes.new_tensor([MASK]), codes]),
+        "visits": torch.cat([(visits[-1:] + 1).clamp(max=MAX_VISIT), visits]),
+        "positions": torch.arange(len(codes) + 1).roll(1),
+    }
+
+
 def pad_batch(examples: Sequence[Example]) -> dict[str, Any]:
     batch: dict[str, Any] = {}
     for name, first in examples[0].items():

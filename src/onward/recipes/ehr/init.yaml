@@ -5,7 +5,9 @@ task:
   valid: null               # with neither of these two, task.train is split by patient
   test: null
   held_out: null            # the shares for validation and test; null: task.pretrained's, else [0.1, 0.2]
-  subset: null              # train on only this many patients
+  train_size: null          # train on only this many patients, with each label in proportion
+  train_seed: 0             # which draws them
+  subset: null              # or on this many, chosen by their ids whatever their labels
   check_data: true          # false takes data that looks like a mistake as it is
 
   # Columns, by name or by number from 0. Null looks for the names that MIMIC, Synthea and Med-BERT use.
@@ -37,6 +39,7 @@ task:
 
   # Fine-tuning: set outcome or labels. For the paper's settings, delete the lines from epochs to eval below.
   pretrained: null          # a run of this recipe or its export; null starts from scratch
+  head: first_code          # what the classifier reads; next_visit is a hidden code after the history
   outcome: []               # codes, in quotes, to predict from the visits before them
   labels: null              # or a table with a patient and a label, 0 or 1, in each row
   label: label              # that table's column

@@ -17,7 +17,12 @@ Batch = Mapping[str, Any]
 
 def encode(model: Any, batch: Batch) -> Any:
     codes = batch["codes"]
-    return model.bert(input_ids=codes, token_type_ids=batch["visits"], attention_mask=codes != PAD)
+    return model.bert(
+        input_ids=codes,
+        token_type_ids=batch["visits"],
+        position_ids=batch.get("positions"),
+        attention_mask=codes != PAD,
+    )
 
 
 def pretraining_loss(model: Any, batch: Batch) -> Loss:
@@ -44,6 +49,12 @@ def pretraining_loss(model: Any, batch: Batch) -> Loss:
     return Loss(terms, log, outputs)
 
 
+def start_at_base_rate(model: Any, rate: float) -> None:
+    """Make the classifier say `rate` for everyone, or its first steps would learn that and not the labels."""
+    torch.nn.init.zeros_(model.classifier.weight)
+    torch.nn.init.constant_(model.classifier.bias, math.log(rate / (1 - rate)))
+
+
 def outcome_loss(model: Any, batch: Batch) -> Loss:
     logits = _outcome_logits(model, encode(model, batch))
     total = F.binary_cross_entropy_with_logits(logits, batch["label"].float(), reduction="sum")
@@ -63,7 +74,7 @@ def scores(outputs: Mapping[str, Tensor]) -> dict[str, float]:
 
 
 def predictions(model: Any, batch: Batch, is_classifier: bool) -> dict[str, Any]:
-    encoded, is_code = encode(model, batch), (batch["codes"] != PAD)[..., None]
+    encoded, is_code = encode(model, batch), ((batch["codes"] != PAD) & (batch["codes"] != MASK))[..., None]
     columns = {"patient": batch["patient"]}
     if is_classifier:
         columns["probability"] = _outcome_logits(model, encoded).sigmoid()

@@ -3,14 +3,16 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from onward import OnwardError
 from onward.recipes.common.settings import FREE, Count, Rate, listed
+from onward.recipes.common.stratified import Seed
 from onward.recipes.common.summaries import Checked
 from onward.recipes.common.tables import Column, TableSettings
+from onward.toolkit import Word
 
 SPLITS = ("train", "valid", "test")
 
@@ -23,6 +25,8 @@ class EhrSettings(Checked, TableSettings):
     valid: Path | None = None
     test: Path | None = None
     held_out: tuple[Rate, Rate] | None = None
+    train_size: Count | None = None
+    train_seed: Seed = 0
     subset: Count | None = None
 
     patient: Column | None = field(default=None, metadata=FREE)
@@ -48,6 +52,7 @@ class EhrSettings(Checked, TableSettings):
 
     # Text, since it may be in a bucket. The data's fingerprint covers its vocabulary and sizes.
     pretrained: str | None = field(default=None, metadata=FREE)
+    head: Annotated[Literal["first_code", "next_visit"], Word] = "first_code"
     outcome: Annotated[list[str], BeforeValidator(listed)] = field(default_factory=list)
     labels: Path | None = None
     label: Column = field(default="label", metadata=FREE)
