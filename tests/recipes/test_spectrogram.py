@@ -140,7 +140,7 @@ def test_windows_are_centred_on_annotations_or_on_a_tables_events():
         ("Read me\n", {}, "holds no numbers"),
         ("1\n" * 10, {}, "shorter than task.window"),
         ("1\n" * 200, {"rate": None}, "does not tell its sampling rate"),
-        ("1\n" * 200, {"valid_size": 0.1}, "too few to split"),
+        ("1\n" * 200, {"valid_size": 1}, "too few to split"),
         ("1\n" * 200, {"bins": 10}, "allows up to 9 for task.bins"),
         ("1\n" * 200, {"trim": 8}, "has 17 frames"),
         ("1\n" * 200, {"mode": "finetune"}, "needs two labels or more"),

@@ -172,7 +172,7 @@ def test_settings_that_others_override_are_unused():
     tuning = {"mode": "finetune", "events": Path("events.csv")}
 
     def unused(**settings):
-        return spectrogram("x", **settings).unused_fields().keys() - {"orders", "max_frequency"}
+        return spectrogram("x", **settings).unused_fields().keys() - {"orders", "max_frequency", "train_seed"}
 
     assert unused(**tuning) == {"mask_rate", "content_weight", "annotations"}
     assert unused(**tuning, test=Path("y"), at_events=True) - unused(**tuning) == {"test_size", "stride"}

@@ -1,8 +1,8 @@
 """Masked-spectrogram pre-training on neural recordings (BrainBERT), and fine-tuning.
 
-`formats` reads a file's channels, which `cleaning` filters and `recordings` caches and splits. `windows` cuts
-them, around events if there are any, and `transforms` makes the spectrograms. The `model` learns to fill in
-masks in `pretraining`, and to classify in `fine_tuning`. What those two share is in `mode`.
+`formats` (with `matlab`) reads a file's channels, which `cleaning` filters and `recordings` caches and
+splits. `windows` cuts them, around events if there are any, and `transforms` makes the spectrograms. The
+`model` learns to fill in masks in `pretraining`, and to classify in `fine_tuning`. Both build on `mode`.
 """
 
 from dataclasses import dataclass

@@ -43,6 +43,21 @@ class Notes:
     passed_over: Counter[str] = field(default_factory=Counter)
     """By a noun and the words that follow it."""
     faults: list[str] = field(default_factory=list)
+    start: float = 0.0
+    """Of the part that was read, in seconds."""
+
+
+class Part(NamedTuple):
+    """A stretch of a recording, in shares of its length."""
+
+    start: float = 0.0
+    stop: float = 1.0
+
+    def __str__(self) -> str:
+        return f"the part from {100 * self.start:.4g}% to {100 * self.stop:.4g}%"
+
+
+WHOLE = Part()
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -68,7 +83,7 @@ def chosen_channels(entry: Entry, settings: SpectrogramSettings, notes: Notes) -
 
 
 def cleaned(
-    entry: Entry, rate: float, settings: SpectrogramSettings, notes: Notes
+    entry: Entry, part: Part, rate: float, settings: SpectrogramSettings, notes: Notes
 ) -> Iterator[tuple[str, Samples]]:
     """`notes` are complete after the last channel."""
     screening = Screening(settings)
@@ -82,7 +97,12 @@ def cleaned(
                 f"{entry}: sample {at} of channel {channel.name} is not finite. Cut it out or fill it in."
             )
         screening.measure(channel, samples)
-        return _resampled(samples, channel.rate or settings.rate or rate, rate)
+        # Cut first, or the filters would carry samples of one split into another.
+        start, stop = (round(share * len(samples)) for share in part)
+        if start == stop:
+            raise OnwardError(f"{entry} has {len(samples)} samples, too few to split. Give a longer one.")
+        notes.start = start / (own_rate := channel.rate or settings.rate or rate)
+        return _resampled(samples[start:stop], own_rate, rate)
 
     channels = chosen_channels(entry, settings, notes)
     if settings.reference == "neighbours":

@@ -53,7 +53,7 @@ class FineTuning(Mode):
             )
         windows = found.only(found.classes(class_of) >= 0)
         unlisted = if_any(len(found) - len(windows), "window", f"outside task.classes ({first_few(strange)})")
-        windows, left_out = self._at_most_train_size(split, windows)
+        windows, left_out = self._at_most_train_size(split, windows, windows.classes(class_of))
         classes = windows.classes(class_of)
 
         def labelled(index: int, spectrogram: Tensor) -> dict[str, Any]:

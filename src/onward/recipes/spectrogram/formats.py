@@ -1,4 +1,4 @@
-"""The channels and annotations of an EDF, NumPy or text file. A channel's samples are read when asked for."""
+"""The channels and annotations of an EDF, MATLAB, NumPy or text file. Samples are read when asked for."""
 
 import io
 import math
@@ -19,8 +19,10 @@ from onward.recipes.common.arrays import BAD_NPY, not_an_array
 from onward.recipes.common.folders import Entry
 from onward.recipes.common.one_column import cell_in, is_heading, number_in
 from onward.recipes.spectrogram.edf_damage import damage_in
+from onward.recipes.spectrogram.matlab import read_matlab
 
-SUFFIXES = (".edf", ".npy", ".txt", ".csv")
+TEXT_SUFFIXES = (".txt", ".csv")
+SUFFIXES = (".edf", ".mat", ".npy", *TEXT_SUFFIXES)
 Samples = NDArray[np.float64]
 
 _IN_MICROVOLTS = {"v": 1e6, "mv": 1e3, "nv": 1e-3}
@@ -66,6 +68,13 @@ def channels_of(entry: Entry, encoding: str, passed_over: Counter[str]) -> list[
                     )
                     for signal in edf.signals
                 ]
+        case ".mat":
+            arrays, rate = read_matlab(entry, passed_over)
+            return [
+                Channel(name if array.ndim == 1 else f"{name}.{n}", rate, partial(np.array, row, np.float64))
+                for name, array in arrays.items()
+                for n, row in enumerate(_along_time(array))
+            ]
         case ".npy":
             return [
                 Channel(str(n), None, partial(np.array, row, np.float64))
@@ -126,7 +135,6 @@ def _edf_samples(entry: Entry, edf: Any, signal: Any) -> Samples:
 
 
 def _rows(entry: Entry) -> NDArray[Any]:
-    """The longer of two axes is time."""
     with entry.open() as file:
         try:
             array = np.load(io.BytesIO(file.read())) if entry.packed else np.load(str(entry), mmap_mode="r")
@@ -139,6 +147,11 @@ def _rows(entry: Entry) -> NDArray[Any]:
         or not array.size
     ):
         raise OnwardError(f"{entry} should hold real numbers, of shape [samples] or [channels, samples].")
+    return _along_time(array)
+
+
+def _along_time(array: NDArray[Any]) -> NDArray[Any]:
+    """The longer of two axes is time."""
     rows = np.atleast_2d(array)
     return rows.T if rows.shape[0] > rows.shape[1] else rows
 

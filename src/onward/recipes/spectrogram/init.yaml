@@ -2,25 +2,27 @@
 task:
   name: spectrogram
   mode: pretrain            # or finetune
-  train: recordings         # EDF, .npy or one-column text: a file, a folder or .zip of them, or a list
+  train: recordings         # EDF, .mat, .npy or one-column text: a file, a folder or .zip of them, or a list
   valid: null
   test: null
   valid_size: 0.1           # with no valid or test: shares, or numbers, of each folder's recordings
-  test_size: 0.1
+  test_size: 0.1            # one or two recordings are split by time
   train_size: null          # train on only this many windows
+  train_seed: null          # draws them with each class in proportion; null takes a fixed set
   check_data: true          # false takes data that looks like a mistake as it is
 
-  rate: null                # Hz. Needed for .npy and text; an EDF is resampled to it.
+  rate: null                # Hz. Needed where a file does not tell its own; other files are resampled to it.
   channels: []              # names or patterns, such as "LT*", or "-Status" to leave one out; all if empty
   line_frequency: null      # 50 or 60: notch it out, with its harmonics
   reference: null           # subtract the average of all channels, or that of the two neighbours
-  window: 5.0               # seconds
+  window: 5.0               # seconds; this default is shortened for shorter recordings
   stride: null              # seconds between windows; null is the window
 
   pretrained: null          # a run or an export to start from
   # In this block null takes the value of pretrained, or else the one in brackets.
   transform: null           # (stft) or superlet
-  segment: null             # (400) stft: samples in each Fourier transform
+  segment: auto             # (400) stft: samples in each Fourier transform. auto fits it to the rate and the
+                            # window, and with it the nulls of hop, bins, max_frequency and trim
   hop: null                 # (50) samples between frames
   bins: null                # (40) frequencies
   max_frequency: null       # (200) superlet, in Hz

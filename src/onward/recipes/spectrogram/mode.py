@@ -8,17 +8,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from onward import OnwardError, Task
 from onward.recipes.common.cache import fingerprint, hash_json
 from onward.recipes.common.folders import Entry, files_of
 from onward.recipes.common.stored import read_facts, write_facts
+from onward.recipes.common.stratified import stratified
 from onward.recipes.common.summaries import first_few, if_any
 from onward.recipes.spectrogram import summary
+from onward.recipes.spectrogram.cleaning import WHOLE
 from onward.recipes.spectrogram.formats import Event, annotations_of
-from onward.recipes.spectrogram.recordings import Recordings, find_recordings, own_rate, split_recordings
-from onward.recipes.spectrogram.settings import Design, Facts, SpectrogramSettings
+from onward.recipes.spectrogram.recordings import (
+    Recordings,
+    Split,
+    find_recordings,
+    own_rate,
+    split_recordings,
+)
+from onward.recipes.spectrogram.settings import WINDOW, Design, Facts, SpectrogramSettings
 from onward.recipes.spectrogram.transforms import Transform
 from onward.recipes.spectrogram.windows import EventTable, Windows
 from onward.toolkit import say
@@ -75,10 +84,11 @@ class Mode(Task):
         self._settings = settings
         self._reopened: Facts | None = None
         self._other_files: dict[str, list[str]] = {}
+        self._read: dict[str, Recordings] = {}
 
     def inputs(self, path: Path) -> Examples:
         entries = self._find("input", [path])
-        windows = self._cut(entries, self._events_of(entries) if self._settings.at_events else None)
+        windows = self._cut(Recordings(Split(entries), self._rate, self._settings), self._settings.at_events)
 
         def placed(index: int, spectrogram: Tensor) -> dict[str, Any]:
             entry, channel, _ = windows.place(index)
@@ -109,13 +119,17 @@ class Mode(Task):
         if split == "train":
             return self._training
         if files := files_of(settings, split):
-            entries = self._find(split, files)
-        elif not (entries := self._splits.get(split, [])):
+            recordings = Recordings(Split(self._find(split, files)), self._rate, settings)
+        elif split in self._splits:
+            recordings = self._recordings(split)
+        else:
             return None
-        windows = self._cut(entries, self._events_of(entries))
-        learnt_from = set(self._facts.learnt_from)
-        hashed = zip(entries, windows.recordings.digests, strict=True)
-        if seen := [entry for entry, digest in hashed if digest[:_HASH_DIGITS] in learnt_from]:
+        windows = self._cut(recordings)
+        learnt = self._facts.learnt_until | dict.fromkeys(self._facts.learnt_from, 1.0)
+        hashed = zip(recordings.entries, recordings.digests, strict=True)
+        if seen := [
+            e for e, digest in hashed if learnt.get(digest[:_HASH_DIGITS], 0) > recordings.part.start
+        ]:
             say(
                 f"Warning: this model or task.pretrained trains on {len(seen):,} of the {split} "
                 f"recordings, such as {seen[0]}, which flatters the scores."
@@ -157,19 +171,30 @@ class Mode(Task):
             return self._event_table.events_of(entries)
         return [annotations_of(entry) for entry in entries] if self._settings.annotations else None
 
-    def _cut(self, entries: Sequence[Entry], events: list[list[Event]] | None) -> Windows:
-        rate = self._design.rate
-        return Windows(Recordings(entries, rate, self._settings), events, rate, self._settings)
+    def _recordings(self, split: str) -> Recordings:
+        """Of a share of task.train."""
+        if split not in self._read:
+            self._read[split] = Recordings(self._splits[split], self._rate, self._settings)
+        return self._read[split]
 
-    def _at_most_train_size(self, split: str, windows: Windows) -> tuple[Windows, list[str]]:
-        """The same ones for every seed, and a smaller set lies within a larger. With words on the rest."""
+    def _cut(self, recordings: Recordings, at_events: bool = True) -> Windows:
+        events = self._events_of(recordings.entries) if at_events else None
+        return Windows(recordings, events, self._rate, self._window, self._settings.stride)
+
+    def _at_most_train_size(
+        self, split: str, windows: Windows, classes: ArrayLike
+    ) -> tuple[Windows, list[str]]:
+        """A smaller set lies within a larger. With words on the rest."""
         if split != "train" or (size := self._settings.train_size) is None:
             return windows, []
-        kept = windows.only(np.sort(np.random.RandomState(0).permutation(len(windows))[:size]))
+        if (seed := self._settings.train_seed) is None:
+            kept = windows.only(np.sort(np.random.RandomState(0).permutation(len(windows))[:size]))
+        else:
+            kept = windows.only(stratified(classes, size, seed))
         return kept, if_any(len(windows) - len(kept), "window", "beyond task.train_size")
 
     @cached_property
-    def _splits(self) -> dict[str, list[Entry]]:
+    def _splits(self) -> dict[str, Split]:
         return split_recordings(self._find("train", files_of(self._settings, "train")), self._settings)
 
     @cached_property
@@ -178,13 +203,35 @@ class Mode(Task):
 
     @cached_property
     def _training(self) -> Windows:
-        return self._cut(self._splits["train"], self._events_of(self._splits["train"]))
+        return self._cut(self._recordings("train"))
 
     @cached_property
     def _source(self) -> Facts | None:
         if not (path := self._settings.pretrained):
             return None
         return read_facts(Path(path), "spectrogram", Facts, f"task.pretrained, {path},")
+
+    @cached_property
+    def _rate(self) -> float:
+        if known := self._reopened or self._source:
+            return known.design.rate
+        return self._settings.rate or own_rate(self._splits["train"].entries, self._settings)
+
+    @cached_property
+    def _window(self) -> float:
+        """In seconds. The usual one is shortened if the recordings, or their parts, are all shorter."""
+        if self._settings.window != WINDOW:
+            return self._settings.window
+        if self._reopened:
+            return self._reopened.window or WINDOW
+        shares = ["train"] if self._splits["train"].part == WHOLE else list(self._splits)
+        lengths = [[len(trace.samples) for trace in self._recordings(split).traces] for split in shares]
+        if min(map(max, lengths)) >= round(WINDOW * self._rate):
+            return WINDOW
+        # Not the shortest, which may be a scrap.
+        window = min(sorted(each)[len(each) // 10] for each in lengths) / self._rate
+        say(f"The recordings are too short for windows of {WINDOW:g} s, so each has {window:.4g} s.")
+        return window
 
     @cached_property
     def _design(self) -> Design:
@@ -197,8 +244,10 @@ class Mode(Task):
                         f"task.{name} is {value}, and the trained model has {own}. Set it to null."
                     )
             return known.design
-        rate = self._settings.rate or own_rate(self._splits["train"], self._settings)
-        (design := Design.model_validate(given | {"rate": rate})).check()
+        design = Design.model_validate(given | {"rate": self._rate})
+        if self._settings.segment == "auto":
+            design = design.fitted(self._window)
+        design.check()
         return design
 
     @cached_property
@@ -208,9 +257,13 @@ class Mode(Task):
             update={"classes": self._class_names(training)}
         )
         facts.inherited = hash_json([source.means, source.stds]) if source else ""
-        facts.learnt_from = sorted(
-            {*facts.learnt_from, *(d[:_HASH_DIGITS] for d in training.recordings.digests)}
-        )
+        facts.window = None if self._window == self._settings.window else self._window
+        hashes, part = [d[:_HASH_DIGITS] for d in training.recordings.digests], training.recordings.part
+        if part == WHOLE:
+            facts.learnt_from = sorted({*facts.learnt_from, *hashes})
+        else:
+            until = facts.learnt_until
+            facts.learnt_until = until | {each: max(part.stop, until.get(each, 0)) for each in hashes}
         if facts.design.zscore == "training" and not source:
             transform, step = Transform(facts, training.length), -(-len(training) // _WINDOWS_TO_MEASURE)
             frames = torch.cat(

@@ -53,7 +53,7 @@ class Pretraining(Mode):
     def data(self, split: str) -> Examples | None:
         if (windows := self._windows(split)) is None:
             return None
-        windows, left_out = self._at_most_train_size(split, windows)
+        windows, left_out = self._at_most_train_size(split, windows, np.zeros(len(windows)))
         examples = Examples(windows, self._facts, self._masked)
         self._add_to_overview(split, examples, left_out=left_out)
         if split != "test":  # validation is asked for after training, and so is shown if there is any

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, model_validator
 from onward import OnwardError
 from onward.recipes.common.folders import Files, files_of
 from onward.recipes.common.settings import FREE, Count, Finite, NotNegative, Rate, unused_if
+from onward.recipes.common.stratified import Seed
 from onward.recipes.common.summaries import Checked
 from onward.recipes.common.tables import TableSettings
 from onward.toolkit import Listed, Word
@@ -19,7 +20,13 @@ Transform = Annotated[Literal["stft", "superlet"], Word]
 Zscore = Annotated[Literal["window", "training"], Word]
 Order = Annotated[float, Field(ge=1, le=100)]
 
+WINDOW = 5.0  # seconds
+
 _TRIMS = {"stft": 10, "superlet": 5}
+_PAPERS_RATE = 2048
+_HOPS_IN_SEGMENT = 8
+_LEAST_HOP = 10  # whose segment of 80 samples still has the paper's 40 bins
+_FEWEST_FRAMES = 40
 
 
 class Design(BaseModel):
@@ -42,6 +49,23 @@ class Design(BaseModel):
     @property
     def trimmed(self) -> int:
         return _TRIMS[self.transform] if self.trim is None else self.trim
+
+    def fitted(self, window: float) -> Self:
+        """Scale the transform's sizes that were not given from the paper's rate to this rate and window."""
+        length, given = round(window * self.rate), self.model_fields_set
+        usual_hop = Design.model_fields["hop"].default
+        hop = max(_LEAST_HOP, round(usual_hop * self.rate / _PAPERS_RATE))
+        hop = max(1, min(hop, length // _FEWEST_FRAMES))
+        sizes: dict[str, float] = {"hop": hop}
+        if self.transform == "superlet":
+            sizes["max_frequency"] = min(self.max_frequency, self.rate / 2)
+        else:
+            needs = [self.hop * ("hop" in given), 2 * (self.bins - 1) * ("bins" in given)]
+            sizes["segment"] = segment = max(_HOPS_IN_SEGMENT * hop, *needs)
+            sizes["bins"] = min(self.bins, segment // 2 + 1)
+        if (most := length // (self.hop if "hop" in given else hop) // 4) < self.trimmed:
+            sizes["trim"] = most
+        return self.model_copy(update={name: size for name, size in sizes.items() if name not in given})
 
     def check(self) -> None:
         if self.width % self.heads:
@@ -69,6 +93,10 @@ class Facts(BaseModel):
     classes: list[str] = []
     learnt_from: list[str] = []
     """A hash of each training recording, to tell when one is scored later."""
+    learnt_until: dict[str, float] = {}
+    """By the same hash, the share of each recording that was trained on, where it was split by time."""
+    window: Positive | None = None
+    """In seconds, if the recordings were too short for the usual one."""
     inherited: str = ""
     """A hash of the means, if they were read. Measured ones may differ in their last digits elsewhere."""
 
@@ -90,16 +118,18 @@ class SpectrogramSettings(Checked, TableSettings):
     valid_size: NotNegative = 0.1
     test_size: NotNegative = 0.1
     train_size: Count | None = None
+    train_seed: Seed | None = None
 
     rate: Positive | None = None
     channels: Annotated[list[str], Listed] = field(default_factory=list)
     line_frequency: Annotated[Finite, Field(ge=1)] | None = None
     reference: Annotated[Literal["average", "neighbours"], Word] | None = None
-    window: Annotated[Positive, Field(le=10**6)] = 5.0
+    window: Annotated[Positive, Field(le=10**6)] = WINDOW
     stride: Annotated[Positive, Field(le=10**9)] | None = None
 
     transform: Transform | None = None
-    segment: Count | None = None
+    # The data's fingerprint holds a run to the sizes that this comes to.
+    segment: Count | Annotated[Literal["auto"], Word] | None = field(default="auto", metadata=FREE)
     hop: Count | None = None
     bins: Count | None = None
     max_frequency: Positive | None = None
@@ -136,6 +166,7 @@ class SpectrogramSettings(Checked, TableSettings):
         return (
             unused_if(self.valid, ["valid_size"], "task.valid names the recordings")
             | unused_if(self.test, ["test_size"], "task.test names the recordings")
+            | unused_if(not self.train_size, ["train_seed"], "task.train_size is not set")
             | unused_if(is_pretraining, ["classes", "per_class"], "task.mode is pretrain")
             | unused_if(is_pretraining, ["embeddings"], "task.mode is pretrain, which always predicts them")
             | unused_if(not is_pretraining, ["mask_rate", "content_weight"], "task.mode is finetune")
@@ -149,4 +180,5 @@ class SpectrogramSettings(Checked, TableSettings):
 
     @property
     def given_design(self) -> dict[str, object]:
-        return {name: value for name in Design.model_fields if (value := getattr(self, name)) is not None}
+        values = {name: getattr(self, name) for name in Design.model_fields}
+        return {name: value for name, value in values.items() if value not in (None, "auto")}

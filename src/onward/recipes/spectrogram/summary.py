@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from onward.recipes.common.summaries import counted, first_few, if_any
-from onward.recipes.spectrogram.cleaning import matches
+from onward.recipes.spectrogram.cleaning import WHOLE, matches
 from onward.recipes.spectrogram.windows import Windows
 from onward.toolkit import suggestion
 
@@ -12,9 +12,10 @@ from onward.toolkit import suggestion
 def headline(windows: Windows) -> str:
     recordings, rate = windows.recordings, windows.rate
     files, seconds = counted(len(recordings.entries), "recording"), sum(_durations(windows))
+    by_time = f", split by time: {recordings.part}" * (recordings.part != WHOLE)
     return (
         f"{counted(len(windows), 'window')} of {windows.length / rate:.4g} s at {rate:g} Hz, from "
-        f"{files} of {seconds:,.0f} s in all"
+        f"{files} of {seconds:,.0f} s in all{by_time}"
     )
 
 
@@ -40,9 +41,10 @@ def faults(windows: Windows) -> Iterator[str]:
         yield from (f"{entry} {fault}" for fault in notes.faults)
     if windows.events is None:
         return
+    ends = [seconds / (recordings.part.stop - recordings.part.start) for seconds in _durations(windows)]
     late = [
         (entry, event.seconds, end)
-        for entry, events, end in zip(recordings.entries, windows.events, _durations(windows), strict=True)
+        for entry, events, end in zip(recordings.entries, windows.events, ends, strict=True)
         for event in events
         if event.seconds > end
     ]

@@ -19,6 +19,7 @@ from onward.recipes.common.one_column import number_in
 from onward.recipes.common.summaries import first_few, if_any
 from onward.recipes.common.tables import read_table
 from onward.recipes.common.tables.table import fold, texts_in
+from onward.recipes.spectrogram.cleaning import WHOLE
 from onward.recipes.spectrogram.formats import Event
 from onward.recipes.spectrogram.recordings import Recordings
 from onward.recipes.spectrogram.settings import SpectrogramSettings
@@ -85,26 +86,33 @@ class Windows:
         recordings: Recordings,
         events: Sequence[Sequence[Event]] | None,
         rate: float,
-        settings: SpectrogramSettings,
+        window: float,
+        stride: float | None,
     ) -> None:
-        self.recordings, self.length = recordings, max(1, round(settings.window * rate))
+        """`window` and `stride` are in seconds."""
+        self.recordings, self.length = recordings, max(1, round(window * rate))
         self.rate, self.events, self.are_events = rate, events, events is not None
-        stride = max(1, round((settings.stride or settings.window) * rate))
+        step = max(1, round((stride or window) * rate))
         ids: dict[str, int] = {}
         tables, misfits = [], 0
         for number, (recording, _, samples) in enumerate(recordings.traces):
             if events is None:
-                starts = np.arange(0, len(samples) - self.length + 1, stride)
+                starts = np.arange(0, len(samples) - self.length + 1, step)
                 folder = Path(str(recordings.entries[recording])).absolute().parent.name
                 labels = np.full(len(starts), ids.setdefault(folder, len(ids)))
                 misfits += not len(starts)
             else:
-                starts = np.array(
-                    [round(event.seconds * rate) - self.length // 2 for event in events[recording]], int
+                begins = recordings.notes[recording].start
+                centres = np.array(
+                    [round((event.seconds - begins) * rate) for event in events[recording]], int
                 )
                 labels = np.array([ids.setdefault(event.label, len(ids)) for event in events[recording]], int)
+                starts = centres - self.length // 2
                 fits = (starts >= 0) & (starts + self.length <= len(samples))
-                starts, labels, misfits = starts[fits], labels[fits], misfits + (~fits).sum()
+                # The others belong to another split.
+                is_own = (centres >= 0) & ((centres < len(samples)) | (recordings.part.stop == 1))
+                misfits += (~fits & (is_own | (recordings.part == WHOLE))).sum()
+                starts, labels = starts[fits], labels[fits]
             tables.append(np.stack([np.full_like(starts, number), starts, labels], axis=1))
         self.table: NDArray[Any] = np.concatenate(tables)
         """Each window's trace, first sample, and place in `labels`."""
@@ -116,6 +124,11 @@ class Windows:
                 if misfits
                 else "it has no events. Check task.events or task.annotations"
             )
+            if recordings.part != WHOLE:
+                raise OnwardError(
+                    f"{recordings.entries[0]} is split by time, and {recordings.part} gives no window: "
+                    f"{cause}, or change task.valid_size and task.test_size, even to 0."
+                )
             raise OnwardError(
                 f"{recordings.entries[0]} gives no window, nor do the others of its split: {cause}."
             )
@@ -133,7 +146,11 @@ class Windows:
         """The window's recording, its channel, and its start in seconds."""
         trace, start, _ = self.table[index]
         recording, channel, _ = self.recordings.traces[trace]
-        return self.recordings.entries[recording], channel, start / self.rate
+        return (
+            self.recordings.entries[recording],
+            channel,
+            self.recordings.notes[recording].start + start / self.rate,
+        )
 
     def only(self, chosen: NDArray[Any]) -> Self:
         part = copy.copy(self)
