@@ -230,6 +230,7 @@ RECIPES = {
     "dual-glow": f"{FLOWS} task.mode=conditional task.mixing=lu",
     "spectrogram": "spectrogram task.train=signal.npy task.valid=signal.npy task.test_size=0 task.rate=1000 "
     "task.window=1.5 task.layers=1 task.width=48 task.feed_forward=48",
+    "chat": "gpt task.mode=chat task.train=chats.csv task.model=causal task.lora=true task.sample_length=2",
 }
 
 
@@ -243,6 +244,7 @@ def recipes_files(tmp_path_factory):
         write_pairs(count=200), write_pairs("valid", 4), write_text(), write_table()
         rows = (f"{who},2020-01-{day + 10},C{chance.integers(9)}\n" for who in range(80) for day in range(5))
         Path("events.csv").write_text("patient,date,code\n" + "".join(rows))
+        Path("chats.csv").write_text("prompt,completion\n" + "".join(f"film {n}, good\n" for n in range(30)))
         make_tiny_gpt("causal"), make_tiny_encoder(Path("encoder"))
     return folder
 
@@ -281,6 +283,7 @@ INPUTS = {
     **dict.fromkeys(("transformer", "lstm", "hybrid", "gpt"), "valid.de"),
     **dict.fromkeys(("glow", "dual-glow"), "images.npy"),
     "ehr": "events.csv",
+    "chat": "chats.csv",
     "spectrogram": "signal.npy",
 }
 

@@ -349,6 +349,6 @@ def test_the_data_tells_which_settings_are_unused():
     assert [set(task.unused_fields()) - {"compile", "label"} for task in tasks] == [
         {"types"},
         {"types", "long_stay"},
-        {"patient", "header", "separator", "quoted", "encoding"}
+        {"patient", "header", "separator", "quoted", "sheet", "encoding"}
         | {"code", "date", "discharge", "visit", "order", "date_format", "admissions"},
     ]

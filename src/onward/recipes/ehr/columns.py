@@ -113,7 +113,13 @@ def find_columns(
     if open_roles and settings.header is not False:
         names = {name for role in open_roles for choice in _USUAL[role] for name in choice.split()}
         given = {column for columns in roles.values() for column in columns if isinstance(column, str)}
-        present = columns_among(path, names | given, separator=settings.separator, encoding=settings.encoding)
+        present = columns_among(
+            path,
+            names | given,
+            separator=settings.separator,
+            encoding=settings.encoding,
+            sheet=settings.sheet,
+        )
         present -= {column.casefold() for column in given}
         for role in open_roles:
             choices = (choice.split() for choice in _USUAL[role])

@@ -174,7 +174,7 @@ class SpectrogramSettings(Checked, TableSettings):
             | unused_if(is_stft, ["orders", "max_frequency"], "task.transform is stft")
             | unused_if(not has_events, ["at_events"], "neither task.events nor task.annotations is set")
             | unused_if(self.events, ["annotations"], "task.events lists the events")
-            | unused_if(not self.events, ["header", "separator", "quoted"], "task.events is not set")
+            | unused_if(not self.events, ["header", "separator", "quoted", "sheet"], "task.events is not set")
             | unused_if(self.at_events, ["stride"], "task.at_events centres every window on an event")
         )
 
