@@ -2,8 +2,8 @@
 
 Both train SmolLM2-135M-Instruct in fp32 on one thread, with rank 16 on all linear layers, batches of 8 chats
 of like length and a fused AdamW. TRL is tuned: no gradient checkpointing, no logging and no saving. The
-chats are Multi30k's pairs as instructions, and the second of two epochs is timed by the process's CPU time. They
-all begin with the template's system prompt, so a second set gives each a beginning of its own.
+chats are Multi30k's pairs as instructions, and the second of two epochs is timed by the process's CPU time.
+They all begin with the template's system prompt, so a second set gives each a beginning of its own.
 
 With `kills`, a run is killed twice, moved from one process to two, and its adapter compared with its twin's.
 """

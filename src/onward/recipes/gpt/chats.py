@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,7 +53,9 @@ class Row(NamedTuple):
         return self.chat_key == "prompt" and isinstance(self.fields["prompt"], str)
 
     def turns(self, key: str) -> list[dict[str, Any]]:
-        turns = self.fields.get(key)
+        if isinstance(turns := self.fields.get(key), str):  # as a CSV or a workbook holds a list
+            with suppress(ValueError, RecursionError):
+                turns = json.loads(turns)
         if not isinstance(turns, list) or not turns or not all(isinstance(each, Mapping) for each in turns):
             raise OnwardError(
                 f"{self.where}: {key!r} is {'missing' if turns is None else 'no list of turns'}. {_FORMS}"
