@@ -140,8 +140,11 @@ def test_a_resume_near_the_end_reads_only_its_buffers():
     make, options = partial(files, shuffle_buffer=100, transform=None), {"size": 200, "save_every": 99}
     train("run", make, steps=45, **options)
 
+    # In a process of its own, since a run also reads the source of every test that pytest has loaded.
+    read = call(train, "run", make, steps=46, **options).ok().value
+
     # For each of 4 readers: its window, the next, and the file's own buffer.
-    assert train("run", make, steps=46, **options) < 4 * (2 * 100 * 1030 + 2**17)
+    assert read < 4 * (2 * 100 * 1030 + 2**17)
     train("whole", make, steps=46, **options)
     assert_same_run("run", "whole")
 

@@ -1,5 +1,6 @@
 """Chats and LoRA, checked against transformers' and peft's own results."""
 
+import csv
 import json
 import random
 from pathlib import Path
@@ -11,6 +12,7 @@ import transformers
 import onward
 from commands import cli, recipe
 from drilling import assert_passes_the_drill
+from processes import call, command
 from recipes.tiny_gpt import make_tiny_gpt, sentence
 from runs import manifest
 
@@ -60,6 +62,28 @@ def test_only_the_assistants_tokens_and_their_ends_are_learnt_in_each_form():
         "[the system]<user>a film$<assistant>good$<user>why$<assistant>THE PLOT#",
         "a film is GOOD#",
     ]
+
+
+def test_turns_as_json_in_a_table_and_a_system_column_are_read():
+    with open("chats.csv", "w", newline="") as file:
+        row = ["be good", json.dumps(chat("a film")), json.dumps(chat("", "bad")[1:])]
+        csv.writer(file).writerows([["system", "prompt", "completion"], row])
+    task = Gpt(Path("chats.csv"), mode="chat", pretrained=model_with(), valid_size=0)
+
+    assert task.data("train").describe(0).endswith("<user>a film<|endoftext|><assistant>[bad<|endoftext|>]")
+    assert "<system>be good" in task.summary()
+
+
+def test_what_looks_like_a_mistake_is_named():
+    typo = [*chat("a", "b", "c"), {"role": "asistant", "content": "d"}]
+    rows = [{"messages": typo}, {"messages": chat("a", " ")}, {"prompt": "a", "completion": ""}]
+    task = Gpt(write_chats(rows), mode="chat", pretrained=model_with(), valid_size=0)
+    task.data("train")
+
+    found = [fault.partition("line ")[2].partition(".")[0] for fault in task.data_faults()]
+    assert found == ["1 has the role 'asistant'", "2 has an empty answer", "3 has an empty completion"]
+    with pytest.raises(onward.OnwardError, match="the model reads 128"):
+        task.inputs(write_chats([{"prompt": "a " * 200}], "long.jsonl"))
 
 
 def test_a_model_with_no_template_gets_a_plain_one():
@@ -129,6 +153,7 @@ def test_a_model_that_does_more_than_its_body_and_head_is_refused():
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_an_adapter_is_saved_alone_and_exported_for_peft_or_merged(kind):
     task = {"mode": "chat", "train": write_chats(), "model": model_with(kind=kind), "lora": {"rank": 2}}
+    transformers.GenerationConfig(eos_token_id=[0, 1]).save_pretrained("tiny")
     trained = onward.train("gpt", task=task, dir="run", steps=6, optimizer={"lr": 0.02}).model
     cli("export", "run", "--out", "adapter")
     cli("export", "run", "--out", "merged", "--merge")
@@ -156,6 +181,12 @@ def test_an_adapter_is_saved_alone_and_exported_for_peft_or_merged(kind):
         whole = load("merged").generate(asked["input_ids"], max_new_tokens=6, do_sample=False)[0]
         answer = tokenizer.decode(whole[asked["input_ids"].shape[1] :], skip_special_tokens=True)
         assert (row["prompt"], row["answer"]) == ({7: "a film", 8: "the plot"}[row["id"]], answer.strip())
+
+    assert load("merged").generation_config.eos_token_id == [0, 1]
+    with pytest.raises(onward.OnwardError, match="Only one of"):
+        onward.train("gpt", task=task, dir="warm", init={"from": "merged"})
+    onward.train("gpt", task=task | {"model": "merged"}, dir="next", steps=1)
+    assert "the base model that this adapter needs" in call(command, "export", "next", "--out", "merged").err
 
     base = load("tiny")
     base.get_input_embeddings().weight.data += 1

@@ -57,6 +57,8 @@ def _write_export(
     require_apart_from_runs(out)
     assets, config, lora = trained.assets(), trained.config(), trained.lora
     note = {key: value for key, value in note.items() if key != "base"}
+    if lora and real_location(out) == real_location(str(lora.get("base_model_name_or_path"))):
+        raise OnwardError(f"--out is {out}, the base model that this adapter needs. Choose another folder.")
     if note.get("only"):  # a warm start reads them, but from_pretrained would make up what the part lacks
         assets = {f"{ASSETS}/{name.removeprefix(f'{ASSETS}/')}": path for name, path in assets.items()}
     elif lora and merge:

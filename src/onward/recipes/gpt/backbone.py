@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
@@ -157,6 +158,10 @@ class Backbone:
         with quiet():
             config.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
+            with suppress(OSError):  # many models have none
+                if self._source:  # it lists the tokens that end an answer
+                    generation = needed("transformers", "gpt").GenerationConfig.from_pretrained(self._source)
+                    generation.to_json_file(folder / "generation_config.json")
 
     def _random(self) -> Any:
         with quiet():

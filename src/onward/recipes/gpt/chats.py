@@ -1,6 +1,7 @@
 """Reads chats from a file, renders them with the tokenizer's template, and marks the tokens to learn."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -18,7 +19,8 @@ from onward.recipes.common.tables import columns_among, read_table
 from onward.recipes.gpt.backbone import Backbone
 from onward.recipes.gpt.settings import GptSettings
 
-_KEYS = "messages", "prompt", "completion", "tools", "id"
+_KEYS = "messages", "prompt", "completion", "tools", "system"
+_ROLES = "system", "developer", "user", "assistant", "tool", "function", "ipython", "observation"
 _FORMS = (
     'Give each row a "prompt" and a "completion", or '
     '"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}].'
@@ -53,9 +55,7 @@ class Row(NamedTuple):
         return self.chat_key == "prompt" and isinstance(self.fields["prompt"], str)
 
     def turns(self, key: str) -> list[dict[str, Any]]:
-        if isinstance(turns := self.fields.get(key), str):  # as a CSV or a workbook holds a list
-            with suppress(ValueError, RecursionError):
-                turns = json.loads(turns)
+        turns = self.fields.get(key)
         if not isinstance(turns, list) or not turns or not all(isinstance(each, Mapping) for each in turns):
             raise OnwardError(
                 f"{self.where}: {key!r} is {'missing' if turns is None else 'no list of turns'}. {_FORMS}"
@@ -69,7 +69,24 @@ class Row(NamedTuple):
                 raise OnwardError(
                     f"{self.where}: turn {number} of {key!r} lacks a role, or a text as its content. {_FORMS}"
                 )
-        return [{"content": "", **turn, "role": turn["role"].strip().lower()} for turn in turns]
+        turns = [{"content": "", **turn, "role": turn["role"].strip().lower()} for turn in turns]
+        system = self.fields.get("system") if key == self.chat_key and turns[0]["role"] != "system" else None
+        return [{"role": "system", "content": str(system)}, *turns] if system else turns
+
+    def oddities(self) -> list[str]:
+        """Say what would be learnt as it is, but looks like a mistake."""
+        if self.is_plain:
+            found = {"an empty completion": not str(self.fields["completion"]).strip()}
+            found["a 'system' beside a prompt that is a text, which has no place for it"] = bool(
+                self.fields.get("system")
+            )
+        else:
+            keys = ["prompt", "completion"] if self.chat_key == "prompt" else ["messages"]
+            turns = [turn for key in keys for turn in self.turns(key)]
+            found = {f"the role {turn['role']!r}": turn["role"] not in _ROLES for turn in turns}
+            answers = (turn for turn in turns if turn["role"] == "assistant")
+            found["an empty answer"] = any(not (t["content"].strip() or t.get("tool_calls")) for t in answers)
+        return [what for what, is_there in found.items() if is_there]
 
 
 class Rendered(NamedTuple):
@@ -90,10 +107,19 @@ def rows_in(path: Path, settings: GptSettings) -> Iterator[Row]:
         return
     options: Any = {name: getattr(settings, name) for name in ("separator", "encoding", "sheet")}
     if not (keys := sorted(columns_among(path, _KEYS, **options))):
-        raise OnwardError(f"{path} has no column of chats. {_FORMS}")
-    table = read_table(path, {key: key for key in keys}, **settings.table_options)
+        raise OnwardError(f"{path} has no column 'messages' or 'prompt'. {_FORMS}")
+    table = read_table(path, {key: key for key in keys}, with_ids=True, **settings.table_options)
     for row, cells in enumerate(zip(*table.columns, strict=True)):
-        yield Row(dict(zip(keys, cells, strict=True)), table.where(row))
+        ids = {name: column[row] for name, column in table.ids.items()}
+        yield Row(ids | dict(zip(keys, map(_opened, cells), strict=True)), table.where(row))
+
+
+def _opened(cell: Any) -> Any:
+    """Read a list of turns that a CSV or a workbook holds as JSON."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(cell, str) and re.match(r'\s*\[\s*\{.*"role"', cell, re.DOTALL):
+            return json.loads(cell)
+    return cell
 
 
 def _parsed(line: str, where: str) -> dict[str, Any]:
@@ -199,16 +225,19 @@ def prepared(path: Path, settings: GptSettings, backbone: Backbone, context: int
     """Tokenise a file once. Its examples lie end to end, each with its length and the number of its row."""
     require_file(path)
     template, tokenizer = Template(backbone), backbone.tokenizer
-    key = [digest_of(path), path.suffixes, settings.table_options, context, backbone.encoder.to_str()]
+    key = [digest_of(path), path.name, settings.table_options, context, backbone.encoder.to_str()]
     key += [template.source, tokenizer.special_tokens_map]
     return mapped_arrays("chats-1", key, lambda: _pieces(rows_in(path, settings), template, context))
 
 
 def _pieces(rows: Iterator[Row], template: Template, context: int) -> Iterator[Arrays]:
-    notes = Counter[str]()
+    notes, faults = Counter[str](), dict[str, str]()
     for number, row in enumerate(rows):
         notes.update(rows=1, plain=int(row.is_plain))
-        for example in template.examples(row):
+        examples = template.examples(row)
+        for what in row.oddities() if len(faults) < 8 else ():
+            faults.setdefault(what, f"{row.where} has {what}. Correct or remove such rows.")
+        for example in examples:
             tokens, is_target = template.tokens(example)
             if not len(targets := np.flatnonzero(is_target[:context])):
                 notes["dropped"] += 1
@@ -221,9 +250,13 @@ def _pieces(rows: Iterator[Row], template: Template, context: int) -> Iterator[A
                 "lengths": np.array([length], np.int32),
                 "rows": np.array([number], np.int64),
             }
-    yield {NOTES: as_lines(notes)}
+    yield {NOTES: as_lines(notes, list(faults.values()))}
 
 
 def notes_of(mapped: Mapped) -> Counter[str]:
     """Count a file's `rows`, the `plain` ones, and the examples `cut` or `dropped` for their length."""
     return Counter(from_lines(mapped.arrays, NOTES)[0])
+
+
+def faults_of(mapped: Mapped) -> list[str]:
+    return list(from_lines(mapped.arrays, NOTES)[1])

@@ -17,8 +17,9 @@ from onward.recipes.common.cache import Mapped, fingerprint, hash_json
 from onward.recipes.common.files import read_text_lines
 from onward.recipes.common.settings import listed
 from onward.recipes.common.summaries import counted, if_any
+from onward.recipes.common.tables.table import id_columns
 from onward.recipes.gpt.backbone import Backbone, finished_logits, tokens_of
-from onward.recipes.gpt.chats import Row, Template, notes_of, prepared, rows_in
+from onward.recipes.gpt.chats import Row, Template, faults_of, notes_of, prepared, rows_in
 from onward.recipes.gpt.chunked_loss import summed_loss
 from onward.recipes.gpt.generation import LONGEST_PROMPT, generate
 from onward.recipes.gpt.packing import Chat, can_pack, collated, predicting, use_packed_attention
@@ -55,12 +56,17 @@ class Chats:
         return f"chat {self._rows[index] + 1}: {'...' * (len(asked) > 80)}{asked[-80:]}[{answer}]"
 
 
+class Questions(list[dict[str, Any]]):
+    """Prompts to answer, with the columns to write beside the answers."""
+
+    carried: dict[str, list[Any]]
+
+
 class Chatting(Task):
     """Fine-tune a language model on chats, with a loss on the assistant's tokens."""
 
     def __init__(self, settings: GptSettings) -> None:
         self._settings = settings
-        self._has_ids = False
 
     def defaults(self) -> Mapping[str, Any]:
         return {
@@ -98,7 +104,7 @@ class Chatting(Task):
             split,
             f"{path.name}, {part}{counted(notes['rows'], 'chat')}",
             passed_over if own or split == "train" else [],
-            [],
+            faults_of(mapped),
             tokens=f"{chats.lengths.sum():,}, of which those in brackets are learnt",
             example=chats.describe(0),
         )
@@ -158,17 +164,17 @@ class Chatting(Task):
             lines = filter(str.strip, read_text_lines(path, settings.encoding, LONGEST_PROMPT))
             rows = [self._asking(line) for line in lines]
         else:
-            rows = [self._asking(r.fields["prompt"], r) if r.is_plain else r for r in rows_in(path, settings)]
-        questions = [self._question(row) for row in rows]
+            rows = list(map(self._asked_by, rows_in(path, settings)))
+        questions = Questions(map(self._question, rows))
+        names = list(dict.fromkeys(name for row in rows for name in row.fields))
+        ids = {name: [row.fields.get(name) for row in rows] for name in id_columns(names, ())}
+        questions.carried = ids | {"prompt": [question["prompt"] for question in questions]}
         example = questions[0]["prompt"] if questions else ""
         settings.note_texts("input", f"{path.name}, {counted(len(rows), 'prompt')}", [], [], example=example)
         return questions
 
     def predict(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, list[Any]]:
-        questions = batch["questions"]
-        columns = {name: [question[name] for question in questions] for name in ("id", "prompt")}
-        columns = columns if self._has_ids else {"prompt": columns["prompt"]}
-        return columns | {"answer": [self._answer(model, question) for question in questions]}
+        return {"answer": [self._answer(model, question) for question in batch["questions"]]}
 
     def export(self, folder: Path) -> None:
         (folder / _STYLE).write_text(json.dumps({"is_plain": self._is_plain}))
@@ -182,18 +188,30 @@ class Chatting(Task):
     def _logits(self, model: Any, hidden: Tensor) -> Tensor:
         return finished_logits(model.get_output_embeddings()(hidden).float(), model.config)
 
+    def _asked_by(self, row: Row) -> Row:
+        if row.fields.get(row.chat_key) is None:
+            raise OnwardError(f"{row.where} has nothing to answer. Name the column 'prompt' or 'messages'.")
+        return self._asking(row.fields["prompt"], row) if row.is_plain else row
+
     def _asking(self, prompt: str, row: Row | None = None) -> Row:
         """Put a bare text as the training data puts its prompts."""
         asked = prompt if self._is_plain else [{"role": "user", "content": prompt}]
-        return Row((row.fields if row else {}) | {"prompt": asked}, row.where if row else "a prompt")
+        return Row(
+            (row.fields if row else {}) | {"prompt": asked},
+            row.where if row else f"The prompt {prompt[:30]!r}",
+        )
 
     def _question(self, row: Row) -> dict[str, Any]:
         tokens, prompt = self._template.question(row), row.fields.get("prompt")
         if not row.is_plain:
             asked = [turn for turn in row.turns(row.chat_key) if turn["role"] != "assistant"]
             prompt = asked[-1]["content"] if asked else ""
-        self._has_ids |= "id" in row.fields
-        return {"id": row.fields.get("id"), "prompt": prompt, "tokens": tokens}
+        if len(tokens) > self._context:
+            raise OnwardError(
+                f"{row.where} has {len(tokens):,} tokens, and the model reads {self._context:,}. "
+                "Shorten it, or raise task.context."
+            )
+        return {"prompt": prompt, "tokens": tokens}
 
     def _answer(self, model: nn.Module, question: Mapping[str, Any]) -> str:
         tokens, ends = question["tokens"], self._template.ends()

@@ -205,7 +205,7 @@ class Settings(Section):
     @model_validator(mode="after")
     def _shards_are_stored(self) -> Self:
         if self.parallel == "fsdp" and self.checkpoint.leave_out_frozen:
-            raise ValueError("checkpoint.leave_out_frozen does not go with parallel=fsdp. Drop one")
+            raise ValueError("checkpoint.leave_out_frozen does not go with parallel=fsdp. Set it to false")
         return self
 
     @property

@@ -22,6 +22,9 @@ def targets_in(state_dict: Mapping[str, Any], plain: PlainNames) -> dict[str, Te
     return {plain(key): value for key, value in state_dict.items() if isinstance(value, Tensor)}
 
 
+_UNDER_LORA = ".base_layer."
+
+
 class Selection:
     """Pairs a source's tensors with the model's.
 
@@ -43,6 +46,13 @@ class Selection:
         """The model's name for each of the source's."""
         self.skipped = [key for key in self.weights if key not in chosen]
         self.unused = [key for key in renames if key not in self.taken]
+        layers = {name.replace(_UNDER_LORA, "."): name for name in targets.keys() - self.taken.values()}
+        if lost := [key for key in self.unused if renames[key][0].replace(_UNDER_LORA, ".") in layers]:
+            raise OnwardError(
+                f"Only one of {contents.label} and the model has a LoRA adapter, so {lost[0]} and its like "
+                "would be left out. Export the source (with --merge if it has the adapter) and give that as "
+                "the pretrained model, or match the names with init.rename."
+            )
         if not self.taken:
             raise OnwardError(
                 f"{contents.label} fills no tensor of the model.\n\n"

@@ -56,6 +56,8 @@ def _weights_among(folder: Folder, names: list[str]) -> str:
         raise OnwardError(f"{folder} is a part of a run. Give init.from={run} init.checkpoint={step}.")
     if usual := [name for name in _IN_A_FOLDER if name in names]:
         return usual[0]
+    if "adapter_model.safetensors" in names:
+        raise OnwardError(f"init.from is {folder}, a LoRA adapter. Start from `onward export --merge` of it.")
     others = [name for name in names if name.endswith((_SAFETENSORS, *_TORCH))]
     raise OnwardError(
         f"init.from is {folder}, which is no run and holds none of {', '.join(_IN_A_FOLDER)}. "
