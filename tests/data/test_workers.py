@@ -212,8 +212,8 @@ def recipe_settings(name):
 
 
 def as_bytes(batch):
-    if isinstance(batch, torch.Tensor):
-        return batch.dtype, batch.shape, batch.numpy().tobytes()
+    if isinstance(batch, torch.Tensor | np.ndarray):
+        return batch.dtype, batch.shape, np.asarray(batch).tobytes()
     if isinstance(batch, list | tuple):
         return [as_bytes(part) for part in batch]
     batch = vars(batch) if is_dataclass(batch) else batch
