@@ -34,7 +34,7 @@ from onward.recipes.spectrogram import Spectrogram
 from onward.recipes.spectrogram.settings import Design
 
 SEEDS = range(5)
-PENALTIES = (0.01, 0.1, 1, 10)
+PENALTIES = (0.01, 0.1, 1, 10, 100)
 
 Settings = dict[str, Any]
 Fitted = tuple[float, Callable[[], float]]
@@ -73,8 +73,9 @@ def example(name: str, **task: Any) -> Settings:
     return config | {"task": config["task"] | {"train": Path(config["task"]["train"])} | task}
 
 
-def optimizer(lr: float, backbone: str, backbone_lr: float) -> Settings:
-    return {"optimizer": {"lr": lr, "groups": [{"match": backbone, "lr_scale": backbone_lr / lr}]}}
+def training(backbone: str, lr: float, backbone_lr: float, steps: int) -> Settings:
+    groups = [{"match": backbone, "lr_scale": backbone_lr / lr}]
+    return {"steps": steps, "optimizer": {"lr": lr, "groups": groups}}
 
 
 class Study(ABC):
@@ -125,7 +126,6 @@ class Study(ABC):
             dir=self.folder / f"{method}-{size}-{candidate}-{seed}",
             seed=seed,
             threads=1,
-            steps=100,
             batch_size=min(size, 32),
             schedule={"name": "constant"},
             eval={"every": 100, "at": [10, 25, 50], "best": self.score, "patience": None, "batch_size": 256},
@@ -158,9 +158,9 @@ class Synthea(Study):
     design = ("layers", "heads", "width", "feed_forward")
     sizes = (25, 100, 842)
     candidates = {  # noqa: RUF012
-        f"{head}-{name}": {"task": {"head": head}} | optimizer(lr, "bert", backbone_lr)
+        f"{head}-{name}": {"task": {"head": head}} | training("bert", *rest)
         for head in ("first_code", "next_visit")
-        for name, lr, backbone_lr in (("whole", 1e-3, 1e-3), ("head", 1e-2, 1e-4))
+        for name, *rest in (("whole", 1e-3, 1e-3, 100), ("head", 1e-2, 1e-4, 100), ("long", 3e-4, 3e-4, 300))
     }
 
     def features(self, task: onward.Task, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -186,8 +186,8 @@ class Bonn(Study):
     design = tuple(Design.model_fields)
     sizes = (10, 50, 250)
     candidates = {  # noqa: RUF012
-        name: optimizer(lr, "backbone", backbone_lr)
-        for name, lr, backbone_lr in (("fast", 3e-3, 3e-3), ("slow", 3e-3, 3e-4), ("head", 1e-2, 3e-5))
+        name: training("backbone", *rest)
+        for name, *rest in (("whole", 3e-3, 3e-3, 100), ("head", 1e-2, 3e-5, 100), ("long", 3e-3, 3e-4, 200))
     }
 
     def features(self, task: onward.Task, split: str) -> tuple[np.ndarray, np.ndarray]:
