@@ -14,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -159,8 +159,13 @@ class Synthea(Study):
     sizes = (25, 100, 842)
     candidates = {  # noqa: RUF012
         f"{head}-{name}": {"task": {"head": head}} | training("bert", *rest)
-        for head in ("first_code", "next_visit")
-        for name, *rest in (("whole", 1e-3, 1e-3, 100), ("head", 1e-2, 1e-4, 100), ("long", 3e-4, 3e-4, 300))
+        for head, name, *rest in (
+            ("first_code", "whole", 1e-3, 1e-3, 100),
+            ("first_code", "head", 1e-2, 1e-4, 100),
+            ("first_code", "long", 3e-4, 3e-4, 300),
+            ("next_visit", "whole", 1e-3, 1e-3, 100),
+            ("next_visit", "head", 1e-2, 1e-4, 100),
+        )
     }
 
     def features(self, task: onward.Task, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -235,9 +240,12 @@ def main() -> None:
     parser.add_argument("recipe", choices=["ehr", "spectrogram"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--valid", action="store_true")
+    parser.add_argument("--sizes", type=int, nargs="+")
     arguments = parser.parse_args()
     study = (Synthea if arguments.recipe == "ehr" else Bonn)(arguments.folder.absolute())
-    rows = [row for size in study.sizes for row in rows_of(study, size, not arguments.valid)]
+    rows = (
+        row for size in arguments.sizes or study.sizes for row in rows_of(study, size, not arguments.valid)
+    )
     heads = [
         "labels",
         "pre-trained",
@@ -249,8 +257,8 @@ def main() -> None:
     ]
     split = "validation" if arguments.valid else "test"
     print(f"{study.score} on the {split} split: mean ± standard error over {len(SEEDS)} seeds\n")
-    for cells in (heads, ["---"] * len(heads), *rows):
-        print("|", " | ".join(cells), "|")
+    for cells in chain([heads, ["---"] * len(heads)], rows):
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
