@@ -14,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ from onward.recipes.spectrogram import Spectrogram
 from onward.recipes.spectrogram.settings import Design
 
 SEEDS = range(5)
-PENALTIES = (0.01, 0.1, 1, 10)
+PENALTIES = (0.01, 0.1, 1, 10, 100)
 
 Settings = dict[str, Any]
 Fitted = tuple[float, Callable[[], float]]
@@ -73,8 +73,9 @@ def example(name: str, **task: Any) -> Settings:
     return config | {"task": config["task"] | {"train": Path(config["task"]["train"])} | task}
 
 
-def optimizer(lr: float, backbone: str, backbone_lr: float) -> Settings:
-    return {"optimizer": {"lr": lr, "groups": [{"match": backbone, "lr_scale": backbone_lr / lr}]}}
+def training(backbone: str, lr: float, backbone_lr: float, steps: int) -> Settings:
+    groups = [{"match": backbone, "lr_scale": backbone_lr / lr}]
+    return {"steps": steps, "optimizer": {"lr": lr, "groups": groups}}
 
 
 class Study(ABC):
@@ -125,7 +126,6 @@ class Study(ABC):
             dir=self.folder / f"{method}-{size}-{candidate}-{seed}",
             seed=seed,
             threads=1,
-            steps=100,
             batch_size=min(size, 32),
             schedule={"name": "constant"},
             eval={"every": 100, "at": [10, 25, 50], "best": self.score, "patience": None, "batch_size": 256},
@@ -158,9 +158,14 @@ class Synthea(Study):
     design = ("layers", "heads", "width", "feed_forward")
     sizes = (25, 100, 842)
     candidates = {  # noqa: RUF012
-        f"{head}-{name}": {"task": {"head": head}} | optimizer(lr, "bert", backbone_lr)
-        for head in ("first_code", "next_visit")
-        for name, lr, backbone_lr in (("whole", 1e-3, 1e-3), ("head", 1e-2, 1e-4))
+        f"{head}-{name}": {"task": {"head": head}} | training("bert", *rest)
+        for head, name, *rest in (
+            ("first_code", "whole", 1e-3, 1e-3, 100),
+            ("first_code", "head", 1e-2, 1e-4, 100),
+            ("first_code", "long", 3e-4, 3e-4, 300),
+            ("next_visit", "whole", 1e-3, 1e-3, 100),
+            ("next_visit", "head", 1e-2, 1e-4, 100),
+        )
     }
 
     def features(self, task: onward.Task, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -186,8 +191,8 @@ class Bonn(Study):
     design = tuple(Design.model_fields)
     sizes = (10, 50, 250)
     candidates = {  # noqa: RUF012
-        name: optimizer(lr, "backbone", backbone_lr)
-        for name, lr, backbone_lr in (("fast", 3e-3, 3e-3), ("slow", 3e-3, 3e-4), ("head", 1e-2, 3e-5))
+        name: training("backbone", *rest)
+        for name, *rest in (("whole", 3e-3, 3e-3, 100), ("head", 1e-2, 3e-5, 100), ("long", 3e-3, 3e-4, 200))
     }
 
     def features(self, task: onward.Task, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -235,9 +240,12 @@ def main() -> None:
     parser.add_argument("recipe", choices=["ehr", "spectrogram"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--valid", action="store_true")
+    parser.add_argument("--sizes", type=int, nargs="+")
     arguments = parser.parse_args()
     study = (Synthea if arguments.recipe == "ehr" else Bonn)(arguments.folder.absolute())
-    rows = [row for size in study.sizes for row in rows_of(study, size, not arguments.valid)]
+    rows = (
+        row for size in arguments.sizes or study.sizes for row in rows_of(study, size, not arguments.valid)
+    )
     heads = [
         "labels",
         "pre-trained",
@@ -249,8 +257,8 @@ def main() -> None:
     ]
     split = "validation" if arguments.valid else "test"
     print(f"{study.score} on the {split} split: mean ± standard error over {len(SEEDS)} seeds\n")
-    for cells in (heads, ["---"] * len(heads), *rows):
-        print("|", " | ".join(cells), "|")
+    for cells in chain([heads, ["---"] * len(heads)], rows):
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
