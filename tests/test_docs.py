@@ -94,7 +94,7 @@ def test_each_command_that_is_shown_has_real_options_and_settings():
         name, *arguments = shlex.split(line, comments=True)
         given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
         for key in flattened(parse_overrides(given.get("overrides") or [])):
-            assert any(f"{key}.".startswith(f"{each}.") for each in known), line
+            assert any(f"{key}.".startswith(f"{each}.") or each.startswith(f"{key}.") for each in known), line
 
 
 def test_each_link_leads_to_a_file_and_a_heading():

@@ -662,7 +662,7 @@ def test_goemotions_needs_no_column_settings_and_has_its_published_counts(encode
     [("rte/train.tsv", ["sentence1", "sentence2"], [1, 2]), ("sst2/dev.tsv", "sentence", [0])],
 )
 def test_glue_files_are_read_row_for_row(encoder, tokenised, file, text, columns):
-    task = Classify(train=DATA / file, pretrained=str(encoder), text=text)
+    task = Classify(train=DATA / file, valid=None, pretrained=str(encoder), text=text)
     rows = [line.split("\t") for line in (DATA / file).read_text("utf-8").rstrip("\n").split("\n")[1:]]
 
     assert labels_of(task) == [row[-1] for row in rows]

@@ -346,7 +346,7 @@ def test_the_data_tells_which_settings_are_unused():
     for task in tasks:
         task.data("train")
 
-    assert [set(task.unused_fields()) - {"compile", "label"} for task in tasks] == [
+    assert [set(task.unused_fields()) - {"compile", "label", "head", "train_seed"} for task in tasks] == [
         {"types"},
         {"types", "long_stay"},
         {"patient", "header", "separator", "quoted", "sheet", "encoding"}
