@@ -176,4 +176,5 @@ def test_settings_that_others_override_are_unused():
 
     assert unused(**tuning) == {"mask_rate", "content_weight", "annotations"}
     assert unused(**tuning, test=Path("y"), at_events=True) - unused(**tuning) == {"test_size", "stride"}
-    assert unused() == {"classes", "per_class", "embeddings", "at_events", "header", "separator", "quoted"}
+    of_tables = {"header", "separator", "quoted", "sheet"}
+    assert unused() == {"classes", "per_class", "embeddings", "at_events", *of_tables}

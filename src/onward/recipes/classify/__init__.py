@@ -83,6 +83,8 @@ class Classify(Checked, Task, TableSettings):
     def __post_init__(self) -> None:
         if self.valid is _NOT_GIVEN:
             self.valid, self.valid_size = None, _VALID_SIZE if self.valid_size is None else self.valid_size
+        elif self.valid and self.valid_size == _VALID_SIZE:  # as `onward init` prints it
+            self.valid_size = None
         self._text_columns = listed(self.text)
         if len(self._text_columns) not in (1, 2):
             raise OnwardError(f"task.text is {self.text}. Name one column, or two for pairs of texts.")
@@ -135,7 +137,7 @@ class Classify(Checked, Task, TableSettings):
         unused = {"pretrained": "task.vectors takes its place"} if self.vectors else {}
         if not (self._classes.multi_label if self.multi_label is None else self.multi_label):
             unused["threshold"] = "each text has one label"
-        if self.valid and self.valid_size != _VALID_SIZE:
+        if self.valid and self.valid_size is not None:
             unused["valid_size"] = "task.valid names the validation data"
         return unused | unused_if(self.regression, _FOR_CLASSES, "task.regression is true")
 
