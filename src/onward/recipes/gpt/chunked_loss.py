@@ -46,5 +46,5 @@ class _Chunked(torch.autograd.Function):
         return total, right
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, None, *(gradient * scale for gradient in ctx.saved_tensors)

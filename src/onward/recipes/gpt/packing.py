@@ -54,7 +54,7 @@ def collated(chats: Sequence[Chat], packs: bool) -> dict[str, Any]:
         places = np.zeros_like(places)
         places[is_kept] = np.arange(len(kept))
         places[:, :shared] = places[0, :shared]
-        inputs = {"input_ids": padded[is_kept][None], "position_ids": kept[None] % padded.shape[1]}
+        inputs = {"input_ids": padded[is_kept][None], "position_ids": kept[None] % lengths.max()}
         # transformers leaves a mask of four dimensions alone.
         inputs |= {"attention_mask": np.ones((1, 1, 1, 1), bool), "to_chats": places, "from_chats": kept}
     predicts = np.concatenate([is_target[1:] for _, is_target in chats])
