@@ -9,7 +9,6 @@ import torch
 
 from commands import recipe
 from onward import train
-from onward.recipes.gpt.language import continuation
 from onward.trainer.blocks import spare_recurrent_layers
 from recipes.classifying import refusal, whole_batch, write_vectors
 from recipes.tiny_gpt import make_tiny_gpt, write_table, write_text
@@ -324,9 +323,8 @@ def test_sampling_makes_no_float64_on_the_models_device():
             assert result is not torch.float64 and getattr(result, "dtype", None) is not torch.float64
             return result
 
-    task = Gpt(write_text(), **SIZES)
-    model, backbone = task.model().eval(), task._mode._backbone
-    expected = continuation(model, backbone, "the", 3, 0, 16)
+    task = Gpt(write_text(), sample_length=3, temperature=0, **SIZES)
+    expected = task.predict(model := task.model().eval(), {"prompts": ["the"]})
     model.lm_head.register_forward_hook(lambda *given: given[2].as_subclass(OnMps))
 
-    assert continuation(model, backbone, "the", 3, 0, 16) == expected
+    assert task.predict(model, {"prompts": ["the"]}) == expected
