@@ -103,13 +103,25 @@ def map_in_workers(
             generator=torch.Generator(),  # or starting the loader would draw from the global one
         )
         with _signals_blocked():  # workers inherit the mask, so they are covered from their first instruction
+            earlier = set(threading.enumerate())
             results = iter(loader)
+            feeders = set(threading.enumerate()) - earlier
     # Also runs at exit, where multiprocessing would send SIGTERM and wait for ever.
     stop_workers = weakref.finalize(loader, setattr, should_exit, "value", 1)
     try:
         yield _in_order(results)
     finally:
         stop_workers()
+        if context.get_start_method() != "fork":
+            # One that the exit cuts off as it frees a semaphore would have Python warn of a leak.
+            for feeder in feeders:
+                weakref.finalize(feeder, _await_thread, weakref.ref(feeder))
+
+
+def _await_thread(reference: weakref.ref[threading.Thread]) -> None:
+    """This runs at exit, for a thread that is still there."""
+    if thread := reference():
+        thread.join(0.5)
 
 
 def awaited_worker() -> tuple[int, int] | None:
