@@ -81,7 +81,11 @@ def hidden(place):
             found.setdefault(entry["Key"].removeprefix(prefix), []).append(None)
         for entry in page.get("Versions", ()):
             if not entry["IsLatest"]:
-                old = client().get_object(Bucket=bucket, Key=entry["Key"], VersionId=entry["VersionId"])
+                try:
+                    old = client().get_object(Bucket=bucket, Key=entry["Key"], VersionId=entry["VersionId"])
+                except client().exceptions.ClientError as error:  # a live run may have freed it since
+                    assert error.response["Error"]["Code"] in ("NoSuchKey", "NoSuchVersion")
+                    continue
                 found.setdefault(entry["Key"].removeprefix(prefix), []).append(old["Body"].read())
     return found
 
