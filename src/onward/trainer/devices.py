@@ -13,7 +13,7 @@ from torch import Tensor
 
 from onward.errors import OnwardError
 
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SINGLE = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
@@ -52,7 +52,11 @@ def fastest_precision(device: torch.device) -> str:
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, _AUTOCAST[precision]) if precision in _AUTOCAST else nullcontext()
+    return (
+        torch.autocast(device.type, AUTOCAST_TYPES[precision])
+        if precision in AUTOCAST_TYPES
+        else nullcontext()
+    )
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

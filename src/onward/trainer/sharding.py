@@ -15,11 +15,10 @@ from onward.distributed.sharded.shards import is_sharded
 from onward.distributed.sharded.units import units_of
 from onward.errors import OnwardError
 from onward.trainer.blocks import blocks_of
-from onward.trainer.devices import choose_device
+from onward.trainer.devices import AUTOCAST_TYPES, choose_device
 from onward.trainer.task import Loss
 
 Model = TypeVar("Model", bound=nn.Module)
-_HALVED = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MULTIPLYING = {"Linear", "NonDynamicallyQuantizableLinear", "Conv1D", "Conv1d", "Conv2d", "Conv3d"}
 
 
@@ -31,8 +30,8 @@ def shard(build: Callable[[], Model], *, device: str = "auto", precision: str = 
     """
     if isinstance(build, nn.Module) or not callable(build):
         raise OnwardError("shard() takes a function that builds the model, as in shard(lambda: Net(width)).")
-    if precision not in ("fp32", *_HALVED):
-        raise OnwardError(f"precision is {precision!r}. Choose from: fp32, {', '.join(_HALVED)}.")
+    if precision not in ("fp32", *AUTOCAST_TYPES):
+        raise OnwardError(f"precision is {precision!r}. Choose from: fp32, {', '.join(AUTOCAST_TYPES)}.")
     group = join()
     chosen = choose_device(device, torch.are_deterministic_algorithms_enabled(), group.size)
     with keeping_parts(group) as handing_over:
@@ -82,9 +81,9 @@ def shard_blocks(
             del whole
             scalars = {parameter for parameter in unit.parameters() if not parameter.ndim}
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not root, ignored_params=scalars)
-    narrowed = {p for block in blocks if precision in _HALVED for p in _multiplied(block)}
+    narrowed = {p for block in blocks if precision in AUTOCAST_TYPES for p in _multiplied(block)}
     for each in units_of([root]):
-        each.gather_as(_HALVED.get(precision, torch.float32), narrowed)
+        each.gather_as(AUTOCAST_TYPES.get(precision, torch.float32), narrowed)
         each.keep_sharded()
 
 
